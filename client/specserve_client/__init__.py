@@ -1,0 +1,18 @@
+"""A typed client for specserve, over gRPC or HTTP."""
+
+from specserve_client.client import Client, Stream
+from specserve_client.errors import ClientError, InvalidRequest, RequestTimeout, ServerError, Unavailable
+from specserve_client.messages import Options, Response, ServerInfo
+
+__all__ = [
+    "Client",
+    "ClientError",
+    "InvalidRequest",
+    "Options",
+    "RequestTimeout",
+    "Response",
+    "ServerError",
+    "ServerInfo",
+    "Stream",
+    "Unavailable",
+]

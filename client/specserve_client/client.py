@@ -1,0 +1,129 @@
+"""The client and its streams."""
+
+import json
+import threading
+from collections.abc import Iterator
+from contextlib import closing
+from typing import Self, Unpack
+
+from specserve_client.errors import ClientError, InvalidRequest, RequestTimeout, Unavailable
+from specserve_client.grpc_transport import GrpcTransport
+from specserve_client.http_transport import HttpTransport
+from specserve_client.messages import Options, Response, ServerInfo, Tensors, to_response, to_tensors
+from specserve_client.transport import Call, Transport
+
+
+class _Exchange:
+    """A call with a deadline, which may be cancelled from any thread."""
+
+    def __init__(self, call: Call, timeout: float | None) -> None:
+        self.is_cancelled = False
+        self._call = call
+        self._timeout = timeout
+        self._is_late = False
+        self._timer = threading.Timer(timeout or 0, self._expire)
+        self._timer.daemon = True
+        if timeout is not None:
+            self._timer.start()
+
+    def __iter__(self) -> Iterator[Tensors]:
+        """For a reader that leaves at the last response: running out of responses is an error."""
+        failure: ClientError = Unavailable("the server ended the stream before the answer was complete")
+        try:
+            for outputs in self._call:
+                if self.is_cancelled:
+                    break
+                yield outputs
+        except ClientError as error:
+            failure = error
+        if self._is_late:
+            raise RequestTimeout(f"the answer was not complete after {self._timeout:g} s")
+        if not self.is_cancelled:
+            raise failure
+
+    def close(self) -> None:
+        self.is_cancelled = True
+        self._timer.cancel()
+        self._call.cancel()
+
+    def _expire(self) -> None:
+        self._is_late = True
+        self._call.cancel()
+
+
+class Stream:
+    """An answer's chunks, one for each step. Leaving its `with` block, or dropping it, cancels the rest."""
+
+    def __init__(self, exchange: _Exchange) -> None:
+        self._exchange = exchange
+        self._outputs = iter(exchange)
+
+    def __iter__(self) -> Self:
+        return self
+
+    def __next__(self) -> Response:
+        try:
+            chunk = to_response(next(self._outputs))
+        except BaseException:
+            self.cancel()
+            raise
+        if chunk.finish_reason:
+            self._outputs = iter(())
+            self.cancel()  # frees the timer and the connection
+        return chunk
+
+    def cancel(self) -> None:
+        """Stops the server's work, and ends the iteration without an error. Safe from any thread."""
+        self._exchange.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.cancel()
+
+    def __del__(self) -> None:
+        self.cancel()
+
+
+class Client:
+    """`url` is HOST:PORT for gRPC, or http://HOST:PORT for HTTP. Threads may share a client.
+
+    `timeout` is the default limit, in seconds, on a whole request. None is no limit.
+    """
+
+    def __init__(self, url: str = "127.0.0.1:8001", *, timeout: float | None = None) -> None:
+        is_http = url.startswith(("http://", "https://"))
+        self._transport: Transport = (
+            HttpTransport(url) if is_http else GrpcTransport(url.removeprefix("grpc://"))
+        )
+        self._timeout = timeout
+
+    def generate(self, prompt: str, *, timeout: float | None = None, **options: Unpack[Options]) -> Response:
+        """The whole answer. It is streamed underneath, so that a timeout stops the server's work."""
+        with self.stream(prompt, timeout=timeout, **options) as stream:
+            return Response.join(stream)
+
+    def stream(self, prompt: str, *, timeout: float | None = None, **options: Unpack[Options]) -> Stream:
+        """Sends the request at once. The server's errors are raised while iterating."""
+        return Stream(self._send({**to_tensors(prompt, options), "stream": [True]}, timeout))
+
+    def info(self, *, timeout: float | None = None) -> ServerInfo:
+        with closing(self._send({"text_input": [""], "describe": [True]}, timeout)) as exchange:
+            described = json.loads(next(iter(exchange))["text_output"][0])
+        return ServerInfo(**{name: described[name] for name in ServerInfo.__annotations__})
+
+    def close(self) -> None:
+        self._transport.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def _send(self, inputs: Tensors, timeout: float | None) -> _Exchange:
+        timeout = self._timeout if timeout is None else timeout
+        if timeout is not None and not 0 < timeout < threading.TIMEOUT_MAX:
+            raise InvalidRequest(f"timeout: should be a number of seconds above 0, not {timeout}")
+        return _Exchange(self._transport.send(inputs, timeout), timeout)

@@ -1,0 +1,128 @@
+"""What is sent and what comes back."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from numbers import Integral, Real
+from typing import Any, TypedDict
+
+from specserve_client.errors import InvalidRequest
+
+
+class Options(TypedDict, total=False):
+    """The server's inputs of the same names. None leaves the server's default."""
+
+    chat: bool | None
+    max_tokens: int | None
+    min_tokens: int | None
+    temperature: float | None
+    top_k: int | None
+    top_p: float | None
+    min_p: float | None
+    seed: int | None
+    repetition_penalty: float | None
+    presence_penalty: float | None
+    frequency_penalty: float | None
+    stop_words: str | Sequence[str] | None
+    end_id: int | None
+    return_log_probs: bool | None
+    speculation: str | None
+    num_draft_tokens: int | None
+
+
+DATATYPES = {
+    **dict.fromkeys(["text_input", "stop_words", "speculation"], "BYTES"),
+    **dict.fromkeys(["chat", "return_log_probs", "stream", "describe"], "BOOL"),
+    **dict.fromkeys(["max_tokens", "min_tokens", "top_k", "end_id", "num_draft_tokens"], "INT32"),
+    **dict.fromkeys(["temperature", "top_p", "min_p"], "FP32"),
+    **dict.fromkeys(["repetition_penalty", "presence_penalty", "frequency_penalty"], "FP32"),
+    "seed": "UINT64",
+}
+_RANGES = {"INT32": range(-(2**31), 2**31), "UINT64": range(2**64)}
+
+Tensors = Mapping[str, list[Any]]  # flat lists by name, in both directions
+
+
+def to_tensors(prompt: str, options: Options) -> dict[str, list[Any]]:
+    """Checks only that each value fits its tensor, which would wrap it or cut it. The server does the rest."""
+    tensors = {"text_input": [_fit("text_input", prompt)]}
+    for name, value in options.items():
+        if name not in Options.__annotations__:
+            raise InvalidRequest(f"{name}: unknown option")
+        items = value if name == "stop_words" and isinstance(value, list | tuple) else [value]
+        if value is not None and items:
+            tensors[name] = [_fit(name, item) for item in items]
+    return tensors
+
+
+def _fit(name: str, value: Any) -> Any:
+    datatype = DATATYPES[name]
+    if datatype == "BYTES" and isinstance(value, str) and value.encode(errors="replace").decode() == value:
+        return value
+    if datatype == "BOOL" and isinstance(value, bool):
+        return value
+    if datatype == "FP32" and isinstance(value, Real) and abs(float(value)) <= 3.4e38:
+        return float(value)
+    if datatype in _RANGES and isinstance(value, Integral) and int(value) in _RANGES[datatype]:
+        return int(value)
+    kind = {"BYTES": "UTF-8 text", "BOOL": "True or False", "FP32": "a finite number"}
+    raise InvalidRequest(
+        f"{name}: should be {kind.get(datatype, f'a whole number that fits {datatype}')}, not {value!r:.60}"
+    )
+
+
+@dataclass(frozen=True)
+class Response:
+    """A whole answer or one chunk. In a chunk, text, ids and log-probabilities are new; counts are totals."""
+
+    text: str
+    token_ids: tuple[int, ...]
+    log_probs: tuple[float, ...]  # empty without `return_log_probs`
+    finish_reason: str  # "stop" or "length"; empty before the last chunk
+    draft_method: str
+    gate_reason: str
+    num_input_tokens: int
+    num_output_tokens: int
+    num_target_passes: int
+    total_draft_tokens: int
+    total_accepted_draft_tokens: int
+
+    @property
+    def tokens_per_pass(self) -> float:
+        return self.num_output_tokens / self.num_target_passes
+
+    @property
+    def acceptance_rate(self) -> float | None:
+        """None if nothing was drafted."""
+        return self.total_accepted_draft_tokens / self.total_draft_tokens if self.total_draft_tokens else None
+
+    @staticmethod
+    def join(chunks: Iterable["Response"]) -> "Response":
+        """One or more chunks of a stream, as one response."""
+        parts = list(chunks)
+        return replace(
+            parts[-1],
+            text="".join(part.text for part in parts),
+            token_ids=tuple(token for part in parts for token in part.token_ids),
+            log_probs=tuple(value for part in parts for value in part.log_probs),
+        )
+
+
+def to_response(outputs: Tensors) -> Response:
+    renamed = {
+        "text": outputs["text_output"][0],
+        "token_ids": tuple(outputs["output_ids"]),
+        "log_probs": tuple(outputs.get("output_log_probs", ())),
+    }
+    return Response(
+        **renamed, **{name: outputs[name][0] for name in Response.__annotations__ if name not in renamed}
+    )
+
+
+@dataclass(frozen=True)
+class ServerInfo:
+    specserve_version: str
+    model: str
+    runtime: str
+    device: str
+    max_model_len: int
+    methods: list[str]  # the drafters that are loaded and enabled

@@ -1,0 +1,3 @@
+from specserve.triton.engine_model import TritonPythonModel
+
+__all__ = ["TritonPythonModel"]

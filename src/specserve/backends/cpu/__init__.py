@@ -1,0 +1,1 @@
+"""The CPU backend: a whole forward pass in one compiled call."""

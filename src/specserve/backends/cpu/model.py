@@ -1,0 +1,122 @@
+"""`Model` on the compiled kernels: packs the weights, and hands each pass its buffers."""
+
+import threading
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+
+import numba
+import numpy as np
+
+from specserve.backends.base import LoadOptions, Segment
+from specserve.backends.cpu.cache import KVCache
+from specserve.backends.cpu.forward import compiled_pass, count_phases
+from specserve.backends.cpu.packing import MATRIX, Packed, pack, padded
+from specserve.backends.cpu.product import FORMATS, STRIP, TILE_ROWS
+from specserve.backends.cpu.simd import FEATURES, TRIPLE
+from specserve.backends.cpu.state import Buffers, Net
+from specserve.backends.rows import Rows, flatten
+from specserve.core.arrays import Array, Floats
+from specserve.core.errors import ConfigError
+from specserve.models.weights import Linear, Weights
+
+_GROUP_QUERIES = 4 * TILE_ROWS  # queries that share one reading of the keys; their scores stay in L2
+_SKEW = 16  # floats added to a row, or the rows of a tile would compete for the same cache sets
+
+# A pass takes every core, and numba's fallback thread pool aborts if two threads enter it at once.
+_CORES = threading.Lock()
+
+
+class CpuModel:
+    def __init__(self, weights: Weights, options: LoadOptions) -> None:
+        if TRIPLE.startswith("x86") and not {"avx2", "fma", "f16c"} <= FEATURES:
+            raise ConfigError("this CPU lacks AVX2, which the numba backend needs; set backend: torch")
+        self._spec = spec = weights.spec
+        self._vocab_size = options.vocab_size
+        self._threads = min(options.num_threads, numba.config.NUMBA_NUM_THREADS)
+        quantize = options.weight_dtype == "int8"
+
+        def pack_layer(index: int) -> tuple[list[Packed], list[Array]]:
+            layer = weights.layer(index)
+            matrices = [
+                pack([layer.query, layer.key, layer.value], quantize, group=spec.head_dim),
+                pack([layer.output], quantize),
+                pack([layer.gate, layer.up], quantize, interleave=True),
+                pack([layer.down], quantize),
+            ]
+            return matrices, [layer.attention_norm, layer.mlp_norm]
+
+        # First, while there is room for the copies that packing makes of this largest matrix.
+        lm_head = pack([Linear(weights.lm_head()[: options.vocab_size], None)], quantize)
+        with ThreadPoolExecutor(min(self._threads, 4)) as pool:
+            layers = list(pool.map(pack_layer, range(spec.num_layers)))
+        self._packed = [*(matrix for matrices, _ in layers for matrix in matrices), lm_head]
+        self._embedding = weights.embedding()
+        self._cache = KVCache(spec, options.num_blocks, options.cache_dtype)
+        norms = np.zeros((2 * spec.num_layers + 1, padded(spec.hidden_size)), np.float32)
+        norms[:, : spec.hidden_size] = [*(norm for _, pair in layers for norm in pair), weights.final_norm()]
+        cos, sin = spec.rope_tables(options.max_positions)
+        self._net = Net(
+            matrices=np.array([matrix.describe() for matrix in self._packed], MATRIX),
+            norms=norms,
+            cos=cos,
+            sin=sin,
+            norm_eps=spec.norm_eps,
+            hidden_size=spec.hidden_size,
+            intermediate_size=spec.intermediate_size,
+            num_layers=spec.num_layers,
+            num_heads=spec.num_heads,
+            num_kv_heads=spec.num_kv_heads,
+            head_dim=spec.head_dim,
+            head_strips=padded(spec.head_dim) // STRIP,
+            cache=self._cache.address,
+            cache_form=FORMATS[options.cache_dtype],
+        )
+        self._num_blocks = options.num_blocks
+
+    def forward(self, segments: Sequence[Segment]) -> Floats:
+        rows = flatten(segments)
+        # The kernels check no index.
+        assert rows.position.max() < len(self._net.cos)
+        assert rows.blocks.max() < self._num_blocks
+        buffers = self._buffers(rows, segments)
+        buffers.residual[:, : self._spec.hidden_size] = self._embedding[rows.tokens]
+        with _CORES:
+            numba.set_num_threads(self._threads)
+            compiled_pass()(self._net, rows, buffers)
+        return buffers.logits[:, : self._vocab_size]
+
+    def move_slots(self, blocks: Sequence[int], sources: Sequence[int], start: int) -> None:
+        self._cache.move_slots(blocks, sources, start)
+
+    def release_cache(self) -> None:
+        self._cache.release()
+
+    def _buffers(self, rows: Rows, segments: Sequence[Segment]) -> Buffers:
+        spec, count, threads = self._spec, len(rows.slot), self._threads
+        shared = spec.num_heads // spec.num_kv_heads
+        group_rows = max(1, _GROUP_QUERIES // shared)
+        groups, first = [], 0
+        for segment in segments:
+            stop = first + len(segment.tokens)
+            groups += [(row, min(group_rows, stop - row)) for row in range(first, stop, group_rows)]
+            first = stop
+        queries = shared * max(size for _, size in groups)
+
+        def floats(*shape: int) -> Floats:
+            return np.empty((*shape[:-1], padded(shape[-1]) + _SKEW), np.float32)
+
+        attended = floats(count, spec.num_heads * spec.head_dim)
+        attended[:, spec.num_heads * spec.head_dim :] = 0  # a product may read a little past the depth
+
+        return Buffers(
+            residual=np.zeros((count, padded(spec.hidden_size)), np.float32),
+            normed=floats(count, spec.hidden_size),
+            queries=floats(spec.num_kv_heads, count * shared, spec.head_dim),
+            attended=attended,
+            gated=floats(count, spec.intermediate_size),
+            logits=np.empty((len(rows.wanted), padded(self._vocab_size)), np.float32),
+            groups=np.array(groups, np.int64),
+            sums=floats(threads, max(count, queries), max(spec.head_dim, 2 * STRIP)),
+            scores=floats(threads, queries, max(segment.end for segment in segments)),
+            counters=np.zeros((count_phases(spec.num_layers), threads + 1, 8), np.int64),
+        )

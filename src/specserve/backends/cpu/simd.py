@@ -1,0 +1,186 @@
+"""Explicit vectors and atomics for numba, written as portable LLVM IR.
+
+Nothing here names an instruction set: LLVM turns a vector into one AVX2 or AVX-512 register, or two NEON
+registers. There is no fastmath, so every operation rounds as written and bits do not depend on the optimiser.
+"""
+
+import operator
+import os
+from collections.abc import Callable
+from typing import Any, TypeVar, cast
+
+import numba
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+from numba.core.registry import cpu_target
+from numba.core.typing import templates
+from numba.extending import lower_builtin, models, register_model
+
+TRIPLE, _, _features = cpu_target.target_context.codegen().magic_tuple()
+FEATURES = frozenset(feature[1:] for feature in _features.split(",") if feature.startswith("+"))
+# The variable lets a test run the other host's layout.
+LANES = int(os.environ.get("SPECSERVE_CPU_LANES", 16 if "avx512f" in FEATURES else 8))
+
+I8, I32, I64, F32 = ir.IntType(8), ir.IntType(32), ir.IntType(64), ir.FloatType()
+FLOATS, INTS = ir.VectorType(F32, LANES), ir.VectorType(I32, LANES)
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+
+def kernel(function: Function) -> Function:
+    """Compiles a function that only other kernels call.
+
+    It runs without numba's memory management, which would have every thread count references to the same
+    arrays with atomic operations. So a kernel may slice arrays, but not make them.
+    """
+    options = {"no_cpython_wrapper": True, "no_cfunc_wrapper": True, "error_model": "numpy", "_nrt": False}
+    dispatcher = numba.njit(**options)(function)
+    # Left alone, numba compiles a function again for each constant that it is called with.
+    resolve = dispatcher.get_call_template
+    dispatcher.get_call_template = lambda kinds, named: resolve(tuple(map(types.unliteral, kinds)), named)
+    return cast(Function, dispatcher)
+
+
+class _VectorType(types.Type):  # type: ignore[misc]
+    def __init__(self) -> None:
+        super().__init__(name=f"float32x{LANES}")
+
+
+register_model(_VectorType)(lambda manager, numba_type: models.PrimitiveModel(manager, numba_type, FLOATS))
+vector, index, row = _VectorType(), types.int64, types.float32[::1]
+
+
+def primitive(signature: Any, key: Any = None) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
+    """Makes `emit(builder, *values)` callable from kernels. An array arrives as a pointer to its data."""
+
+    def register(emit: Callable[..., Any]) -> Callable[..., Any]:
+        def lower(context: Any, builder: Any, _signature: Any, values: Any) -> Any:
+            values = [
+                context.make_array(kind)(context, builder, value).data
+                if isinstance(kind, types.Array)
+                else value
+                for kind, value in zip(signature.args, values, strict=True)
+            ]
+            result = emit(builder, *values)
+            return context.get_dummy_value() if result is None else result
+
+        template = type("Template", (templates.ConcreteTemplate,), {"key": key or emit, "cases": [signature]})
+        templates.infer_global(key or emit, types.Function(template))
+        lower_builtin(key or emit, *signature.args)(lower)
+        return emit
+
+    return register
+
+
+def call(builder: Any, name: str, returns: Any, *values: Any) -> Any:
+    kind = ir.FunctionType(returns, [value.type for value in values])
+    return builder.call(cgutils.get_or_insert_function(builder.module, kind, name), values)
+
+
+def emit_splat(builder: Any, value: Any) -> Any:
+    first = builder.insert_element(FLOATS(None), value, I32(0))
+    return builder.shuffle_vector(first, first, INTS([0] * LANES))
+
+
+def emit_fma(builder: Any, left: Any, right: Any, addend: Any) -> Any:
+    return call(builder, f"llvm.fma.v{LANES}f32", FLOATS, left, right, addend)
+
+
+def emit_load(builder: Any, pointer: Any, kind: Any) -> Any:
+    return builder.load(builder.bitcast(pointer, kind.as_pointer()), align=1)
+
+
+def emit_store(builder: Any, pointer: Any, value: Any) -> None:
+    builder.store(value, builder.bitcast(pointer, value.type.as_pointer()), align=1)
+
+
+def _constant(value: float) -> Any:
+    return FLOATS([value] * LANES)
+
+
+splat = primitive(vector(types.float32))(lambda builder, value: emit_splat(builder, value))
+fma = primitive(vector(vector, vector, vector))(lambda builder, *values: emit_fma(builder, *values))
+primitive(vector(vector, vector), operator.add)(lambda builder, left, right: builder.fadd(left, right))
+primitive(vector(vector, vector), operator.sub)(lambda builder, left, right: builder.fsub(left, right))
+primitive(vector(vector, vector), operator.mul)(lambda builder, left, right: builder.fmul(left, right))
+primitive(vector(vector, vector), operator.truediv)(lambda builder, left, right: builder.fdiv(left, right))
+
+
+@primitive(vector(row, index))
+def load(builder: Any, array: Any, at: Any) -> Any:
+    return emit_load(builder, builder.gep(array, [at]), FLOATS)
+
+
+@primitive(types.void(row, index, vector))
+def store(builder: Any, array: Any, at: Any, value: Any) -> None:
+    emit_store(builder, builder.gep(array, [at]), value)
+
+
+@primitive(vector(index, index))
+def load_from(builder: Any, base: Any, at: Any) -> Any:
+    """`load`, from an array that is known by its address."""
+    return emit_load(builder, builder.gep(builder.inttoptr(base, F32.as_pointer()), [at]), FLOATS)
+
+
+@primitive(index(row))
+def address(builder: Any, array: Any) -> Any:
+    return builder.ptrtoint(array, I64)
+
+
+@primitive(types.void(index, types.float32))
+def store_float(builder: Any, target: Any, value: Any) -> None:
+    builder.store(value, builder.inttoptr(target, F32.as_pointer()))
+
+
+@primitive(types.void(index, types.float32))
+def store_half(builder: Any, target: Any, value: Any) -> None:
+    builder.store(builder.fptrunc(value, ir.HalfType()), builder.inttoptr(target, ir.HalfType().as_pointer()))
+
+
+@primitive(vector(vector, vector))
+def maximum(builder: Any, left: Any, right: Any) -> Any:
+    return builder.select(builder.fcmp_ordered(">", left, right), left, right)
+
+
+@primitive(types.float32(vector))
+def lane_max(builder: Any, value: Any) -> Any:
+    return call(builder, f"llvm.vector.reduce.fmax.v{LANES}f32", F32, value)
+
+
+@primitive(types.float32(vector))
+def lane_sum(builder: Any, value: Any) -> Any:
+    return call(builder, f"llvm.vector.reduce.fadd.v{LANES}f32", F32, F32(0), value)
+
+
+@primitive(vector(vector))
+def exp(builder: Any, value: Any) -> Any:
+    """Within 2 ulp. Exactly 0 below -80, so that masked scores add nothing and no result is subnormal."""
+    vanishes = builder.fcmp_ordered("<", value, _constant(-80))
+    value = builder.select(builder.fcmp_ordered(">", value, _constant(88)), _constant(88), value)
+    # value = n ln 2 + r. Adding 1.5 * 2^23 rounds n to an integer and leaves it in the low bits.
+    shifted = emit_fma(builder, value, _constant(1.4426950408889634), _constant(12582912))
+    whole = builder.fsub(shifted, _constant(12582912))
+    rest = emit_fma(builder, whole, _constant(-0.693359375), value)  # ln 2 in two parts, to keep r exact
+    rest = emit_fma(builder, whole, _constant(2.1219444005469057e-4), rest)
+    series = _constant(1 / 5040)
+    for factorial in (720, 120, 24, 6, 2, 1, 1):
+        series = emit_fma(builder, series, rest, _constant(1 / factorial))
+    exponent = builder.add(builder.bitcast(shifted, INTS), INTS([127] * LANES))
+    power = builder.bitcast(builder.shl(exponent, INTS([23] * LANES)), FLOATS)
+    return builder.select(vanishes, _constant(0), builder.fmul(series, power))
+
+
+@primitive(index(types.int64[::1], index))
+def fetch_add(builder: Any, counter: Any, amount: Any) -> Any:
+    return builder.atomic_rmw("add", counter, amount, "acq_rel")
+
+
+@primitive(index(types.int64[::1]))
+def peek(builder: Any, counter: Any) -> Any:
+    return builder.load_atomic(counter, "acquire", 8)
+
+
+@primitive(types.void())
+def yield_core(builder: Any) -> None:
+    call(builder, "sched_yield", I32)

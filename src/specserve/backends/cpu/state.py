@@ -1,0 +1,37 @@
+"""What the kernels are handed: the model's constants, and one pass's buffers."""
+
+from typing import NamedTuple
+
+from specserve.core.arrays import Array, Floats, Ints
+
+
+class Net(NamedTuple):
+    matrices: Array  # MATRIX records: qkv, output, gate_up and down for each layer, then the output layer
+    norms: Floats  # [2 * layers + 1, padded hidden]
+    cos: Floats  # [positions, head_dim / 2]
+    sin: Floats
+    norm_eps: float
+    hidden_size: int
+    intermediate_size: int
+    num_layers: int
+    num_heads: int
+    num_kv_heads: int
+    head_dim: int
+    head_strips: int  # how many strips hold one head
+    cache: int  # the address of `cache.KVCache`'s array
+    cache_form: int
+
+
+class Buffers(NamedTuple):
+    """Rows are padded to whole strips."""
+
+    residual: Floats  # [rows, hidden]
+    normed: Floats  # [rows, hidden]
+    queries: Floats  # [kv_heads, rows * heads per kv head, head_dim]
+    attended: Floats  # [rows, heads * head_dim]
+    gated: Floats  # [rows, intermediate]
+    logits: Floats  # [wanted rows, vocab]
+    groups: Ints  # [groups, 2]: the first and the count of some rows of one segment, which attend together
+    sums: Floats  # [threads, rows or queries of a group, a head or two strips]
+    scores: Floats  # [threads, queries of a group, slots]
+    counters: Ints  # [phases, threads + 1, 8]: tasks claimed from each thread's share, then tasks done

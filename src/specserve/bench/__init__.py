@@ -1,0 +1,1 @@
+"""`specserve bench`: prompts, interleaved runs, and their report."""

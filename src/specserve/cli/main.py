@@ -1,0 +1,140 @@
+"""The command line. Each command's module is imported only when it runs, to keep `generate` quick."""
+
+import argparse
+import json
+import logging
+import os
+import sys
+from collections.abc import Sequence
+from importlib import import_module
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any, NoReturn
+
+from specserve.core.errors import SpecserveError
+from specserve_client import ClientError
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        self.exit(2, f"{self.prog}: error: {message}\n")  # one line, without the usage
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    options = _parser().parse_args(arguments)
+    logging.basicConfig(format="%(message)s")
+    # Their warnings (no token, a retry, a tokenizer's class) would bury the one line that matters.
+    os.environ.setdefault("HF_HUB_VERBOSITY", "error")
+    os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
+    try:
+        return int(import_module(f"specserve.cli.{options.command}").run(options))
+    except (SpecserveError, ClientError) as error:
+        print(f"specserve {options.command}: error: {error}", file=sys.stderr)
+        return 1
+    except KeyboardInterrupt:
+        return 130
+    except BrokenPipeError:  # as in `specserve generate ... | head`
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 141
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = _Parser(prog="specserve", description="Exact speculative decoding on Triton Inference Server.")
+    parser.add_argument("--version", action="version", version=version("specserve"))
+    commands = parser.add_subparsers(dest="command", required=True)
+
+    def command(name: str, purpose: str) -> argparse.ArgumentParser:
+        return commands.add_parser(name, help=purpose, description=purpose, allow_abbrev=False)
+
+    serve = command("serve", "Start Triton with a model and its drafters.")
+    serve.add_argument("--config", type=Path, metavar="FILE", help="YAML settings, which the flags override")
+    serve.add_argument(
+        "--model", help="a hub name or a folder (default: SmolLM2-1.7B-Instruct, drafted by the 135M)"
+    )
+    serve.add_argument(
+        "--speculative-config",
+        type=_json,
+        action="extend",
+        metavar="JSON",
+        help='a drafter, such as \'{"method": "ngram"}\'; may be repeated',
+    )
+    serve.add_argument("--device", help="cpu (default), cuda or cuda:N")
+    serve.add_argument(
+        "--max-model-len", type=int, metavar="N", help="the most tokens in a prompt and its answer"
+    )
+    serve.add_argument(
+        "--max-num-seqs", type=int, metavar="N", help="requests that run at once (default: 32)"
+    )
+    serve.add_argument(
+        "--max-queue", type=int, metavar="N", help="further requests that may wait (default: 256)"
+    )
+    serve.add_argument("--host", help="the address to listen on (default: 127.0.0.1)")
+    for service, port in (("http", 8000), ("grpc", 8001), ("metrics", 8002)):
+        serve.add_argument(f"--{service}-port", type=int, metavar="PORT", help=f"default: {port}")
+    serve.add_argument("--verbose", action="store_true", help="show Triton's own log")
+
+    generate = command("generate", "Stream a chat answer from a running server.")
+    generate.add_argument("prompt", help="the message, or - to read it from standard input")
+    _add_request_flags(generate, max_tokens=256)
+    generate.add_argument("--top-k", type=int)
+    generate.add_argument("--top-p", type=float)
+    generate.add_argument("--stop", action="append", metavar="TEXT", help="a stop string; may be repeated")
+    generate.add_argument("--speculation", metavar="METHOD", help="auto (default), off, or a loaded method")
+
+    bench = command("bench", "Time each method of a running server against plain decoding, with one user.")
+    bench.add_argument(
+        "--prompts", type=Path, metavar="FILE", help="plain text, JSON Lines or Spec-Bench's format"
+    )
+    bench.add_argument("--ids", type=_words, metavar="A,B", help="only the prompts with these ids")
+    bench.add_argument("--methods", type=_words, metavar="A,B", help="default: each loaded method, and auto")
+    _add_request_flags(bench, max_tokens=96)
+    bench.add_argument(
+        "--repeat", type=_positive, default=1, metavar="N", help="rounds over the prompts (default: 1)"
+    )
+    bench.add_argument(
+        "--transformers",
+        choices=["bfloat16", "float16", "float32", "best"],
+        help="also time plain transformers in this dtype, on this machine",
+    )
+    bench.add_argument(
+        "--json", type=Path, metavar="FILE", help="also write the results as JSON; - is standard output"
+    )
+    return parser
+
+
+def _add_request_flags(parser: argparse.ArgumentParser, max_tokens: int) -> None:
+    parser.add_argument(
+        "--url",
+        default="127.0.0.1:8001",
+        help="HOST:PORT for gRPC (default: %(default)s), or http://HOST:PORT",
+    )
+    parser.add_argument(
+        "--raw", action="store_true", help="send the text as it is, without the chat template"
+    )
+    parser.add_argument(
+        "--max-tokens", type=int, default=max_tokens, metavar="N", help="default: %(default)s"
+    )
+    parser.add_argument("--temperature", type=float)
+    parser.add_argument("--seed", type=int)
+    parser.add_argument("--num-draft-tokens", type=int, metavar="N", help="fix the draft length")
+    parser.add_argument(
+        "--timeout", type=float, metavar="SECONDS", help="give up on an answer after this long"
+    )
+
+
+def _json(text: str) -> list[Any]:
+    try:
+        value = json.loads(text)
+    except json.JSONDecodeError as error:
+        raise argparse.ArgumentTypeError(f"not valid JSON: {error}") from None
+    return value if isinstance(value, list) else [value]
+
+
+def _words(text: str) -> list[str]:
+    return text.replace(",", " ").split()
+
+
+def _positive(text: str) -> int:
+    if not text.isdecimal() or int(text) < 1:
+        raise argparse.ArgumentTypeError(f"should be a whole number above 0, not {text!r}")
+    return int(text)

@@ -1,0 +1,73 @@
+"""`specserve serve`: check, download, start Triton, and say how to call it."""
+
+import json
+import shlex
+import signal
+import sys
+import time
+from argparse import Namespace
+from contextlib import suppress
+
+from rich.console import Console
+
+from specserve.core.config import Config
+from specserve.core.files import load_config
+from specserve.engine.plan import GIB, Plan, make_plan
+from specserve.triton.install import find_install
+from specserve.triton.server import check_ports, launch, reachable_host
+
+
+def run(options: Namespace) -> int:
+    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+        if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # respect nohup
+            signal.signal(number, signal.default_int_handler)
+    with suppress(KeyboardInterrupt):
+        _serve(options)
+    return 0
+
+
+def _serve(options: Namespace) -> None:
+    started = time.monotonic()
+    flags = {
+        name: value
+        for name, value in vars(options).items()
+        if name in Config.model_fields and value is not None
+    }
+    config = load_config(options.config, flags)
+    install = find_install()
+    check_ports(config)
+    plan = make_plan(config)
+    for model in plan.models:
+        model.checkpoint.weight_files()  # here, so that the download's progress shows
+
+    def report(line: str, is_ours: bool) -> None:
+        if is_ours or options.verbose:
+            print(line, file=sys.stderr, flush=True)
+
+    with launch(install, config, plan, report) as server:
+        waiting = f"Loading {config.model}. A first start also compiles the kernels."
+        print(waiting, flush=True)
+        with Console(stderr=True).status("Starting Triton"):
+            server.wait_until_ready()
+        print(_welcome(config, plan, time.monotonic() - started), flush=True)
+        server.watch()
+
+
+def _welcome(config: Config, plan: Plan, seconds: float) -> str:
+    host, options = reachable_host(config), plan.target.options
+    drafters = [f"{name} ({entry.model})" if entry.model else name for name, entry in config.drafters.items()]
+    question = {"text_input": "Explain speculative decoding in two sentences.", "chat": True}
+    body = {**(question if plan.has_chat_template else {"text_input": "Once upon a time"}), "stream": True}
+    url = f"http://{host}:{config.http_port}"
+    return f"""
+specserve is ready, after {seconds:.0f} s. Ctrl-C stops it.
+
+  model     {config.model} on {config.device}
+  drafters  {", ".join(drafters) or "none"}
+  context   {options.max_positions} tokens; the KV cache takes up to {plan.cache_bytes / GIB:.2f} GiB
+  HTTP      {url}
+  gRPC      {host}:{config.grpc_port}
+  metrics   http://{host}:{config.metrics_port}/metrics
+
+curl -sN {url}/v2/models/spec_decode/generate_stream -d {shlex.quote(json.dumps(body))}
+"""

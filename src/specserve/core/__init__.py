@@ -1,0 +1,1 @@
+"""What every runtime shares. Numpy only."""

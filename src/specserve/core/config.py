@@ -1,0 +1,192 @@
+"""The settings of a server or an `LLM`. The keys are vLLM's wherever vLLM has one."""
+
+import re
+from collections.abc import Mapping
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import (
+    BaseModel,
+    ByteSize,
+    ConfigDict,
+    Field,
+    ValidationError,
+    field_validator,
+    model_validator,
+)
+
+from specserve.core.errors import ConfigError, explain
+
+DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
+DEFAULT_DRAFT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+MAX_DRAFT_TOKENS = 64
+DYNAMIC = -1  # as `num_speculative_tokens`: the length is chosen anew at every step
+
+Positive = Annotated[int, Field(ge=1)]
+Port = Annotated[int, Field(ge=1, le=65535)]
+Name = Annotated[str, Field(min_length=1)]
+Location = tuple[str | int, ...]
+
+_SHARED_KEYS = {"method", "num_speculative_tokens", "disable_by_batch_size", "max_temperature", "enabled"}
+_KEYS_BY_METHOD = {
+    "off": {"method"},
+    "ngram": _SHARED_KEYS | {"prompt_lookup_min", "prompt_lookup_max"},
+    "draft_model": _SHARED_KEYS | {"model", "quantization", "max_model_len", "draft_tensor_parallel_size"},
+}
+
+
+class _Section(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
+
+
+def _one_device(size: int) -> int:
+    if size != 1:
+        raise ValueError("the native runtime runs a model on one device, so this must be 1")
+    return size
+
+
+class DrafterConfig(_Section):
+    """One entry of `speculative_config`."""
+
+    method: Literal["off", "ngram", "draft_model"]
+    num_speculative_tokens: int = DYNAMIC
+    disable_by_batch_size: Positive = 8
+    max_temperature: Annotated[float, Field(gt=0)] = 1.0
+    enabled: bool = True
+
+    prompt_lookup_min: Positive = 1
+    prompt_lookup_max: Positive = 4
+
+    model: Name | None = None
+    quantization: Literal["auto", "int8", "none"] = "auto"
+    max_model_len: Positive | None = None
+    draft_tensor_parallel_size: int = 1
+
+    _check_parallel = field_validator("draft_tensor_parallel_size")(_one_device)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _model_implies_method(cls, values: Any) -> Any:
+        return (
+            {"method": "draft_model", **values} if isinstance(values, dict) and "model" in values else values
+        )
+
+    @field_validator("num_speculative_tokens")
+    @classmethod
+    def _check_length(cls, length: int) -> int:
+        if length != DYNAMIC and not 1 <= length <= MAX_DRAFT_TOKENS:
+            raise ValueError(f"should be -1 (chosen at every step) or 1 to {MAX_DRAFT_TOKENS}, not {length}")
+        return length
+
+    @model_validator(mode="after")
+    def _check_keys(self) -> Self:
+        if foreign := sorted(self.model_fields_set - _KEYS_BY_METHOD[self.method]):
+            raise ValueError(f"{foreign[0]} does not apply to method {self.method}")
+        if self.method == "draft_model" and self.model is None:
+            raise ValueError("method draft_model needs a model")
+        if self.prompt_lookup_min > self.prompt_lookup_max:
+            raise ValueError(f"prompt_lookup_min is above prompt_lookup_max ({self.prompt_lookup_max})")
+        return self
+
+
+class Config(_Section):
+    """docs/configuration.md explains every key."""
+
+    version: int = 1
+    model: Name
+    speculative_config: tuple[DrafterConfig, ...]
+    served_model_name: Name | None = None
+    runtime: Literal["native"] = "native"
+    default_temperature: Annotated[float, Field(ge=0)] = 0.0
+    chat_template: Name | None = None
+    allow_request_override: bool = True
+
+    device: str = "cpu"
+    backend: Literal["auto", "numba", "torch"] = "auto"
+    dtype: Literal["auto", "bfloat16", "float16", "float32"] = "auto"
+    kv_cache_dtype: Literal["auto", "float16", "float32"] = "auto"
+    kv_cache_memory_bytes: ByteSize | None = None
+    tensor_parallel_size: int = 1
+    num_threads: Positive | None = None
+
+    max_model_len: Annotated[int, Field(ge=2)] | None = None
+    max_num_seqs: Positive = 32
+    max_num_batched_tokens: Positive | None = None
+    max_queue: Annotated[int, Field(ge=0)] = 256
+
+    host: Name = "127.0.0.1"
+    http_port: Port = 8000
+    grpc_port: Port = 8001
+    metrics_port: Port = 8002
+
+    _check_parallel = field_validator("tensor_parallel_size")(_one_device)
+
+    @property
+    def drafters(self) -> dict[str, DrafterConfig]:
+        """The drafters to load, by method."""
+        return {entry.method: entry for entry in self.speculative_config if entry.method != "off"}
+
+    @property
+    def uses_torch(self) -> bool:
+        return self.backend == "torch" or self.device != "cpu"
+
+    @model_validator(mode="before")
+    @classmethod
+    def _default_models(cls, values: Any) -> Any:
+        if not isinstance(values, dict):
+            return values
+        drafters = values.get("speculative_config")
+        if drafters is None:
+            drafters = [{"method": "ngram"}]
+            if "model" not in values:
+                drafters.append({"method": "draft_model", "model": DEFAULT_DRAFT_MODEL})
+        elif not isinstance(drafters, list | tuple):
+            drafters = [drafters]
+        return {"model": DEFAULT_MODEL, **values, "speculative_config": drafters}
+
+    @field_validator("version")
+    @classmethod
+    def _check_version(cls, version: int) -> int:
+        if version != 1:
+            raise ValueError(f"this specserve reads version 1 of the format, not {version}")
+        return version
+
+    @field_validator("device")
+    @classmethod
+    def _check_device(cls, device: str) -> str:
+        if not re.fullmatch(r"cpu|cuda(:\d+)?", device):
+            raise ValueError(f"should be cpu, cuda or cuda:N, not {device!r}")
+        return device
+
+    @field_validator("speculative_config")
+    @classmethod
+    def _check_methods(cls, entries: tuple[DrafterConfig, ...]) -> tuple[DrafterConfig, ...]:
+        methods = [entry.method for entry in entries]
+        if twice := [method for method in methods if methods.count(method) > 1]:
+            raise ValueError(f"method {twice[0]} is listed twice")
+        if "off" in methods and len(methods) > 1:
+            raise ValueError("method off loads no drafter, so it cannot be listed with others")
+        return entries
+
+    @model_validator(mode="after")
+    def _check_together(self) -> Self:
+        if self.backend == "numba" and self.device != "cpu":
+            raise ValueError("backend numba runs only on device cpu")
+        if self.uses_torch and any(entry.quantization == "int8" for entry in self.speculative_config):
+            raise ValueError("quantization int8 needs the numba backend, on device cpu")
+        if len({self.http_port, self.grpc_port, self.metrics_port}) < 3:
+            raise ValueError("http_port, grpc_port and metrics_port must differ")
+        return self
+
+
+def parse_config(values: Mapping[str, Any], origins: Mapping[Location, str] | None = None) -> Config:
+    """`origins` says where keys were written ("file:line"), for the error message."""
+    try:
+        return Config.model_validate(dict(values))
+    except ValidationError as error:
+        # A misspelt key also makes the right one missing; the misspelling is the cause.
+        problem = min(error.errors(), key=lambda found: found["type"] != "extra_forbidden")
+        location = problem["loc"]
+        message = explain(problem, (DrafterConfig if len(location) > 1 else Config).model_fields)
+        while location and location not in (origins or {}):
+            location = location[:-1]
+        raise ConfigError(f"{origins[location]}: {message}" if origins and location else message) from None

@@ -1,0 +1,39 @@
+"""The one draft type. A chain is a tree, and plain decoding is an empty draft."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from specserve.core.arrays import Doubles
+
+ROOT = -1  # as a parent: the last committed token
+
+
+@dataclass(frozen=True)
+class Draft:
+    tokens: tuple[int, ...] = ()
+    parents: tuple[int, ...] = ()  # for each node, an earlier node's index or ROOT
+    # For each node, the [vocab] distribution that it was drawn from. Only an independently sampled chain
+    # has them, and having them selects rejection sampling.
+    probs: tuple[Doubles, ...] = ()
+    confidence: tuple[float, ...] = ()  # for each node, the estimated chance that it is accepted
+
+    @classmethod
+    def chain(
+        cls, tokens: Sequence[int], probs: Sequence[Doubles] = (), confidence: Sequence[float] = ()
+    ) -> "Draft":
+        return cls(tuple(tokens), tuple(range(ROOT, len(tokens) - 1)), tuple(probs), tuple(confidence))
+
+    def __len__(self) -> int:
+        return len(self.tokens)
+
+    @property
+    def depth(self) -> int:
+        depths: list[int] = []
+        for parent in self.parents:
+            depths.append(1 if parent == ROOT else depths[parent] + 1)
+        return max(depths, default=0)
+
+    def child(self, parent: int, token: int) -> int | None:
+        """The node under `parent` that holds `token`."""
+        nodes = range(parent + 1, len(self))
+        return next((n for n in nodes if self.parents[n] == parent and self.tokens[n] == token), None)

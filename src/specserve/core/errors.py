@@ -1,0 +1,45 @@
+"""Errors that are meant for the user. Each has a one-line message that names the cause."""
+
+from collections.abc import Iterable, Mapping
+from difflib import get_close_matches
+from typing import Any
+
+
+class SpecserveError(Exception):
+    """The base of them all. Raised as it is for a fault on the server's side."""
+
+
+class ConfigError(SpecserveError, ValueError):
+    """A setting, a file or the machine keeps a command from starting."""
+
+
+class InvalidRequest(SpecserveError, ValueError):
+    """One request has a bad value."""
+
+
+class Unavailable(SpecserveError):
+    """The server cannot take the request now. It may be sent again."""
+
+
+def one_line(error: BaseException) -> str:
+    """A library's error as part of one of ours."""
+    return " ".join(str(error).split()) or type(error).__name__
+
+
+def did_you_mean(name: str, known: Iterable[str]) -> str:
+    close = get_close_matches(name, list(known), n=1)
+    return f"; did you mean {close[0]!r}?" if close else ""
+
+
+def explain(problem: Mapping[str, Any], known: Iterable[str]) -> str:
+    """One of pydantic's error records as `key: cause`. `known` holds the keys that a typo may have meant."""
+    key = "".join(f"[{part}]" if isinstance(part, int) else f".{part}" for part in problem["loc"]).lstrip(".")
+    if problem["type"] == "extra_forbidden":
+        cause = "unknown key" + did_you_mean(str(problem["loc"][-1]), known)
+    elif problem["type"] == "value_error":
+        cause = str(problem["ctx"]["error"])
+    elif problem["type"] == "missing":
+        cause = "is required"
+    else:
+        cause = f"{problem['msg'].removeprefix('Input ')}, not {problem['input']!r:.60}"
+    return f"{key}: {cause}" if key else cause

@@ -1,0 +1,34 @@
+"""Prompt lookup: guess that the text goes on as it did the last time it ended this way."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+LONGEST_MATCH = 16  # a longer match says little more about the next token
+
+
+class Match(NamedTuple):
+    tokens: list[int]
+    length: int  # how many of the last tokens had occurred before; 0 if there is no match
+
+
+def look_up(tokens: Sequence[int], shortest: int, longest: int, count: int) -> Match:
+    """`count` tokens that followed an earlier occurrence of the last `shortest` to `longest` tokens.
+
+    The longest n-gram wins. Among its occurrences, the one whose context agrees furthest back wins, and
+    then the latest.
+    """
+    text = np.asarray(tokens)
+    ends = np.arange(len(text) - 1)  # where an earlier occurrence may end
+    length = 0
+    while length < max(longest, LONGEST_MATCH) and length < len(text) - 1:
+        longer = ends[ends >= length]
+        longer = longer[text[longer - length] == text[-1 - length]]
+        if not len(longer):
+            break
+        ends, length = longer, length + 1
+    if length < shortest:
+        return Match([], 0)
+    # A copy that reaches the end of the text runs on into itself, which continues a loop.
+    return Match(np.resize(text[ends[-1] + 1 :], count).tolist(), length)

@@ -1,0 +1,104 @@
+"""The seam between the frontend and a runtime: token ids go in, step events come out."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Annotated, Literal, Protocol
+
+from pydantic import BaseModel, ConfigDict, Field
+
+from specserve.core.config import MAX_DRAFT_TOKENS
+from specserve.core.errors import InvalidRequest
+
+FinishReason = Literal["", "stop", "length"]
+
+
+class Sampling(BaseModel):
+    """How the next token is chosen from the target's logits."""
+
+    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
+
+    temperature: Annotated[float, Field(ge=0)] = 0.0
+    top_k: Annotated[int, Field(ge=0)] = 0
+    top_p: Annotated[float, Field(gt=0, le=1)] = 1.0
+    min_p: Annotated[float, Field(ge=0, le=1)] = 0.0
+    seed: Annotated[int, Field(ge=0, lt=2**64)] | None = None
+    repetition_penalty: Annotated[float, Field(ge=0.01, le=100)] = 1.0
+    presence_penalty: Annotated[float, Field(ge=-100, le=100)] = 0.0
+    frequency_penalty: Annotated[float, Field(ge=-100, le=100)] = 0.0
+    min_tokens: Annotated[int, Field(ge=0)] = 0
+
+
+class Request(BaseModel):
+    """Validated on construction, since anyone who can reach Triton can also call the engine model."""
+
+    model_config = ConfigDict(extra="forbid", frozen=True)
+
+    id: str
+    prompt: Annotated[list[int], Field(min_length=1)]
+    max_tokens: Annotated[int, Field(ge=1)]
+    sampling: Sampling = Sampling()
+    stop_ids: tuple[int, ...] = ()
+    methods: tuple[str, ...] = ()  # the drafters that the gate allowed
+    num_draft_tokens: Annotated[int, Field(ge=1, le=MAX_DRAFT_TOKENS)] | None = None
+    return_log_probs: bool = False
+
+
+@dataclass(frozen=True)
+class DraftCounts:
+    """A request's totals so far."""
+
+    passes: int = 0  # target passes that emitted tokens
+    drafted: int = 0  # a tree counts its depth
+    accepted: int = 0  # drafted tokens that were emitted
+
+
+@dataclass(frozen=True)
+class StepEvent:
+    """What one target pass gave one request. The accepted draft tokens come first."""
+
+    token_ids: tuple[int, ...]
+    counts: DraftCounts
+    log_probs: tuple[float, ...] = ()
+    gate_reason: str = ""  # why the runtime has withheld drafts that the gate allowed
+    finish_reason: FinishReason = ""
+
+
+@dataclass(frozen=True)
+class Capabilities:
+    max_model_len: int
+    vocab_size: int  # ids from 0 up to this can be read and written
+
+    def check(self, request: Request) -> None:
+        if len(request.prompt) >= self.max_model_len:
+            raise InvalidRequest(
+                f"text_input: {len(request.prompt)} tokens leave no room for an answer in the context of "
+                f"{self.max_model_len} (max_model_len)"
+            )
+        for name, ids in (("text_input", request.prompt), ("end_id", request.stop_ids)):
+            if outside := [token for token in ids if not 0 <= token < self.vocab_size]:
+                raise InvalidRequest(
+                    f"{name}: id {outside[0]} is outside the vocabulary of {self.vocab_size}"
+                )
+
+
+@dataclass(frozen=True)
+class Status:
+    running: int
+    waiting: int
+    steps: int
+    free_blocks: int
+    total_blocks: int
+
+
+class Runtime(Protocol):
+    """Every method may be called from any thread."""
+
+    def capabilities(self) -> Capabilities: ...
+
+    def submit(self, request: Request) -> Iterator[StepEvent]:
+        """Queues the request before it returns. Read the events to their end, also after `cancel`."""
+
+    def cancel(self, request_id: str) -> None:
+        """Ends the request's events with no finish reason. An unknown or finished id is no error."""
+
+    def status(self) -> Status: ...

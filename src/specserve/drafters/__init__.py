@@ -1,0 +1,1 @@
+"""Cheap guesses at the target's next tokens, behind `base.Drafter`."""

@@ -1,0 +1,1 @@
+"""The native runtime: scheduler, KV cache blocks and the step."""

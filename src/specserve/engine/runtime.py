@@ -1,0 +1,111 @@
+"""The native `Runtime`: the engine on a thread of its own, with a bounded queue in front."""
+
+import logging
+import threading
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from functools import partial
+from queue import Empty, SimpleQueue
+
+from specserve.core.errors import InvalidRequest, SpecserveError, Unavailable, one_line
+from specserve.core.runtime import Capabilities, Request, Status, StepEvent
+from specserve.engine.engine import Engine
+from specserve.engine.sequence import Sink
+
+_IDLE_SECONDS = 2.0  # after this long without a request, the cache's memory goes back to the system
+
+log = logging.getLogger(__name__)
+
+
+class NativeRuntime:
+    def __init__(self, engine: Engine, max_in_flight: int) -> None:
+        self._engine = engine
+        self._max_in_flight = max_in_flight
+        self._commands: SimpleQueue[Callable[[], None] | None] = SimpleQueue()  # run between steps; None ends
+        self._lock = threading.Lock()
+        self._in_flight: set[str] = set()
+        self._closed = False
+        self._thread = threading.Thread(target=self._run, name="specserve-engine", daemon=True)
+        self._thread.start()
+
+    def capabilities(self) -> Capabilities:
+        return self._engine.limits
+
+    def submit(self, request: Request) -> Iterator[StepEvent]:
+        outcomes: SimpleQueue[StepEvent | SpecserveError | None] = SimpleQueue()
+        self.submit_to(request, outcomes.put)
+
+        def events() -> Iterator[StepEvent]:
+            while (outcome := outcomes.get()) is not None:
+                if isinstance(outcome, SpecserveError):
+                    raise outcome
+                yield outcome
+                if outcome.finish_reason:
+                    return
+
+        return events()
+
+    def submit_to(self, request: Request, sink: Sink) -> None:
+        """`submit`, with the events handed to `sink` on the engine's thread."""
+
+        def forward(outcome: StepEvent | SpecserveError | None) -> None:
+            if not isinstance(outcome, StepEvent) or outcome.finish_reason:
+                with self._lock:
+                    self._in_flight.remove(request.id)
+            try:
+                sink(outcome)
+            except Exception:
+                log.exception("a request's events could not be delivered")
+                self.cancel(request.id)
+
+        self._engine.check(request)
+        with self._lock:
+            if self._closed:
+                raise Unavailable("the engine has shut down")
+            if request.id in self._in_flight:
+                raise InvalidRequest(f"id: {request.id!r} is in use")
+            if len(self._in_flight) >= self._max_in_flight:
+                raise Unavailable(
+                    f"the queue is full, with {self._max_in_flight} requests running or waiting"
+                )
+            self._in_flight.add(request.id)
+            self._commands.put(partial(self._engine.add, request, forward))
+
+    def cancel(self, request_id: str) -> None:
+        self._commands.put(partial(self._engine.cancel, request_id))
+
+    def status(self) -> Status:
+        status = self._engine.status()
+        return replace(
+            status, waiting=max(0, len(self._in_flight) - status.running)
+        )  # some are still commands
+
+    def close(self) -> None:
+        """Fails what is unfinished, and waits for the step under way."""
+        with self._lock:
+            self._closed = True
+            self._commands.put(None)
+        if threading.current_thread() is not self._thread:
+            self._thread.join()
+
+    def _run(self) -> None:
+        while True:
+            while self._engine.is_idle or not self._commands.empty():
+                command = self._next_command()
+                if command is None:
+                    return self._engine.fail(Unavailable("the engine has shut down"), waiting_too=True)
+                command()
+            try:
+                self._engine.step()
+            except Exception as error:
+                log.exception("a step failed")
+                self._engine.fail(
+                    SpecserveError(f"the engine's step failed: {one_line(error)}"), waiting_too=False
+                )
+
+    def _next_command(self) -> Callable[[], None] | None:
+        try:
+            return self._commands.get(timeout=_IDLE_SECONDS)
+        except Empty:
+            self._engine.release_cache()
+            return self._commands.get()

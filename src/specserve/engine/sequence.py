@@ -1,0 +1,33 @@
+"""A request inside the engine."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+from specserve.core.errors import SpecserveError
+from specserve.core.runtime import DraftCounts, Request, StepEvent
+from specserve.core.sampling import Sampler
+
+# Gets a request's step events. The last call has a finish reason, an error, or None if it was cancelled.
+Sink = Callable[[StepEvent | SpecserveError | None], None]
+
+
+@dataclass(eq=False)
+class Sequence:
+    request: Request
+    sink: Sink
+    sampler: Sampler
+    tokens: list[int]  # the prompt and the output
+    max_length: int  # of `tokens`
+    blocks: list[int] = field(default_factory=list)
+    num_cached: int = 0  # tokens whose keys and values are in the target's cache
+    counts: DraftCounts = field(default_factory=DraftCounts)
+    gate_reason: str = ""
+
+    @property
+    def is_decoding(self) -> bool:
+        return len(self.tokens) > len(self.request.prompt)
+
+    @property
+    def room(self) -> int:
+        """How many draft tokens could still be emitted, given that the target adds one of its own."""
+        return self.max_length - len(self.tokens) - 1

@@ -1,0 +1,1 @@
+"""Text in, text out: validate, tokenise, gate, detokenise, stop strings."""

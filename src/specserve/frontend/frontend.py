@@ -1,0 +1,67 @@
+"""Turns a client's inputs into a runtime's request."""
+
+import uuid
+from functools import cached_property, partial
+
+from specserve.core.config import Config
+from specserve.core.errors import InvalidRequest
+from specserve.core.runtime import Capabilities, Request, Runtime
+from specserve.frontend.generation import Generation
+from specserve.frontend.inputs import Inputs
+from specserve.models.checkpoint import Checkpoint
+from specserve.models.tokenizer import Tokenizer
+from specserve.policy import gate
+
+
+class Frontend:
+    """Shared by all requests and threads."""
+
+    def __init__(self, config: Config, runtime: Runtime) -> None:
+        checkpoint = Checkpoint.open(config.model)
+        self.config = config
+        self._runtime = runtime
+        self._tokenizer = Tokenizer(checkpoint, config.chat_template)
+        self._eos_ids = checkpoint.eos_ids()
+        self._longest_token = max(map(len, self._tokenizer.tokens.values()))
+
+    @cached_property
+    def limits(self) -> Capabilities:
+        """Asked for at the first request, since Triton allows no BLS call while models load."""
+        return self._runtime.capabilities()
+
+    def start(self, inputs: Inputs) -> Generation:
+        """The request is queued when this returns."""
+        decision = gate.decide(self.config, inputs.speculation, inputs.num_draft_tokens, inputs.temperature)
+        request = Request(
+            id=uuid.uuid4().hex,
+            prompt=self._encode(inputs),
+            max_tokens=inputs.max_tokens,
+            sampling=inputs.sampling,
+            stop_ids=self._stop_ids(inputs),
+            methods=decision.methods,
+            num_draft_tokens=inputs.num_draft_tokens or None,
+            return_log_probs=inputs.return_log_probs,
+        )
+        self.limits.check(request)
+        events = self._runtime.submit(request)
+        return Generation(
+            inputs, request, decision, self._tokenizer, events, partial(self._runtime.cancel, request.id)
+        )
+
+    def _encode(self, inputs: Inputs) -> list[int]:
+        text, context = inputs.text_input, self.limits.max_model_len
+        if len(text) > context * self._longest_token:  # spares tokenising megabytes only to refuse them
+            raise InvalidRequest(
+                f"text_input: {len(text)} characters cannot fit the context of {context} (max_model_len)"
+            )
+        prompt = self._tokenizer.encode_chat(text) if inputs.chat else self._tokenizer.encode(text)
+        if not prompt:
+            raise InvalidRequest("text_input: is empty, or encodes to no tokens")
+        return prompt
+
+    def _stop_ids(self, inputs: Inputs) -> tuple[int, ...]:
+        ends = self._eos_ids if inputs.end_id is None else (inputs.end_id,)
+        # A special token never shows in the text, so as a stop string it is matched by id.
+        special = self._tokenizer.special_ids
+        ids = (*ends, *(special[word] for word in inputs.stop_words if word in special))
+        return tuple(token for token in ids if token != -1)

@@ -1,0 +1,95 @@
+"""One request's answer: the runtime's step events, turned into text and cut at a stop string."""
+
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
+from dataclasses import dataclass, replace
+
+from specserve.core.errors import SpecserveError
+from specserve.core.runtime import DraftCounts, FinishReason, Request, StepEvent
+from specserve.frontend.inputs import Inputs
+from specserve.frontend.text import Detokenizer, StopFilter
+from specserve.models.tokenizer import Tokenizer
+from specserve.policy.gate import Decision
+
+
+@dataclass(frozen=True)
+class Chunk:
+    """The text, ids and log-probabilities are new; the counts are totals so far."""
+
+    text: str
+    token_ids: tuple[int, ...]
+    log_probs: tuple[float, ...]
+    cum_log_prob: float
+    finish_reason: FinishReason
+    draft_method: str
+    gate_reason: str
+    num_input_tokens: int
+    num_output_tokens: int
+    counts: DraftCounts
+
+
+def join(chunks: Iterable[Chunk]) -> Chunk | None:
+    """A whole answer as one chunk, or None if it was cancelled."""
+    parts = list(chunks)
+    if not parts or not parts[-1].finish_reason:
+        return None
+    return replace(
+        parts[-1],
+        text="".join(part.text for part in parts),
+        token_ids=tuple(token for part in parts for token in part.token_ids),
+        log_probs=tuple(value for part in parts for value in part.log_probs),
+    )
+
+
+@dataclass(frozen=True)
+class Generation:
+    """Iterate once, to the end. After `cancel`, the chunks end without a finish reason."""
+
+    inputs: Inputs
+    request: Request
+    decision: Decision
+    tokenizer: Tokenizer
+    events: Iterator[StepEvent]
+    cancel: Callable[[], None]
+
+    def __iter__(self) -> Iterator[Chunk]:
+        inputs, prompt = self.inputs, self.request.prompt
+        # A chat answer is a text of its own; a completion goes on from its prompt, first space included.
+        detokenizer = Detokenizer(self.tokenizer.decode, [] if inputs.chat else prompt)
+        stops = StopFilter(inputs.stop_words)
+        text = "" if inputs.exclude_input_in_output else inputs.text_input
+        emitted, cum_log_prob, accepted_before = 0, 0.0, 0
+        for event in self.events:
+            kept = 0
+            while kept < len(event.token_ids) and not stops.stopped:
+                token = event.token_ids[kept]
+                kept += 1
+                new = "" if token in self.request.stop_ids else detokenizer.push(token)
+                text += stops.push(new, may_stop=emitted + kept > inputs.min_tokens)
+            if stops.stopped and not event.finish_reason:
+                self.cancel()
+            elif event.finish_reason and not stops.stopped:
+                text += stops.flush() + detokenizer.flush()
+            emitted += kept
+            cum_log_prob += sum(event.log_probs[:kept])
+            yield Chunk(
+                text=text,
+                token_ids=event.token_ids[:kept],
+                log_probs=event.log_probs[:kept],
+                cum_log_prob=cum_log_prob,
+                finish_reason="stop" if stops.stopped else event.finish_reason,
+                draft_method=self.decision.label,
+                gate_reason=self.decision.reason or event.gate_reason,
+                num_input_tokens=len(prompt),
+                num_output_tokens=emitted,
+                counts=replace(event.counts, accepted=min(event.counts.accepted, accepted_before + kept)),
+            )
+            if stops.stopped:
+                return self._drain()
+            text, accepted_before = "", event.counts.accepted
+
+    def _drain(self) -> None:
+        """The answer is complete, so neither a later step nor its failure concerns the client."""
+        with suppress(SpecserveError):
+            for _ in self.events:
+                pass

@@ -1,0 +1,162 @@
+"""The engine in process, with vLLM's spelling."""
+
+import sys
+import weakref
+from collections.abc import Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import asdict, dataclass
+from os import PathLike, fspath
+from typing import Any, Self
+
+from rich.console import Console
+from rich.progress import track
+
+from specserve.core.config import parse_config
+from specserve.core.errors import ConfigError, InvalidRequest, SpecserveError
+from specserve.core.runtime import FinishReason
+from specserve.engine.load import load_engine
+from specserve.engine.runtime import NativeRuntime
+from specserve.frontend.frontend import Frontend
+from specserve.frontend.generation import Generation, join
+from specserve.frontend.inputs import Inputs, parse_inputs
+
+_SERVER_ONLY = {"host", "http_port", "grpc_port", "metrics_port", "max_queue", "served_model_name"}
+
+
+@dataclass(frozen=True, kw_only=True)
+class SamplingParams:
+    """docs/api.md explains each. A `temperature` of None is the configuration's `default_temperature`."""
+
+    temperature: float | None = None
+    top_k: int = 0
+    top_p: float = 1.0
+    min_p: float = 0.0
+    seed: int | None = None
+    repetition_penalty: float = 1.0
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    max_tokens: int = 256
+    min_tokens: int = 0
+    stop: str | Sequence[str] | None = None
+    ignore_eos: bool = False
+    return_log_probs: bool = False
+    speculation: str = "auto"
+    num_draft_tokens: int | None = None
+
+
+@dataclass(frozen=True)
+class CompletionOutput:
+    text: str
+    token_ids: list[int]
+    finish_reason: FinishReason
+    log_probs: list[float]  # empty without `return_log_probs`
+
+
+@dataclass(frozen=True)
+class RequestOutput:
+    prompt: str
+    prompt_token_ids: list[int]
+    outputs: list[CompletionOutput]  # always one
+    draft_method: str
+    gate_reason: str
+    num_target_passes: int
+    total_draft_tokens: int
+    total_accepted_draft_tokens: int
+
+
+class LLM:
+    """`settings` are the keys of the configuration file. Safe to call from several threads."""
+
+    def __init__(
+        self,
+        model: str | PathLike[str] | None = None,
+        speculative_config: Mapping[str, Any] | Sequence[Mapping[str, Any]] | None = None,
+        **settings: Any,
+    ) -> None:
+        if model is not None:
+            settings["model"] = fspath(model)
+        config = parse_config({**settings, "speculative_config": speculative_config})
+        if server_only := sorted(config.model_fields_set & _SERVER_ONLY):
+            raise ConfigError(f"{server_only[0]}: applies to `specserve serve`, not to LLM")
+        runtime = NativeRuntime(load_engine(config), max_in_flight=sys.maxsize)
+        self._close = weakref.finalize(self, runtime.close)
+        self._frontend = Frontend(config, runtime)
+
+    def generate(
+        self,
+        prompts: str | Sequence[str],
+        sampling_params: SamplingParams | Sequence[SamplingParams] | None = None,
+        *,
+        chat: bool = False,
+        use_tqdm: bool = True,
+    ) -> list[RequestOutput]:
+        """Answers the prompts together, and returns the answers in order.
+
+        With `chat`, each prompt is wrapped as one user message. `use_tqdm` shows progress on a terminal.
+        """
+        texts = [prompts] if isinstance(prompts, str) else list(prompts)
+        params = sampling_params or SamplingParams()
+        each = [params] * len(texts) if isinstance(params, SamplingParams) else list(params)
+        if len(each) != len(texts):
+            raise InvalidRequest(f"sampling_params: there are {len(each)} for {len(texts)} prompts")
+        inputs = [self._inputs(text, options, chat) for text, options in zip(texts, each, strict=True)]
+
+        console = Console(stderr=True)
+        generations: list[Generation] = []
+        # A reader for each running request, so that a stop string ends its work as soon as it appears.
+        with ThreadPoolExecutor(self._frontend.config.max_num_seqs) as readers:
+            try:
+                generations.extend(map(self._frontend.start, inputs))
+                answers = readers.map(_read, generations)
+                hidden = not (use_tqdm and console.is_terminal)
+                return list(
+                    track(answers, "Generating", len(texts), console=console, transient=True, disable=hidden)
+                )
+            except BaseException:
+                for generation in generations:
+                    generation.cancel()
+                raise
+
+    def close(self) -> None:
+        """Stops the engine's thread. Also happens when the object is collected."""
+        self._close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def _inputs(self, text: str, params: SamplingParams, chat: bool) -> Inputs:
+        values = {name: value for name, value in asdict(params).items() if value is not None}
+        stop = values.pop("stop", [])
+        if values.pop("ignore_eos"):
+            values["end_id"] = -1
+        if params.top_k == -1:  # vLLM's older way to say no limit
+            values["top_k"] = 0
+        values |= {
+            "text_input": text,
+            "chat": chat,
+            "stop_words": [stop] if isinstance(stop, str) else list(stop),
+        }
+        return parse_inputs(values, self._frontend.config.default_temperature)
+
+
+def _read(generation: Generation) -> RequestOutput:
+    answer = join(generation)
+    if answer is None:
+        raise SpecserveError("the request was cancelled")
+    return RequestOutput(
+        prompt=generation.inputs.text_input,
+        prompt_token_ids=generation.request.prompt,
+        outputs=[
+            CompletionOutput(
+                answer.text, list(answer.token_ids), answer.finish_reason, list(answer.log_probs)
+            )
+        ],
+        draft_method=answer.draft_method,
+        gate_reason=answer.gate_reason,
+        num_target_passes=answer.counts.passes,
+        total_draft_tokens=answer.counts.drafted,
+        total_accepted_draft_tokens=answer.counts.accepted,
+    )

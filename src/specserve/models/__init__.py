@@ -1,0 +1,1 @@
+"""Checkpoints: finding them, and reading their specs, tokenizers and weights. No forward pass."""

@@ -1,0 +1,103 @@
+"""Finding a checkpoint's files, in a folder or on the hub."""
+
+import json
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from huggingface_hub import errors, hf_hub_download, snapshot_download
+from huggingface_hub.utils.tqdm import disable_progress_bars
+
+from specserve.core.errors import ConfigError, one_line
+from specserve.core.files import read_text
+
+_SMALL_FILES = [
+    "*config.json",
+    "*.index.json",
+    "tokenizer*",
+    "*tokens*.json",
+    "vocab.json",
+    "merges.txt",
+    "*.jinja",
+]
+_WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")  # in order of preference; either may be sharded
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    """Opening one fetches only the small files, so that a wrong model is refused before gigabytes arrive."""
+
+    name: str  # as the user wrote it
+    folder: Path
+
+    @classmethod
+    def open(cls, name: str) -> "Checkpoint":
+        folder = Path(name).expanduser()
+        if not folder.is_dir():
+            if name.startswith(("/", ".", "~")) or folder.exists():
+                raise ConfigError(f"model {name!r} is not a folder")
+            with disable_progress_bars():
+                _fetch_config(name)
+                folder = _download(name, _SMALL_FILES)
+        return cls(name, folder)
+
+    def read_json(self, file: str) -> dict[str, Any]:
+        path = self.folder / file
+        try:
+            values = json.loads(read_text(path))
+        except json.JSONDecodeError as error:
+            raise ConfigError(f"{path}:{error.lineno}: not valid JSON: {error.msg}") from None
+        if not isinstance(values, dict):
+            raise ConfigError(f"{path}: should hold a JSON object")
+        return values
+
+    def eos_ids(self) -> tuple[int, ...]:
+        """Those of generation_config.json, as in transformers; failing that, those of config.json."""
+        for file in ("generation_config.json", "config.json"):
+            ids = self.read_json(file).get("eos_token_id") if (self.folder / file).exists() else None
+            if ids is not None:
+                return tuple(ids) if isinstance(ids, list) else (ids,)
+        return ()
+
+    def weight_files(self) -> list[Path]:
+        """Downloads them if they are not here yet."""
+        for whole in _WEIGHT_FILES:
+            index = f"{whole}.index.json"
+            is_sharded = (self.folder / index).exists()
+            names = (
+                sorted(set(self.read_json(index).get("weight_map", {}).values())) if is_sharded else [whole]
+            )
+            paths = [self.folder / name for name in names]
+            if not Path(self.name).expanduser().is_dir() and not all(path.exists() for path in paths):
+                paths = [_download(self.name, names) / name for name in names]
+            missing = [path.name for path in paths if not path.exists()]
+            if not missing:
+                return paths
+            if is_sharded:
+                raise ConfigError(f"model {self.name!r} lacks {missing[0]}, which {index} lists")
+        raise ConfigError(f"model {self.name!r} has neither {' nor '.join(_WEIGHT_FILES)}")
+
+
+def _fetch_config(name: str) -> None:
+    """Asks for the one file that every model has, to tell the user why a name does not work."""
+    try:
+        hf_hub_download(name, "config.json")
+    except errors.GatedRepoError:
+        raise ConfigError(
+            f"model {name!r} is gated: ask for access on its hub page, then set HF_TOKEN"
+        ) from None
+    except (errors.HFValidationError, errors.HfHubHTTPError):
+        raise ConfigError(
+            f"model {name!r} is neither a folder nor a model on the hub (a private one needs HF_TOKEN)"
+        ) from None
+    except OSError as error:
+        raise ConfigError(
+            f"model {name!r} is not a folder, and fetching it failed: {one_line(error)}"
+        ) from None
+
+
+def _download(name: str, patterns: list[str]) -> Path:
+    try:
+        return Path(snapshot_download(name, allow_patterns=patterns))
+    except Exception as error:  # the hub's client passes on the errors of several transports
+        raise ConfigError(f"downloading model {name!r} failed: {one_line(error)}") from None

@@ -1,0 +1,108 @@
+"""A model's shape, read from its config.json."""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from specserve.core.arrays import Floats
+from specserve.core.errors import ConfigError
+from specserve.models.checkpoint import Checkpoint
+
+ITEM_BYTES = {"int8": 1, "bfloat16": 2, "float16": 2, "float32": 4}
+
+
+@dataclass(frozen=True)
+class ModelSpec:
+    vocab_size: int  # rows of the embedding, padding included
+    hidden_size: int
+    intermediate_size: int
+    num_layers: int
+    num_heads: int
+    num_kv_heads: int
+    head_dim: int
+    max_positions: int
+    norm_eps: float
+    rope_frequencies: tuple[float, ...]  # [head_dim / 2]
+    tied_embeddings: bool
+    attention_bias: bool
+    mlp_bias: bool
+    dtype: str  # as config.json declares it
+
+    def weight_bytes(self, dtype: str) -> int:
+        """With the embedding held apart from the output layer, as the CPU backend holds it."""
+        attention = 2 * (self.num_heads + self.num_kv_heads) * self.head_dim
+        outputs = self.num_layers * (attention + 3 * self.intermediate_size) + self.vocab_size
+        return self.hidden_size * (outputs * ITEM_BYTES[dtype] + self.vocab_size * ITEM_BYTES[self.dtype])
+
+    def rope_tables(self, length: int) -> tuple[Floats, Floats]:
+        """Cosines and sines, [length, head_dim / 2]. The angles are rounded to fp32, as in transformers."""
+        angles = np.outer(np.arange(length, dtype=np.float32), np.array(self.rope_frequencies, np.float32))
+        exact = angles.astype(np.float64)
+        return np.cos(exact).astype(np.float32), np.sin(exact).astype(np.float32)
+
+
+def read_spec(checkpoint: Checkpoint) -> ModelSpec:
+    config = checkpoint.read_json("config.json")
+    try:
+        return _llama_spec({key: value for key, value in config.items() if value is not None})
+    except KeyError as error:
+        raise ConfigError(f"model {checkpoint.name!r}: config.json lacks {error}") from None
+    except (ValueError, TypeError, ZeroDivisionError) as error:
+        raise ConfigError(f"model {checkpoint.name!r}: {error}") from None
+
+
+def _llama_spec(config: dict[str, Any]) -> ModelSpec:
+    """Keys that may be absent default as in transformers' LlamaConfig."""
+    architecture = (config.get("architectures") or [config["model_type"]])[0]
+    if architecture.lower() not in ("llama", "llamaforcausallm"):
+        raise ValueError(f"architecture {architecture} is not supported; only LlamaForCausalLM is")
+    if "quantization_config" in config:
+        raise ValueError("quantised checkpoints are not supported; use the 16-bit original")
+    if config.get("hidden_act", "silu") != "silu":
+        raise ValueError(f"hidden_act {config['hidden_act']} is not supported; only silu is")
+    num_heads = int(config["num_attention_heads"])
+    num_kv_heads = int(config.get("num_key_value_heads", num_heads))
+    if num_heads % num_kv_heads:
+        raise ValueError("num_attention_heads is not a multiple of num_key_value_heads")
+    head_dim = int(config.get("head_dim", int(config["hidden_size"]) // num_heads))
+    dtype = config.get("dtype", config.get("torch_dtype", "float32"))
+    if dtype not in ITEM_BYTES:
+        raise ValueError(f"dtype {dtype} is not supported")
+    return ModelSpec(
+        vocab_size=int(config["vocab_size"]),
+        hidden_size=int(config["hidden_size"]),
+        intermediate_size=int(config["intermediate_size"]),
+        num_layers=int(config["num_hidden_layers"]),
+        num_heads=num_heads,
+        num_kv_heads=num_kv_heads,
+        head_dim=head_dim,
+        max_positions=int(config.get("max_position_embeddings", 2048)),
+        norm_eps=float(config.get("rms_norm_eps", 1e-6)),
+        rope_frequencies=_rope_frequencies(config, head_dim),
+        tied_embeddings=bool(config.get("tie_word_embeddings", False)),
+        attention_bias=bool(config.get("attention_bias", False)),
+        mlp_bias=bool(config.get("mlp_bias", False)),
+        dtype=dtype,
+    )
+
+
+def _rope_frequencies(config: dict[str, Any], head_dim: int) -> tuple[float, ...]:
+    # transformers 4 writes rope_theta and rope_scaling; 5 gathers both under rope_parameters.
+    rope = {**config, **(config.get("rope_scaling") or config.get("rope_parameters") or {})}
+    if rope.get("partial_rotary_factor", 1) != 1:
+        raise ValueError("partial_rotary_factor is not supported")
+    frequencies = float(rope.get("rope_theta", 10000)) ** -(np.arange(0, head_dim, 2) / head_dim)
+    kind = rope.get("rope_type", rope.get("type", "default"))
+    if kind == "linear":
+        frequencies /= rope["factor"]
+    elif kind == "llama3":
+        # Slow waves are stretched by the factor, fast ones are kept, and those between are blended.
+        turns = rope["original_max_position_embeddings"] * frequencies / (2 * math.pi)
+        low, high = rope["low_freq_factor"], rope["high_freq_factor"]
+        kept = np.clip((turns - low) / (high - low), 0, 1)
+        frequencies *= kept + (1 - kept) / rope["factor"]
+    elif kind != "default":
+        raise ValueError(f"rope scaling {kind} is not supported; only linear and llama3 are")
+    return tuple(frequencies.tolist())

@@ -1,0 +1,88 @@
+"""A checkpoint's tokenizer and chat template."""
+
+from collections.abc import Sequence
+from functools import cached_property
+
+from jinja2 import TemplateError
+
+# Not AutoTokenizer, which imports torch: 200 MB and two seconds that the BLS process does not need.
+from transformers import PreTrainedTokenizerFast
+
+from specserve.core.errors import ConfigError, InvalidRequest, one_line
+from specserve.models.checkpoint import Checkpoint
+
+
+class Tokenizer:
+    """Safe to share among threads: nothing changes its settings after loading."""
+
+    def __init__(self, checkpoint: Checkpoint, chat_template: str | None = None) -> None:
+        self.name = checkpoint.name
+        if not (checkpoint.folder / "tokenizer.json").exists():
+            raise ConfigError(f"model {self.name!r} has no tokenizer.json")
+        try:
+            self._pretrained = PreTrainedTokenizerFast.from_pretrained(checkpoint.folder)
+        except Exception as error:  # the tokenizers library raises plain Exception
+            raise ConfigError(f"model {self.name!r}: cannot load its tokenizer: {one_line(error)}") from None
+        self._backend = self._pretrained.backend_tokenizer
+        self._backend.no_truncation()
+        self._backend.no_padding()
+        if chat_template:
+            self._pretrained.chat_template = chat_template
+            self._check_template()
+
+    @property
+    def has_chat_template(self) -> bool:
+        return bool(self._pretrained.chat_template)
+
+    @cached_property
+    def tokens(self) -> dict[int, str]:
+        return {index: token for token, index in self._backend.get_vocab().items()}
+
+    @cached_property
+    def special_ids(self) -> dict[str, int]:
+        """The tokens that `decode` leaves out."""
+        added = self._backend.get_added_tokens_decoder()
+        return {token.content: index for index, token in added.items() if token.special}
+
+    def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
+        # The batch call releases the GIL, so a long prompt does not hold up other streams.
+        return list(self._backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids)
+
+    def encode_chat(self, text: str) -> list[int]:
+        """`text` as one user message."""
+        if not self.has_chat_template:
+            raise InvalidRequest(f"chat: model {self.name!r} has no chat template; configure chat_template")
+        try:
+            return self.encode(self._render(text), add_special_tokens=False)  # the template writes them
+        except TemplateError as error:
+            raise InvalidRequest(f"chat: the chat template failed: {one_line(error)}") from None
+
+    def decode(self, ids: Sequence[int]) -> str:
+        return str(self._backend.decode(list(ids), skip_special_tokens=True))
+
+    def _render(self, text: str) -> str:
+        messages = [{"role": "user", "content": text}]
+        return str(self._pretrained.apply_chat_template(messages, tokenize=False, add_generation_prompt=True))
+
+    def _check_template(self) -> None:
+        message = "a probe message"
+        try:
+            rendered = self._render(message)
+        except TemplateError as error:
+            raise ConfigError(f"chat_template: {one_line(error)}") from None
+        if message not in rendered:
+            raise ConfigError(
+                "chat_template: should be Jinja text that writes out `messages`, not a file name"
+            )
+
+
+def check_same_vocabulary(target: Tokenizer, draft: Tokenizer, size: int) -> None:
+    """A draft is checked by id, so each of the `size` ids in use must mean the same to both models."""
+    for index in range(size):
+        ours, theirs = target.tokens.get(index), draft.tokens.get(index)
+        if ours != theirs:
+            raise ConfigError(
+                f"draft model {draft.name!r} has another vocabulary than {target.name!r}: id {index} is "
+                f"{theirs!r} there and {ours!r} in the target. Use a draft model of the same family, or a "
+                "method that needs none: prompt lookup (ngram), EAGLE or Medusa"
+            )

@@ -1,0 +1,72 @@
+"""Writes the model repository, so that its three lists of tensors cannot drift apart.
+
+After a change to `tensors.py`: python -m specserve.triton.repository model_repo
+"""
+
+import sys
+from collections.abc import Mapping
+from pathlib import Path
+
+from specserve.triton.tensors import ENGINE, ENSEMBLE, INPUTS, OUTPUTS, RELAY, SPEC_DECODE, Tensor
+
+_HEADER = "# Written by `python -m specserve.triton.repository model_repo`.\n"
+
+
+def files() -> dict[str, str]:
+    """Each file's path in the repository, and its text."""
+    front = _tensors("input", INPUTS, required="text_input") + _tensors("output", OUTPUTS)
+    engine = _tensors("input", {"command": Tensor("STRING")}, "command") + _tensors(
+        "output", {"reply": Tensor("STRING")}
+    )
+    return {
+        **_python_model(
+            SPEC_DECODE, "Text in, text out, streamed or not.", "spec_decode", front, decoupled=True
+        ),
+        **_python_model(RELAY, f"Internal: the one step of `{ENSEMBLE}`.", "relay", front, decoupled=False),
+        **_python_model(ENGINE, "Internal: the native engine.", "engine_model", engine, decoupled=True),
+        f"{ENSEMBLE}/config.pbtxt": _ensemble(front),
+        f"{ENSEMBLE}/1/README.md": "Triton needs a version folder even for an ensemble.\n",
+    }
+
+
+def _python_model(name: str, purpose: str, module: str, tensors: str, decoupled: bool) -> dict[str, str]:
+    return {
+        f"{name}/config.pbtxt": (
+            f'{_HEADER}# {purpose}\nname: "{name}"\nbackend: "python"\nmax_batch_size: 1\n'
+            f"model_transaction_policy {{ decoupled: {str(decoupled).lower()} }}\n"
+            f"instance_group [{{ count: 1, kind: KIND_CPU }}]\n{tensors}"
+        ),
+        f"{name}/1/model.py": (
+            f'from specserve.triton.{module} import TritonPythonModel\n\n__all__ = ["TritonPythonModel"]\n'
+        ),
+    }
+
+
+def _ensemble(tensors: str) -> str:
+    maps = "".join(
+        f'    {side}_map {{ key: "{name}", value: "{name}" }}\n'
+        for side, names in (("input", INPUTS), ("output", OUTPUTS))
+        for name in names
+    )
+    return (
+        f"{_HEADER}# `{SPEC_DECODE}` for clients that cannot call a decoupled model: /infer and unary gRPC.\n"
+        f'name: "{ENSEMBLE}"\nplatform: "ensemble"\nmax_batch_size: 1\n{tensors}'
+        "ensemble_scheduling {\n  step {\n"
+        f'    model_name: "{RELAY}"\n    model_version: -1\n{maps}  }}\n}}\n'
+    )
+
+
+def _tensors(side: str, tensors: Mapping[str, Tensor], required: str = "") -> str:
+    lines = [
+        f'  {{ name: "{name}", data_type: TYPE_{tensor.dtype}, dims: {list(tensor.dims)}'
+        + (", optional: true }" if side == "input" and name != required else " }")
+        for name, tensor in tensors.items()
+    ]
+    return f"{side} [\n" + ",\n".join(lines) + "\n]\n"
+
+
+if __name__ == "__main__":
+    for relative, text in files().items():
+        path = Path(sys.argv[1], relative)
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(text, encoding="utf-8")

@@ -1,0 +1,80 @@
+"""The `spec_decode` BLS model: the frontend, with a thread for each request."""
+
+import json
+import logging
+import threading
+from importlib.metadata import version
+from typing import Any
+
+from specserve.frontend.frontend import Frontend
+from specserve.frontend.generation import Generation, join
+from specserve.frontend.inputs import parse_inputs
+from specserve.triton.engine_client import EngineClient
+from specserve.triton.stub import Responder, loading, read_inputs
+from specserve.triton.tensors import text_array, to_arrays, to_values
+
+# Triton tells a model of a cancellation only when asked, and asking is a call to another process.
+_POLL_SECONDS, _POLL_SECONDS_EACH = 0.04, 0.002
+
+log = logging.getLogger(__name__)
+
+
+class TritonPythonModel:
+    def initialize(self, args: dict[str, str]) -> None:
+        with loading() as config:
+            self._frontend = Frontend(config, EngineClient())
+        self._active: dict[Responder, Generation] = {}
+        self._closing = threading.Event()
+        self._watcher = threading.Thread(target=self._pass_on_cancellations, daemon=True)
+        self._watcher.start()
+
+    def execute(self, requests: list[Any]) -> None:
+        for request in requests:
+            responder = Responder(request)
+            try:
+                values = to_values(read_inputs(request))
+                threading.Thread(target=self._serve, args=(values, responder), daemon=True).start()
+            except Exception as error:
+                responder.fail(error)
+
+    def finalize(self) -> None:
+        self._closing.set()
+        self._watcher.join()
+
+    def _serve(self, values: dict[str, Any], responder: Responder) -> None:
+        try:
+            if values.pop("describe", False):
+                return responder.send({"text_output": text_array(self._describe())}, last=True)
+            inputs = parse_inputs(values, self._frontend.config.default_temperature)
+            generation = self._active[responder] = self._frontend.start(inputs)
+            if inputs.stream:
+                for chunk in generation:
+                    responder.send(to_arrays(chunk, inputs), last=bool(chunk.finish_reason))
+            elif answer := join(generation):
+                responder.send(to_arrays(answer, inputs), last=True)
+            responder.end_cancelled()  # does nothing after a last response
+        except Exception as error:
+            responder.fail(error)
+        finally:
+            self._active.pop(responder, None)
+
+    def _pass_on_cancellations(self) -> None:
+        while not self._closing.wait(_POLL_SECONDS + _POLL_SECONDS_EACH * len(self._active)):
+            for responder in list(self._active):
+                try:
+                    if responder.is_cancelled() and (generation := self._active.pop(responder, None)):
+                        generation.cancel()
+                except Exception:
+                    log.exception("a cancellation could not be passed on")
+
+    def _describe(self) -> str:
+        config = self._frontend.config
+        description = {
+            "specserve_version": version("specserve"),
+            "model": config.served_model_name or config.model,
+            "runtime": config.runtime,
+            "device": config.device,
+            "max_model_len": self._frontend.limits.max_model_len,
+            "methods": [method for method, entry in config.drafters.items() if entry.enabled],
+        }
+        return json.dumps(description)

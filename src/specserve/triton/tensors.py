@@ -1,0 +1,86 @@
+"""The tensors of `spec_decode` and `ensemble`, and their conversion from and to typed values."""
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from specserve.core.arrays import Array
+from specserve.frontend.generation import Chunk
+from specserve.frontend.inputs import Inputs
+
+SPEC_DECODE, ENSEMBLE, RELAY, ENGINE = "spec_decode", "ensemble", "relay", "engine"
+
+
+class Tensor(NamedTuple):
+    dtype: str
+    dims: tuple[int, ...] = (1,)  # without the batch dimension
+
+
+def _each(tensor: Tensor, names: str) -> dict[str, Tensor]:
+    return dict.fromkeys(names.split(), tensor)
+
+
+INPUTS = {
+    **_each(Tensor("STRING"), "text_input speculation workload prediction decoder_text_input"),
+    **_each(Tensor("STRING"), "guided_decoding_guide_type guided_decoding_guide"),
+    **_each(Tensor("STRING", (-1,)), "stop_words bad_words embedding_bias_words"),
+    **_each(Tensor("BOOL"), "chat stream describe exclude_input_in_output use_draft_logits return_log_probs"),
+    **_each(Tensor("BOOL"), "return_perf_metrics return_num_input_tokens return_num_output_tokens"),
+    **_each(Tensor("BOOL"), "return_context_logits return_generation_logits"),
+    **_each(Tensor("INT32"), "max_tokens min_tokens min_length top_k num_draft_tokens end_id pad_id"),
+    **_each(Tensor("INT32"), "beam_width num_return_sequences prompt_vocab_size"),
+    **_each(Tensor("UINT64"), "seed prompt_table_extra_id"),
+    **_each(Tensor("FP32"), "temperature top_p min_p length_penalty"),
+    **_each(Tensor("FP32"), "repetition_penalty presence_penalty frequency_penalty"),
+    **_each(Tensor("FP32", (-1,)), "embedding_bias_weights"),
+}
+OUTPUTS = {
+    **_each(Tensor("STRING", (-1,)), "text_output"),
+    **_each(Tensor("INT32", (-1,)), "output_ids"),
+    **_each(Tensor("STRING"), "finish_reason draft_method gate_reason"),
+    **_each(Tensor("INT32"), "num_input_tokens num_output_tokens num_target_passes"),
+    **_each(Tensor("INT32"), "total_draft_tokens total_accepted_draft_tokens"),
+    **_each(Tensor("FP32", (-1, -1)), "output_log_probs"),
+    **_each(Tensor("FP32", (-1,)), "cum_log_probs"),
+    **_each(Tensor("FP32"), "acceptance_rate"),
+}
+
+
+def to_values(arrays: Mapping[str, Array]) -> dict[str, Any]:
+    """Triton has checked each name, type and shape against the model's configuration."""
+    values = {}
+    for name, array in arrays.items():
+        # Through its shortest decimal form, an fp32 0.7 is 0.7 again and not just under a limit of 0.7.
+        items = (
+            [float(str(item)) for item in array.flat] if array.dtype == np.float32 else array.ravel().tolist()
+        )
+        values[name] = items[0] if INPUTS[name].dims == (1,) else items
+    return values
+
+
+def text_array(text: str) -> Array:
+    """With no batch dimension: NVIDIA's clients read `text_output` as `array[0].decode()`."""
+    return np.array([text.encode()], object)
+
+
+def to_arrays(chunk: Chunk, inputs: Inputs) -> dict[str, Array]:
+    counts = chunk.counts
+    arrays = {
+        "text_output": text_array(chunk.text),
+        "output_ids": np.array([chunk.token_ids], np.int32),
+        "finish_reason": text_array(chunk.finish_reason)[None],
+        "draft_method": text_array(chunk.draft_method)[None],
+        "gate_reason": text_array(chunk.gate_reason)[None],
+        "num_input_tokens": np.array([[chunk.num_input_tokens]], np.int32),
+        "num_output_tokens": np.array([[chunk.num_output_tokens]], np.int32),
+        "num_target_passes": np.array([[counts.passes]], np.int32),
+        "total_draft_tokens": np.array([[counts.drafted]], np.int32),
+        "total_accepted_draft_tokens": np.array([[counts.accepted]], np.int32),
+    }
+    if inputs.return_log_probs:
+        arrays["output_log_probs"] = np.array([[chunk.log_probs]], np.float32)  # [batch, beam, tokens]
+        arrays["cum_log_probs"] = np.array([[chunk.cum_log_prob]], np.float32)
+    if inputs.return_perf_metrics:
+        arrays["acceptance_rate"] = np.array([[counts.accepted / max(1, counts.drafted)]], np.float32)
+    return arrays

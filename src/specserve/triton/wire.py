@@ -1,0 +1,45 @@
+"""What crosses a process boundary as text: errors, the engine's commands, and lines for the launcher."""
+
+import re
+from typing import Literal
+
+from pydantic import BaseModel, ConfigDict
+
+from specserve.core.errors import InvalidRequest, SpecserveError, Unavailable, one_line
+from specserve.core.runtime import Capabilities, Request, Status, StepEvent
+
+CONFIG_VARIABLE = "SPECSERVE_CONFIG"  # names the file that the models read
+
+# The launcher picks lines with these marks out of Triton's log.
+LOG_MARK, FATAL_MARK = "[specserve] ", "[specserve fatal] "
+
+# A BLS hop loses an error's code, and /generate and gRPC streams never show it. So the message carries it.
+_LABELS = {"invalid request": InvalidRequest, "unavailable": Unavailable, "server error": SpecserveError}
+
+
+def encode_error(error: Exception) -> str:
+    label = next((label for label, kind in _LABELS.items() if isinstance(error, kind)), "server error")
+    return f"{label}: {error if isinstance(error, SpecserveError) else one_line(error)}"
+
+
+def decode_error(message: str) -> SpecserveError:
+    found = re.search(f"({'|'.join(_LABELS)}): (.*)", message, re.DOTALL)
+    return _LABELS[found[1]](found[2]) if found else SpecserveError(message)
+
+
+class Command(BaseModel):
+    """The engine model's input, as JSON."""
+
+    model_config = ConfigDict(extra="forbid")
+
+    action: Literal["submit", "stop", "inspect"]
+    request: Request | None = None  # to submit
+    id: str = ""  # to stop
+
+
+class Reply(BaseModel):
+    """The engine model's output, as JSON. An empty one acknowledges a command or ends a stopped request."""
+
+    event: StepEvent | None = None
+    capabilities: Capabilities | None = None
+    status: Status | None = None

@@ -1,0 +1,162 @@
+"""Both backends against transformers, and the CPU backend's promise of the same bits."""
+
+import json
+import os
+import subprocess
+import sys
+
+import numba
+import numpy as np
+import pytest
+import torch
+
+from specserve.backends.base import Segment
+from specserve.backends.cpu import simd
+from support import ROOT, SMALL, VOCAB, open_model, reference_logits, save_tiny
+
+BLOCKS = [5, 2, 7, 0]  # out of order, as after some traffic
+IDS = np.random.default_rng(0).integers(VOCAB, size=150).tolist()
+LLAMA3 = {
+    "rope_type": "llama3",
+    "rope_theta": 500000.0,
+    "factor": 8.0,
+    "low_freq_factor": 1.0,
+    "high_freq_factor": 4.0,
+    "original_max_position_embeddings": 64,
+}
+VARIANTS = {
+    "fp32, grouped queries": {},
+    "bf16, tied": {"dtype": torch.bfloat16, "tie_word_embeddings": True},
+    "fp16, a key for each query": {"dtype": torch.float16, "num_key_value_heads": 6},
+    "sharded": {"save": {"max_shard_size": "40KB"}},
+    "llama3 rope": {"rope_parameters": LLAMA3},
+    "linear rope": {"rope_parameters": {"rope_type": "linear", "rope_theta": 10000.0, "factor": 2.0}},
+    "biases": {"attention_bias": True, "mlp_bias": True},
+    "heads of several strips": {"head_dim": 80},
+    "odd widths": {"hidden_size": 39, "num_attention_heads": 3, "num_key_value_heads": 1, "head_dim": 6},
+}
+both_backends = pytest.mark.parametrize("backend", ["numba", "torch"])
+
+
+def whole(model, ids, blocks=BLOCKS):
+    return model.forward([Segment(ids, 0, blocks, len(ids))])
+
+
+@both_backends
+@pytest.mark.parametrize("variant", VARIANTS)
+def test_logits_match_transformers(tmp_path, backend, variant):
+    folder = save_tiny(tmp_path, **VARIANTS[variant])
+    model = open_model(folder, backend)
+    model.forward([Segment(IDS[:70], 0, BLOCKS, 0)])
+    logits = model.forward([Segment(IDS[70:], 70, BLOCKS, 80)])
+    np.testing.assert_allclose(logits, reference_logits(folder, IDS)[70:], atol=2e-4)
+
+
+@both_backends
+def test_real_model_matches_transformers(backend):
+    ids = list(range(1000, 1100))
+    np.testing.assert_allclose(
+        whole(open_model(SMALL, backend), ids), reference_logits(SMALL, ids), atol=1e-3
+    )
+
+
+def test_rope_keys_as_transformers_4_writes_them(tmp_path):
+    folder = save_tiny(tmp_path, rope_parameters=LLAMA3)
+    expected = reference_logits(folder, IDS)
+    config = json.loads((folder / "config.json").read_bytes())
+    rope = config.pop("rope_parameters")
+    config |= {"rope_theta": rope.pop("rope_theta"), "rope_scaling": rope}
+    (folder / "config.json").write_text(json.dumps(config), encoding="utf-8")
+    np.testing.assert_allclose(whole(open_model(folder, "numba"), IDS), expected, atol=2e-4)
+
+
+@pytest.mark.parametrize(
+    ("settings", "tolerance"), [({"weight_dtype": "int8"}, 0.4), ({"cache_dtype": "float16"}, 0.02)]
+)
+def test_lower_precision_stays_close(tiny, settings, tolerance):
+    error = np.abs(whole(open_model(tiny, "numba", **settings), IDS) - reference_logits(tiny, IDS)).max()
+    assert 2e-4 < error < tolerance
+
+
+@pytest.mark.parametrize("weights", ["float32", "bfloat16", "float16", "int8"])
+@pytest.mark.parametrize("cache", ["float32", "float16"])
+def test_same_bits_for_any_rows_neighbours_and_threads(tmp_path, weights, cache):
+    folder = save_tiny(tmp_path, dtype=getattr(torch, weights.replace("int8", "float32")))
+    alone = open_model(folder, "numba", weights, cache, threads=1)
+    expected = np.concatenate(
+        [alone.forward([Segment([token], at, BLOCKS, 1)]) for at, token in enumerate(IDS)]
+    )
+
+    model, start = open_model(folder, "numba", weights, cache, threads=2), 0
+    for size in range(1, 17):  # every tile, alone and beside another request's rows
+        own = Segment(IDS[start : start + size], start, BLOCKS, size)
+        for batch in ([own], [Segment(IDS[: 40 - size], 0, [9], 0), own]):
+            assert np.array_equal(model.forward(batch), expected[start : start + size])
+        start += size
+
+
+@both_backends
+@pytest.mark.parametrize("trunk", [5, 60, 126])  # the longer two put the tree across a block's edge
+def test_tree_nodes_get_the_logits_of_their_own_path(tiny, backend, trunk):
+    model = open_model(tiny, backend)
+    same = (
+        np.testing.assert_array_equal
+        if backend == "numba"
+        else lambda a, b: np.testing.assert_allclose(a, b, atol=1e-4)
+    )
+    tokens, parents = [3, 4, 5, 6, 7, 8, 9, 10], [-1, -1, 0, 1, 1, -1, 4, 6]
+    paths = [[], [0], [1], [0, 2], [1, 3], [1, 4], [5], [1, 4, 6], [1, 4, 6, 7]]
+    expected = [whole(model, IDS[:trunk] + [tokens[node] for node in path], [8, 9, 10])[-1] for path in paths]
+
+    model.forward([Segment(IDS[: trunk - 1], 0, BLOCKS, 0)])
+    same(model.forward([Segment([IDS[trunk - 1], *tokens], trunk - 1, BLOCKS, 9, parents)]), expected)
+    # A drafter grows a tree level by level, over nodes that are cached already.
+    same(model.forward([Segment(tokens[5:], trunk + 5, BLOCKS, 3, parents)]), expected[6:])
+
+    model.move_slots(BLOCKS, [trunk + node for node in paths[-1]], trunk)
+    fresh = whole(model, [*IDS[:trunk], 4, 7, 9, 10, 11], [8, 9, 10])[-1:]
+    same(model.forward([Segment([11], trunk + 4, BLOCKS, 1)]), fresh)
+
+
+def test_stale_cache_contents_are_never_seen(tiny):
+    model = open_model(tiny, "numba")
+    expected = whole(model, IDS[:37])
+    np.frombuffer(model._cache._memory, np.float32)[:] = np.nan
+    assert np.array_equal(whole(model, IDS[:37]), expected)
+
+
+def test_exp_is_accurate_and_vanishes_exactly():
+    @numba.njit
+    def apply(values):
+        for at in range(0, len(values), simd.LANES):
+            simd.store(values, at, simd.exp(simd.load(values, at)))
+        return values
+
+    inputs = np.linspace(-79.9, 87.9, 1 << 16, dtype=np.float32)
+    np.testing.assert_allclose(apply(inputs.copy()), np.exp(inputs.astype(np.float64)), rtol=2.4e-7)
+    assert apply(np.array([-np.inf, -1e30, -81, 0] * 4, np.float32)).tolist() == [0, 0, 0, 1] * 4
+
+
+def test_the_other_vector_width():
+    """AVX-512's layout on an AVX2 or NEON host, or the reverse. LLVM splits vectors that are too wide."""
+    chosen = "(transformers or bits or tree) and not torch and not real"
+    environment = {**os.environ, "SPECSERVE_CPU_LANES": str(24 - simd.LANES)}
+    result = subprocess.run(
+        [sys.executable, "-m", "pytest", "-q", __file__, "-k", chosen],
+        env=environment,
+        cwd=ROOT,
+        capture_output=True,
+    )
+    assert result.returncode == 0, result.stdout.decode()
+
+
+def test_compiled_code_is_reused_by_the_next_process(tiny):
+    whole(open_model(tiny, "numba"), [1])
+    program = f"""
+from specserve import LLM
+from specserve.backends.cpu.forward import compiled_pass
+import sys
+LLM({str(tiny)!r})
+print(len(compiled_pass().stats.cache_hits), len(compiled_pass().stats.cache_misses), "torch" in sys.modules)
+"""
+    assert subprocess.check_output([sys.executable, "-c", program]).split() == [b"1", b"0", b"False"]

@@ -1,0 +1,242 @@
+"""The step, the scheduler and the runtime, with tiny models and scripted drafters."""
+
+import sys
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+
+from specserve import LLM, InvalidRequest, SamplingParams, SpecserveError, Unavailable
+from specserve.core.config import DrafterConfig, parse_config
+from specserve.core.draft import Draft
+from specserve.core.runtime import Capabilities, Request, Sampling
+from specserve.engine.engine import Engine
+from specserve.engine.load import load_engine
+from specserve.engine.runtime import NativeRuntime
+from specserve.engine.scheduler import Scheduler
+from specserve.engine.speculator import Method, Speculator
+from specserve.policy.length import DrafterProfile, PassCost
+from support import NGRAM, VOCAB, drafted_by, open_model, save_tiny, words
+
+PROMPT = [5, 9, 14, 3]
+
+
+class Scripted:
+    """Drafts what `script(tokens so far, length)` returns."""
+
+    window = sys.maxsize
+    profile = DrafterProfile(0.0, 0.5)
+
+    def __init__(self, script):
+        self.script = script
+
+    def propose(self, asks, budget):
+        return [self.script(list(ask.tokens), len(ask.floors)) if ask.floors else Draft() for ask in asks]
+
+    def release(self, request_id):
+        pass
+
+
+def scripted_engine(tiny, script=None, blocks=16, max_num_seqs=4):
+    methods = {"script": Method(Scripted(script), DrafterConfig(method="ngram"))}
+    speculator = Speculator(methods, PassCost({1: 1, 2: 1}))
+    return Engine(
+        open_model(tiny, "numba"), speculator, Scheduler(blocks, max_num_seqs, 16), Capabilities(512, VOCAB)
+    )
+
+
+def add(engine, name="a", prompt=PROMPT, **fields):
+    events = []
+    engine.add(Request(id=name, prompt=prompt, **fields), events.append)
+    return events
+
+
+def finish(engine):
+    while not engine.is_idle:
+        engine.step()
+
+
+def decode(engine, **fields):
+    events = add(engine, **fields)
+    finish(engine)
+    return ids_of(events), events[-1]
+
+
+def ids_of(events):
+    return [token for event in events for token in event.token_ids]
+
+
+@pytest.fixture(scope="module")
+def truth(tiny):
+    return PROMPT + decode(scripted_engine(tiny), max_tokens=500)[0]
+
+
+@pytest.mark.parametrize(("chance", "length"), [(0.0, 4), (0.5, 2), (0.7, 4), (0.9, 6), (1.0, 5)])
+def test_tokens_per_pass_follow_the_formula(tiny, truth, chance, length):
+    rng = np.random.default_rng(0)
+
+    def right_by_chance(tokens, count):
+        coming = truth[len(tokens) : len(tokens) + count]
+        return Draft.chain([token if rng.random() < chance else (token + 1) % VOCAB for token in coming])
+
+    engine, tokens, passes = scripted_engine(tiny, right_by_chance), 0, 0
+    for _ in range(12):
+        ids, last = decode(engine, max_tokens=500, methods=["script"], num_draft_tokens=length)
+        assert PROMPT + ids == truth
+        assert last.counts.passes + last.counts.accepted == 500
+        tokens, passes = tokens + 499, passes + last.counts.passes - 1  # the first pass ends the prefill
+    expected = length + 1 if chance == 1 else (1 - chance ** (length + 1)) / (1 - chance)
+    assert tokens / passes == pytest.approx(expected, rel=0.04)
+
+
+def test_a_tree_with_the_right_token_in_the_last_sibling(tiny, truth):
+    def tree(tokens, count):
+        if count < 6:
+            return Draft()
+        a, b = truth[len(tokens) : len(tokens) + 2]
+        wrong = [(token + shift) % VOCAB for token in (a, b) for shift in (1, 2)]
+        return Draft((wrong[0], b, wrong[1], a, wrong[2], b), (-1, 0, -1, -1, 3, 3))
+
+    ids, last = decode(scripted_engine(tiny, tree), max_tokens=205, methods=["script"], num_draft_tokens=6)
+    assert PROMPT + ids == truth[:209]
+    assert last.counts.drafted == last.counts.accepted == 2 * 66  # a tree counts its depth
+
+
+def test_a_rejected_eos_ends_nothing(tiny, truth):
+    eos = min(set(range(VOCAB)) - set(truth[:24]))
+    engine = scripted_engine(tiny, lambda tokens, count: Draft.chain([truth[len(tokens)], eos, eos][:count]))
+    ids, last = decode(engine, max_tokens=20, stop_ids=[eos], methods=["script"], num_draft_tokens=3)
+    assert (PROMPT + ids, last.finish_reason) == (truth[:24], "length")
+    assert last.counts.drafted > last.counts.accepted > 0
+
+
+def test_a_request_that_does_not_fit_waits_its_turn(tiny, truth):
+    engine = scripted_engine(tiny, blocks=3)
+    first, second, third = (
+        add(engine, name, max_tokens=size) for name, size in (("a", 100), ("b", 100), ("c", 9))
+    )
+    for _ in range(50):
+        engine.step()
+    assert (len(first), second, third) == (50, [], [])  # the third would fit, but does not overtake
+    assert (engine.status().running, engine.status().waiting, engine.status().free_blocks) == (1, 2, 1)
+    finish(engine)
+    assert ids_of(first) == ids_of(second) == truth[4:104]
+    assert ids_of(third) == truth[4:13]
+    assert engine.status().free_blocks == 3
+
+
+def test_a_long_prompt_is_read_in_chunks_between_a_neighbours_tokens(tiny, truth):
+    engine = scripted_engine(tiny)
+    neighbour = add(engine, max_tokens=50)
+    engine.step()
+    long = add(engine, "long", truth[:160], max_tokens=5)
+    for _ in range(10):
+        assert not long
+        engine.step()
+    assert (len(neighbour), len(long)) == (11, 1)
+    finish(engine)
+    assert ids_of(long) == truth[160:165]
+
+
+@pytest.mark.parametrize("steps", [0, 1, 12], ids=["queued", "in prefill", "decoding"])
+def test_cancelling_frees_everything(tiny, tiny_draft, truth, steps):
+    settings = {
+        "model": str(tiny),
+        "speculative_config": drafted_by(tiny_draft),
+        "max_num_batched_tokens": 16,
+    }
+    engine = load_engine(parse_config(settings))
+    events = add(engine, prompt=truth[:100], max_tokens=300, methods=["draft_model"])
+    for _ in range(steps):
+        engine.step()
+    engine.cancel("a")
+    engine.cancel("a")
+    assert (events[-1], events.count(None), engine.is_idle) == (None, 1, True)
+    assert engine.status().free_blocks == engine.status().total_blocks
+    assert not engine._speculator.methods["draft_model"].drafter._cursors
+
+
+def test_staggered_requests_each_equal_their_solo_run(tiny_llm):
+    kinds = [{}, {"temperature": 1.5, "seed": 1}, {"temperature": 0.7, "seed": 2}, {"speculation": "off"}] * 2
+    jobs = [
+        (words(range(n, 2 + 6 * n)), SamplingParams(max_tokens=250 + 20 * n, **kind))
+        for n, kind in enumerate(kinds)
+    ]
+    solo = [tiny_llm.generate(*job)[0] for job in jobs]
+
+    def staggered(n):
+        time.sleep(0.005 * n)
+        return tiny_llm.generate(*jobs[n])[0]
+
+    with ThreadPoolExecutor(8) as pool:
+        together = list(pool.map(staggered, range(8)))
+    assert [result.outputs for result in together] == [result.outputs for result in solo]
+    assert [result.gate_reason for result in together] == ["", "temperature", "", "requested"] * 2
+    assert [result.total_accepted_draft_tokens > 0 for result in together] == [True, False, True, False] * 2
+
+
+@pytest.mark.parametrize("method", ["ngram", "draft_model", "auto"])
+def test_a_slot_keeps_nothing_of_the_last_request(tiny, tiny_draft, truth, method):
+    llm = LLM(tiny, [NGRAM, drafted_by(tiny_draft)], max_num_seqs=1)
+    params = SamplingParams(max_tokens=90, speculation=method, num_draft_tokens=4)
+    first, _, again = llm.generate([words(truth[:40] * 2), words(range(45)), words(truth[:40] * 2)], params)
+    assert first == again
+    assert first.total_accepted_draft_tokens > 0
+
+
+@pytest.mark.parametrize("options", [{}, {"temperature": 0.9, "seed": 5}, {"temperature": 0.9}])
+def test_the_target_as_its_own_draft_is_always_right(tiny, options):
+    """So the drafter's cache, its share of the noise and its probabilities are all the target's."""
+    llm = LLM(tiny, drafted_by(tiny, quantization="none"), max_num_batched_tokens=16)
+    (result,) = llm.generate(words(range(45)), SamplingParams(max_tokens=101, num_draft_tokens=4, **options))
+    assert (result.total_draft_tokens, result.total_accepted_draft_tokens, result.num_target_passes) == (
+        80,
+        80,
+        21,
+    )
+
+
+def test_a_drafter_with_a_shorter_window(tmp_path, tiny, truth):
+    llm = LLM(tiny, drafted_by(save_tiny(tmp_path, max_position_embeddings=64)))
+    for start, count, reason in ((40, 20, ""), (40, 60, "context"), (64, 20, "context")):
+        (result,) = llm.generate(words(truth[:start]), SamplingParams(max_tokens=count, num_draft_tokens=8))
+        assert result.outputs[0].token_ids == truth[start : start + count]
+        assert (result.gate_reason, result.total_draft_tokens > 0) == (reason, start < 64)
+
+
+def test_load_shuts_the_gate_and_the_drafter_catches_up_afterwards(tiny, truth):
+    drafter = drafted_by(tiny, quantization="none", disable_by_batch_size=1, num_speculative_tokens=3)
+    engine = load_engine(
+        parse_config({"model": str(tiny), "speculative_config": drafter, "max_num_batched_tokens": 16})
+    )
+    events = add(engine, max_tokens=200, methods=["draft_model"])
+    add(engine, "neighbour", max_tokens=60)
+    finish(engine)
+    assert PROMPT + ids_of(events) == truth[:204]
+    assert (events[59].counts.drafted, events[59].gate_reason) == (0, "load")
+    assert events[-1].counts.accepted == events[-1].counts.drafted > 90
+
+
+def test_the_queue_has_a_bound_and_a_failed_step_spares_later_requests(tiny, truth):
+    release = threading.Event()
+
+    def failing(tokens, count):
+        release.wait()
+        raise RuntimeError("boom")
+
+    runtime = NativeRuntime(scripted_engine(tiny, failing, max_num_seqs=1), max_in_flight=2)
+    doomed = runtime.submit(Request(id="a", prompt=PROMPT, max_tokens=9, methods=["script"]))
+    with pytest.raises(InvalidRequest, match="in use"):
+        runtime.submit(Request(id="a", prompt=PROMPT, max_tokens=9))
+    waiting = runtime.submit(Request(id="b", prompt=PROMPT, max_tokens=9, sampling=Sampling()))
+    with pytest.raises(Unavailable, match="queue"):
+        runtime.submit(Request(id="c", prompt=PROMPT, max_tokens=9))
+    release.set()
+    with pytest.raises(SpecserveError, match="boom"):
+        list(doomed)
+    assert ids_of(waiting) == truth[4:13]
+    runtime.close()
+    with pytest.raises(Unavailable, match="shut down"):
+        runtime.submit(Request(id="d", prompt=PROMPT, max_tokens=9))

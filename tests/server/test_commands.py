@@ -1,0 +1,175 @@
+"""The commands, run as a user runs them."""
+
+import json
+import os
+import re
+import signal
+import socket
+import subprocess
+import sys
+import sysconfig
+from pathlib import Path
+
+import psutil
+import pytest
+
+from specserve import SamplingParams
+from specserve.triton.install import find_install
+from specserve_client import Client, ClientError
+from support import ROOT, SMALL, Served, free_ports, port_flags, save_tiny, specserve, wait_for
+
+
+def is_gone(process):
+    try:
+        return process.status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
+
+
+def test_the_printed_curl_line_streams_an_answer(server):
+    output = subprocess.check_output(server.curl_line[0], shell=True, env={**os.environ, "no_proxy": "*"})
+    events = [json.loads(line.removeprefix(b"data: ")) for line in output.splitlines() if line]
+    assert len(events) > 1
+    assert events[-1]["finish_reason"]
+    assert events[-1]["total_accepted_draft_tokens"] > 0
+    assert "cuda" not in server.output.lower()
+
+
+def test_it_listens_on_loopback_only(server):
+    (triton,) = psutil.Process(server.process.pid).children()
+    listening = [each.laddr.ip for each in triton.net_connections() if each.status == psutil.CONN_LISTEN]
+    assert [address.removeprefix("::ffff:") for address in listening] == ["127.0.0.1"] * 3
+
+
+def test_generate(server):
+    result = specserve("generate", "What is the capital of France?", "--url", server.grpc)
+    assert "Paris" in result.stdout
+    assert re.fullmatch(r"\[ngram\+draft_model: \d\.\d\d tokens per pass, [\d.]+ tokens/s\]\n", result.stderr)
+    refused = specserve("generate", "Hi", "--url", f"http://{server.http}", "--top-p", "2")
+    assert (refused.returncode, refused.stderr.count("\n")) == (1, 1)
+    assert "top_p" in refused.stderr
+
+
+def test_bench(server, tmp_path):
+    (tmp_path / "prompts.txt").write_text("Say hello three times.\n", encoding="utf-8")
+    flags = ["--prompts=prompts.txt", "--max-tokens=8", "--transformers=float32", "--json=out.json"]
+    result = specserve("bench", "--url", server.grpc, *flags, cwd=tmp_path)
+    assert result.returncode == 0, result.stderr
+    assert "Every method gave the same ids as off." in result.stdout
+    results = json.loads((tmp_path / "out.json").read_bytes())
+    assert list(results["overall"]) == ["off", "ngram", "draft_model", "auto", "transformers"]
+    assert (results["format_version"], results["differences"]) == (1, [])
+    assert results["overall"]["auto"]["tokens_per_pass"] > results["overall"]["off"]["tokens_per_pass"] == 1
+
+
+@pytest.mark.parametrize(
+    ("flags", "settings", "message"),
+    [
+        (
+            ["--model=HuggingFaceTB/no-such-model"],
+            "",
+            "'HuggingFaceTB/no-such-model' is neither a folder nor a model",
+        ),
+        (["--model=./missing"], "", "'./missing' is not a folder"),
+        (["--model=distilbert/distilgpt2"], "", "architecture GPT2LMHeadModel is not supported"),
+        ([], "max_num_seq: 4", "config.yaml:2: max_num_seq: unknown key; did you mean 'max_num_seqs'?"),
+        ([], "kv_cache_memory_bytes: 900TB", "too little memory"),
+        (["--max-model-len=9000"], "", "max_model_len 9000 is above"),
+        (["--speculative-config={method"], "", "--speculative-config: not valid JSON"),
+        (["--device=cuda:99"], "", "device cuda:99"),
+        (["--no-such-flag"], "", "--no-such-flag"),
+    ],
+)
+def test_a_bad_start_is_one_line(tmp_path, flags, settings, message):
+    (tmp_path / "config.yaml").write_text(f"model: {SMALL}\n{settings}", encoding="utf-8")
+    result = specserve("serve", "--config=config.yaml", *port_flags(free_ports()), *flags, cwd=tmp_path)
+    assert result.returncode > 0
+    assert (result.stdout, result.stderr.count("\n")) == ("", 1), result.stderr
+    assert message in result.stderr
+
+
+def test_a_taken_port_is_one_line():
+    ports = free_ports()
+    with socket.create_server(("127.0.0.1", ports[1])):
+        result = specserve("serve", "--model", SMALL, *port_flags(ports))
+    assert result.returncode == 1
+    assert (
+        result.stderr
+        == f"specserve serve: error: port {ports[1]} is taken; choose another with --grpc-port\n"
+    )
+
+
+def test_a_failure_inside_triton_is_one_line(tmp_path):
+    weights = save_tiny(tmp_path / "broken") / "model.safetensors"
+    weights.write_bytes(weights.read_bytes()[:5000])
+    result = specserve("serve", "--model=broken", *port_flags(free_ports()), cwd=tmp_path)
+    assert (result.returncode, result.stderr.count("\n")) == (1, 1)
+    assert "model 'broken': cannot read model.safetensors" in result.stderr
+
+
+@pytest.mark.parametrize("ending", ["SIGTERM", "SIGINT", "the engine is killed"])
+def test_nothing_is_left_behind(tmp_path, ending):
+    save_tiny(tmp_path / "modèle 鬱", max_position_embeddings=40000)
+    regions = set(Path("/dev/shm").glob("specserve_*"))
+    with Served(tmp_path, "--model=modèle 鬱") as served, Client(served.grpc, timeout=60) as client:
+        family = psutil.Process(served.process.pid).children(recursive=True)
+        assert len(family) == 4
+        assert set(Path("/dev/shm").glob("specserve_*")) > regions
+        assert client.info().model == "modèle 鬱"
+        stream = client.stream("t1", max_tokens=39000 if ending != "SIGINT" else 1, speculation="off")
+        next(stream)
+        if ending.startswith("SIG"):
+            served.process.send_signal(getattr(signal, ending))
+            assert served.process.wait(30) == 0
+        else:
+            next(each for each in family if "engine" in each.cmdline()[1]).kill()
+            assert served.process.wait(30) == 1
+            assert "a model's process has died" in served.output
+        if ending != "SIGINT":
+            with pytest.raises(ClientError):
+                list(stream)
+    wait_for(lambda: all(map(is_gone, family)), seconds=5)
+    assert set(Path("/dev/shm").glob("specserve_*")) == regions
+
+
+def test_model_repo_loads_as_committed(tmp_path, tiny):
+    install = find_install()
+    install.write_backends(tmp_path / "backends")
+    (tmp_path / "config.yaml").write_text(f"model: {tiny}", encoding="utf-8")
+    ports = free_ports()
+    command = [install.binary, f"--model-repository={ROOT / 'model_repo'}", "--backend-directory=backends"]
+    command += [*port_flags(ports), *(f"--{name}-address=127.0.0.1" for name in ("http", "grpc", "metrics"))]
+    environment = {**install.environment(), "SPECSERVE_CONFIG": "config.yaml"}
+    with (
+        (tmp_path / "log").open("wb") as log,
+        subprocess.Popen(command, cwd=tmp_path, env=environment, stderr=log) as triton,
+    ):
+        try:
+            wait_for(
+                lambda: b"Started HTTPService" in (tmp_path / "log").read_bytes() or triton.poll(),
+                seconds=200,
+            )
+            with Client(f"127.0.0.1:{ports[1]}") as client:
+                assert client.generate("t1", max_tokens=3).num_output_tokens == 3
+        finally:
+            triton.terminate()
+
+
+def test_a_wheel_serves_outside_the_checkout(tmp_path, tiny, tiny_llm):
+    """The new environment borrows this one's libraries, but not its link to the checkout."""
+    pip = [sys.executable, "-m", "pip", "--quiet"]
+    subprocess.run([*pip, "wheel", "--no-deps", "--wheel-dir", tmp_path, ROOT], check=True)
+    subprocess.run([sys.executable, "-m", "venv", "--without-pip", tmp_path / "env"], check=True)
+    python = tmp_path / "env/bin/python"
+    subprocess.run([*pip, "--python", python, "install", "--no-deps", *tmp_path.glob("*.whl")], check=True)
+    (site,) = tmp_path.glob("env/lib/*/site-packages")
+    (site / "borrowed.pth").write_text(sysconfig.get_path("purelib"), encoding="utf-8")
+    assert (site / "specserve/bench/prompts.jsonl").exists()
+
+    (tmp_path / "config.yaml").write_text(f"model: {tiny}\nbackend: torch", encoding="utf-8")
+    with (
+        Served(tmp_path, "--config=config.yaml", program=[python.with_name("specserve")]) as served,
+        Client(served.grpc) as client,
+    ):
+        answer = client.generate("t1 t2", max_tokens=12)
+    assert answer.text == tiny_llm.generate("t1 t2", SamplingParams(max_tokens=12))[0].outputs[0].text

@@ -1,0 +1,159 @@
+"""Models, references and servers that the tests share."""
+
+import contextlib
+import json
+import re
+import socket
+import subprocess
+import sys
+import time
+from functools import cache
+from pathlib import Path
+
+import numpy as np
+import torch
+import transformers
+from tokenizers import Tokenizer, models, pre_tokenizers
+
+from specserve.backends.base import LoadOptions
+from specserve.engine.load import load_model
+from specserve.engine.plan import ModelPlan
+from specserve.models.checkpoint import Checkpoint
+from specserve.models.spec import read_spec
+
+ROOT = Path(__file__).parents[1]
+SMALL, MEDIUM = "HuggingFaceTB/SmolLM2-135M-Instruct", "HuggingFaceTB/SmolLM2-360M-Instruct"
+NGRAM = {"method": "ngram"}
+LOOP = " red green blue yellow black white" * 6 + " red green"  # one token a word
+VOCAB = 50
+
+transformers.logging.set_verbosity_error()
+transformers.logging.disable_progress_bar()
+
+
+def drafted_by(model, **settings):
+    return {"method": "draft_model", "model": str(model), **settings}
+
+
+def words(ids):
+    """A prompt for a tiny model."""
+    return " ".join(f"t{token}" for token in ids)
+
+
+def save_tiny(folder, dtype=torch.float32, noise=0.0, vocabulary=None, save=None, **config):
+    """A random Llama whose sizes fit no vector or strip. With `noise`, a relative of it that agrees often."""
+    shape = {
+        "vocab_size": VOCAB,
+        "hidden_size": 72,
+        "intermediate_size": 101,
+        "num_hidden_layers": 2,
+        "num_attention_heads": 6,
+        "num_key_value_heads": 2,
+        "max_position_embeddings": 512,
+        "bos_token_id": None,
+        "eos_token_id": None,
+    }
+    model = transformers.LlamaForCausalLM(transformers.LlamaConfig(**shape | config))
+    base, extra = torch.Generator().manual_seed(0), torch.Generator().manual_seed(1)
+    with torch.no_grad():
+        for name, weight in model.named_parameters():
+            values = torch.randn(weight.shape, generator=base) + noise * torch.randn(
+                weight.shape, generator=extra
+            )
+            weight.copy_(0.15 * values + ("norm" in name))
+    model.to(dtype).save_pretrained(folder, **save or {})
+    tokenizer = Tokenizer(models.WordLevel(vocabulary or {f"t{n}": n for n in range(VOCAB)}, unk_token="t0"))
+    tokenizer.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
+    transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizer).save_pretrained(folder)
+    return Path(folder)
+
+
+def edit_json(path, **changes):
+    values = json.loads(path.read_text(encoding="utf-8")) | changes
+    path.unlink()  # it may be a link into the hub's cache
+    path.write_text(json.dumps(values), encoding="utf-8")
+
+
+def open_model(name, backend, weight_dtype="float32", cache_dtype="float32", threads=2):
+    """A backend's model, with no engine around it."""
+    checkpoint = Checkpoint.open(str(name))
+    spec = read_spec(checkpoint)
+    options = LoadOptions(spec.vocab_size, 512, 16, weight_dtype, cache_dtype, "cpu", threads)
+    return load_model(ModelPlan(checkpoint, spec, options), uses_torch=backend == "torch")
+
+
+@cache
+def reference(name):
+    """Plain transformers in fp32, never this project's engine."""
+    return transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
+
+
+def reference_logits(name, ids):
+    with torch.no_grad():
+        return reference(str(name))(torch.tensor([list(ids)])).logits[0].numpy()
+
+
+def assert_greedy_like_reference(name, prompt, output):
+    """Every token is the reference's first choice, but for near-ties, which are shown."""
+    logits = reference_logits(name, [*prompt, *output])[len(prompt) - 1 : -1]
+    gaps = logits.max(axis=1) - logits[np.arange(len(output)), list(output)]
+    for position in np.flatnonzero(gaps):
+        print(f"near-tie at output token {position}: {gaps[position]:.1e} under the reference's choice")
+    assert gaps.max() < 1e-3
+
+
+def free_ports():
+    with contextlib.ExitStack() as stack:
+        return [
+            stack.enter_context(socket.create_server(("127.0.0.1", 0))).getsockname()[1] for _ in range(3)
+        ]
+
+
+def port_flags(ports):
+    return [f"--{name}-port={port}" for name, port in zip(("http", "grpc", "metrics"), ports, strict=True)]
+
+
+def specserve(*arguments, **options):
+    command = [sys.executable, "-m", "specserve", *map(str, arguments)]
+    return subprocess.run(command, capture_output=True, encoding="utf-8", timeout=200, **options)
+
+
+def wait_for(condition, seconds=30):
+    deadline = time.monotonic() + seconds
+    while not (value := condition()):
+        assert time.monotonic() < deadline, "the condition never held"
+        time.sleep(0.02)
+    return value
+
+
+class Served:
+    """`specserve serve` on free loopback ports, as a context manager."""
+
+    def __init__(self, folder, *flags, program=(sys.executable, "-m", "specserve")):
+        ports = free_ports()
+        self.http, self.grpc = (f"127.0.0.1:{port}" for port in ports[:2])
+        self._log = Path(folder, f"serve-{ports[0]}.log")
+        with self._log.open("wb") as log:
+            command = [*program, "serve", *port_flags(ports), *map(str, flags)]
+            self.process = subprocess.Popen(command, stdout=log, stderr=log, cwd=folder)
+
+    @property
+    def output(self):
+        return self._log.read_text(encoding="utf-8")
+
+    @property
+    def curl_line(self):
+        return re.search(r"^curl .*\n", self.output, re.MULTILINE)
+
+    def __enter__(self):
+        try:
+            wait_for(lambda: self.curl_line or self.process.poll() is not None, seconds=240)
+            assert self.process.poll() is None, self.output
+        except BaseException:
+            self.__exit__()
+            raise
+        return self
+
+    def __exit__(self, *_):
+        self.process.terminate()
+        self.process.wait(30)

@@ -1,0 +1,87 @@
+import json
+
+import pytest
+from rich.console import Console
+
+from specserve import ConfigError
+from specserve.bench import report
+from specserve.bench.prompts import BUILT_IN, Prompt, read_prompts
+from specserve.bench.run import Run, interleave
+from specserve.bench.timing import Timing
+from specserve_client import Response
+
+
+def read(tmp_path, name, content, ids=None):
+    (tmp_path / name).write_bytes(content if isinstance(content, bytes) else content.encode())
+    return read_prompts(tmp_path / name, ids)
+
+
+def run(prompt, method, ids, passes, first, decode, drafted=0):
+    accepted = len(ids) - passes
+    answer = Response("", tuple(ids), (), "length", method, "", 5, len(ids), passes, drafted, accepted)
+    return Run(prompt, method, 0, Timing(answer, first, decode, len(ids) - 1))
+
+
+def test_the_three_formats(tmp_path):
+    plain = read(tmp_path, "p.txt", "\ufeffCafé?\r\n\r\n[1] Two\r\n")
+    assert plain == [Prompt("1", "prompts", "Café?"), Prompt("3", "prompts", "[1] Two")]
+    lines = read(tmp_path, "p.jsonl", '\ufeff{"prompt": "a\\nb\u2028", "task": "t"}\r\n\r\n"bare"\r\n')
+    assert lines == [Prompt("1", "t", "a\nb\u2028"), Prompt("3", "prompts", "bare")]
+    spec_bench = [
+        {"question_id": 81, "category": "writing", "turns": ["first", "second"]},
+        {"question_id": 161, "category": "translation", "turns": ["Hallo"]},
+        {"question_id": 162, "category": "translation", "turns": ["left out"]},
+    ]
+    chosen = read(tmp_path, "question", "\n".join(map(json.dumps, spec_bench)), ids=["81", "161"])
+    assert chosen == [Prompt("81", "chat", "first"), Prompt("161", "translation", "Hallo")]
+    assert len({prompt.task for prompt in read_prompts(BUILT_IN)}) == 7
+
+
+@pytest.mark.parametrize(
+    ("content", "ids", "message"),
+    [
+        ("\n \n", None, "holds no prompts"),
+        ('{"prompt": "a"}\n{"prompt": ', None, ":2: not JSON Lines"),
+        ('{"question": "a"}', None, ":1: needs text under one of the keys prompt"),
+        ('{"turns": []}', None, ":1: needs text"),
+        ('{"prompt": "é"}'.encode("utf-16"), None, ":1: not UTF-8"),
+        ('{"prompt": "a"}', ["7"], "no prompt has the id 7"),
+    ],
+)
+def test_a_bad_file_names_the_cause(tmp_path, content, ids, message):
+    with pytest.raises(ConfigError, match=message):
+        read(tmp_path, "p.jsonl", content, ids)
+
+
+def test_methods_take_turns_at_going_first():
+    prompts = [Prompt(name, "t", name) for name in "xy"]
+    runs = interleave(prompts, dict.fromkeys("ab", lambda text: None), rounds=1)
+    assert [each.prompt.id + each.method for each in runs] == ["xa", "xb", "yb", "ya"]
+
+
+def test_figures_are_ratios_of_sums_and_a_changed_id_is_found():
+    one, two = Prompt("1", "[/bold]", ""), Prompt("2", "qa", "")
+    runs = [
+        run(one, "ngram", range(9), passes=3, first=1, decode=1, drafted=8),
+        run(one, "off", range(9), passes=9, first=1, decode=8),
+        run(two, "off", [1, 2, 3], passes=3, first=3, decode=2),
+        run(two, "ngram", [1, 2, 4], passes=3, first=3, decode=4, drafted=4),
+    ]
+    summary = report.summarise(runs, compare_ids=True)
+    ngram = summary["overall"]["ngram"]
+    assert (ngram["decode_tokens_per_s"], ngram["speedup"]) == (2, 2)
+    assert (ngram["tokens_per_pass"], ngram["acceptance_rate"]) == (2, 0.5)
+    assert ngram["time_to_first_token_s"] == {"p50": 2, "p99": 2.98}
+    assert ngram["time_per_token_ms"]["p50"] == (125 + 2000) / 2
+    assert summary["tasks"]["qa"]["ngram"]["speedup"] == 0.5
+    assert summary["differences"] == [{"prompt": "2", "method": "ngram", "round": 0, "position": 2}]
+
+    console = Console(record=True, width=80)
+    console.print(report.task_table(summary))
+    assert "[/bold]" in console.export_text()
+
+
+def test_answers_of_one_token_have_no_decode_speed():
+    summary = report.summarise([run(Prompt("1", "t", ""), "off", [1], 1, 1, 0)], compare_ids=False)
+    assert summary["overall"]["off"]["decode_tokens_per_s"] is None
+    assert report.overall_table(summary).row_count == 1

@@ -1,0 +1,114 @@
+import pytest
+
+from specserve import LLM, ConfigError
+from specserve.core.config import DEFAULT_DRAFT_MODEL, DEFAULT_MODEL, parse_config
+from specserve.core.files import load_config
+from support import ROOT
+
+CLEAN = """\
+model: café/model
+max_model_len: 2048
+speculative_config:
+  - method: ngram
+    max_temperature: 0.5
+"""
+
+
+def from_file(tmp_path, content, **overrides):
+    path = tmp_path / "config.yaml"
+    path.write_bytes(content if isinstance(content, bytes) else content.encode())
+    return load_config(path, overrides)
+
+
+def test_default_models():
+    default = parse_config({})
+    assert (default.model, list(default.drafters)) == (DEFAULT_MODEL, ["ngram", "draft_model"])
+    assert default.drafters["draft_model"].model == DEFAULT_DRAFT_MODEL
+    assert list(parse_config({"model": "m"}).drafters) == ["ngram"]
+    assert list(parse_config({"speculative_config": {"model": "d"}}).drafters) == ["draft_model"]
+    assert parse_config({"speculative_config": {"method": "off"}}).drafters == {}
+
+
+def test_the_shipped_files_load():
+    assert load_config(ROOT / "configs/default.yaml", {}).model_dump() == parse_config({}).model_dump()
+    assert list(load_config(ROOT / "configs/tiny.yaml", {}).drafters) == ["ngram"]
+
+
+@pytest.mark.parametrize(
+    "entry",
+    [
+        {"method": "ngram", "num_speculative_tokens": 5, "prompt_lookup_min": 1, "prompt_lookup_max": 4},
+        {"method": "draft_model", "model": "d", "num_speculative_tokens": 5, "draft_tensor_parallel_size": 1},
+        {"method": "draft_model", "model": "d", "num_speculative_tokens": -1, "disable_by_batch_size": 8},
+    ],
+)
+def test_settings_from_vllm_guides(entry):
+    (parsed,) = parse_config({"speculative_config": entry}).speculative_config
+    assert parsed.model_dump(exclude_unset=True) == entry
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        b"\xef\xbb\xbf" + CLEAN.encode(),
+        CLEAN.replace("\n", "\r\n\r\n"),
+        CLEAN.replace("2048", '"2048"').replace("0.5", "'5e-1'"),
+        "---\n" + CLEAN + "chat_template:\n",
+        '{"model": "café/model", "max_model_len": 2048, "speculative_config": {"method": "ngram", "max_temperature": 0.5}}',
+    ],
+)
+def test_a_file_as_people_save_it(tmp_path, content):
+    assert from_file(tmp_path, content).model_dump() == from_file(tmp_path, CLEAN).model_dump()
+
+
+def test_an_unquoted_off_is_a_method_and_flags_win(tmp_path):
+    config = from_file(tmp_path, "model: a\nspeculative_config: {method: off}\nhttp_port: 1", model="b")
+    assert (config.model, config.drafters, config.http_port) == ("b", {}, 1)
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        ("modle: a", ":1: modle: unknown key; did you mean 'model'?"),
+        (
+            CLEAN + "    prompt_lookup_mx: 3",
+            ":6: speculative_config[0].prompt_lookup_mx: unknown key; did you",
+        ),
+        (
+            "speculative_config:\n  metod: ngram",
+            ":2: speculative_config[0].metod: unknown key; did you mean 'method'",
+        ),
+        (CLEAN + "    model: d", ":4: speculative_config[0]: model does not apply to method ngram"),
+        (
+            CLEAN + "    num_speculative_tokens: 0",
+            ":6: speculative_config[0].num_speculative_tokens: should be -1",
+        ),
+        (CLEAN + "    prompt_lookup_min: 5", "prompt_lookup_min is above prompt_lookup_max"),
+        (CLEAN + "  - method: ngram", "method ngram is listed twice"),
+        (CLEAN + "  - method: off", "cannot be listed with others"),
+        (CLEAN + "  - method: draft_model", ":6: speculative_config[1]: method draft_model needs a model"),
+        (CLEAN + "  - method: lookahead", ":6: speculative_config[1].method: should be"),
+        (CLEAN + "model: again", ":6: model is set twice"),
+        (CLEAN.replace("0.5", "0,5"), ":5: speculative_config[0].max_temperature: should be a valid number"),
+        (CLEAN.replace("  - ", "\t- "), ":4: not valid YAML"),
+        (CLEAN.encode("cp1252"), ":1: not UTF-8"),
+        ("tensor_parallel_size: 2", "tensor_parallel_size: the native runtime"),
+        ("version: 2", ":1: version: this specserve reads version 1"),
+        ("default_temperature: .nan", ":1: default_temperature:"),
+        ("device: gpu", ":1: device: should be cpu, cuda"),
+        ("http_port: 8001", "must differ"),
+        ("- a", "should hold `key: value` lines"),
+    ],
+)
+def test_a_bad_file_names_the_line_and_the_cause(tmp_path, content, message):
+    with pytest.raises(ConfigError) as caught:
+        from_file(tmp_path, content)
+    assert message in str(caught.value)
+    assert "\n" not in str(caught.value)
+
+
+def test_llm_refuses_what_it_would_ignore(tiny):
+    with pytest.raises(ConfigError, match="http_port: applies to `specserve serve`"):
+        LLM(tiny, http_port=9000)
+    with pytest.raises(ConfigError, match="gpu_memory_utilization: unknown key"):
+        LLM(tiny, gpu_memory_utilization=0.9)

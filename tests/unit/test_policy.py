@@ -1,0 +1,54 @@
+import pytest
+
+from specserve import InvalidRequest
+from specserve.core.config import parse_config
+from specserve.policy.gate import decide
+from specserve.policy.length import DrafterProfile, PassCost, dynamic_floors
+
+CPU = PassCost({1: 0.080, 4: 0.095, 6: 0.127, 12: 0.245})
+GPU = PassCost({1: 0.010, 18: 0.0102})
+
+
+def config(ngram=None, **settings):
+    drafters = [{"method": "ngram", "max_temperature": 0.7, **(ngram or {})}, {"model": "small"}]
+    return parse_config({"model": "big", "speculative_config": drafters, **settings})
+
+
+@pytest.mark.parametrize(
+    ("settings", "speculation", "length", "temperature", "label", "reason"),
+    [
+        (config(), "auto", None, 0.69, "ngram+draft_model", ""),
+        (config(), "auto", None, 0.7, "draft_model", "temperature"),
+        (config(), "auto", 5, 1.0, "off", "temperature"),
+        (config(), "ngram", None, 1.5, "ngram", ""),
+        (config(allow_request_override=False), "ngram", None, 1.5, "off", "temperature"),
+        (config(), "off", None, 0, "off", "requested"),
+        (config(), "ngram", 0, 0, "off", "requested"),
+        (config({"enabled": False}), "ngram", None, 0, "off", "operator"),
+        (config({"enabled": False}), "auto", None, 0, "draft_model", "operator"),
+        (config(speculative_config={"method": "off"}), "auto", None, 0, "off", "operator"),
+    ],
+)
+def test_gate(settings, speculation, length, temperature, label, reason):
+    decision = decide(settings, speculation, length, temperature)
+    assert (decision.label, decision.reason) == (label, reason)
+
+
+def test_a_method_that_is_not_loaded_lists_those_that_are():
+    with pytest.raises(InvalidRequest, match=r"speculation: 'eagle' is not loaded.*ngram, draft_model"):
+        decide(config(), "eagle", None, 0)
+
+
+def test_pass_cost_interpolates_extrapolates_and_drops_a_spike():
+    cost = PassCost({1: 1.0, 2: 9.0, 4: 2.0, 8: 4.0})
+    assert [cost(rows) for rows in (1, 2, 3, 6, 16)] == [1, 2, 2, 3, 8]
+
+
+def test_drafts_are_longer_where_rows_are_cheaper():
+    def usual_length(cost, seconds, users):
+        floors = dynamic_floors(cost, DrafterProfile(seconds, 0.75), users)
+        return next((depth for depth, floor in enumerate(floors) if 0.75 ** (depth + 1) < floor), len(floors))
+
+    assert usual_length(CPU, 0.005, users=1) == 3
+    assert usual_length(CPU, 0.005, users=8) == 1
+    assert usual_length(GPU, 0.0003, users=8) == 7

@@ -43,7 +43,7 @@ Tensors = Mapping[str, list[Any]]  # flat lists by name, in both directions
 
 
 def to_tensors(prompt: str, options: Options) -> dict[str, list[Any]]:
-    """Checks only that each value fits its tensor, which would wrap it or cut it. The server does the rest."""
+    """Checks only that each value fits its tensor, which would wrap or cut it. The server does the rest."""
     tensors = {"text_input": [_fit("text_input", prompt)]}
     for name, value in options.items():
         if name not in Options.__annotations__:

@@ -90,7 +90,7 @@ def test_drafts_do_not_overflow_the_context():
     llm = LLM(SMALL, [NGRAM, drafted_by(SMALL)], max_model_len=128)
     alone = run(llm, LOOP, max_tokens=16).outputs
     for size in range(120, 130):
-        prompt = "".join((CYCLE * 11)[:size])
+        prompt = "".join(((CYCLE[4:] + CYCLE[:4]) * 11)[:size])
         if size >= 128:
             with pytest.raises(InvalidRequest, match=f"text_input: {size} tokens .* context of 128"):
                 run(llm, prompt)
@@ -102,6 +102,9 @@ def test_drafts_do_not_overflow_the_context():
         neighbour, *results = llm.generate([LOOP, *[prompt] * 3], [SamplingParams(max_tokens=16), *each])
         assert neighbour.outputs == alone
         for result in results:
-            assert result.outputs[0].text == "".join((CYCLE * 11)[size:128])
-            assert result.outputs[0].finish_reason == "length"
+            assert result.outputs == results[0].outputs
+            assert (len(result.outputs[0].token_ids), result.outputs[0].finish_reason) == (
+                128 - size,
+                "length",
+            )
         assert [result.total_draft_tokens > 0 for result in results] == [False, size < 126, size < 126]

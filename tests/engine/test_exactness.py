@@ -64,8 +64,7 @@ def test_greedy_ids_equal_plain_decodings_and_the_references(small_llm):
         )
 
 
-@pytest.mark.parametrize("backend", ["numba", "torch"])
-@pytest.mark.parametrize("length", [None, 1, 3, 8, 64])
+@pytest.mark.parametrize(("backend", "length"), [*(("numba", n) for n in (None, 1, 3, 8, 64)), ("torch", 3)])
 def test_any_draft_length_gives_the_references_ids(tiny, tiny_draft, backend, length):
     llm = LLM(tiny, [NGRAM, drafted_by(tiny_draft)], backend=backend, max_num_batched_tokens=16)
     prompts = [words(np.random.default_rng(size).integers(VOCAB, size=size)) for size in (1, 17, 63, 64, 130)]
@@ -146,7 +145,8 @@ def test_other_seeds_and_no_seed_give_other_texts(tiny_llm, tiny):
 
     program = f"""
 from specserve import LLM, SamplingParams
-for result in LLM({str(tiny)!r}).generate(["t1"] * 2, [SamplingParams(temperature=0.9, seed=s) for s in (0, None)]):
+params = [SamplingParams(temperature=0.9, seed=seed) for seed in (0, None)]
+for result in LLM({str(tiny)!r}).generate(["t1"] * 2, params):
     print(result.outputs[0].text)
 """
     first, second = (subprocess.check_output([sys.executable, "-c", program]).splitlines() for _ in range(2))

@@ -57,7 +57,7 @@ def test_bench(server, tmp_path):
     assert result.returncode == 0, result.stderr
     assert "Every method gave the same ids as off." in result.stdout
     results = json.loads((tmp_path / "out.json").read_bytes())
-    assert list(results["overall"]) == ["off", "ngram", "draft_model", "auto", "transformers"]
+    assert list(results["overall"]) == ["off", "draft_model", "ngram", "auto", "transformers"]
     assert (results["format_version"], results["differences"]) == (1, [])
     assert results["overall"]["auto"]["tokens_per_pass"] > results["overall"]["off"]["tokens_per_pass"] == 1
 

@@ -54,7 +54,8 @@ def test_settings_from_vllm_guides(entry):
         CLEAN.replace("\n", "\r\n\r\n"),
         CLEAN.replace("2048", '"2048"').replace("0.5", "'5e-1'"),
         "---\n" + CLEAN + "chat_template:\n",
-        '{"model": "café/model", "max_model_len": 2048, "speculative_config": {"method": "ngram", "max_temperature": 0.5}}',
+        '{"model": "café/model", "max_model_len": 2048,\n'
+        ' "speculative_config": {"method": "ngram", "max_temperature": 0.5}}',
     ],
 )
 def test_a_file_as_people_save_it(tmp_path, content):

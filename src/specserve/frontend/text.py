@@ -11,8 +11,9 @@ class Detokenizer:
 
     def __init__(self, decode: Callable[[Sequence[int]], str], prompt: Sequence[int]) -> None:
         self._decode = decode
-        self._window = list(prompt[-_CONTEXT:])
-        self._sent = len(decode(self._window))  # characters of the window's text
+        self._window = list(prompt)
+        self._sent = 0  # characters of the window's text
+        self._slide()
 
     def push(self, token: int) -> str:
         self._window.append(token)
@@ -29,10 +30,12 @@ class Detokenizer:
 
     def _slide(self) -> None:
         # A window that began inside a character could spoil those after it: SentencePiece's byte fallback
-        # decodes a run of bytes as a whole or not at all.
-        text = self._decode(self._window[-_CONTEXT:])
-        if _REPLACEMENT not in text:
-            self._window, self._sent = self._window[-_CONTEXT:], len(text)
+        # decodes a run of bytes as a whole or not at all. A character has at most four.
+        for size in range(_CONTEXT, _CONTEXT + 4):
+            text = self._decode(self._window[-size:])
+            if _REPLACEMENT not in text:
+                break
+        self._window, self._sent = self._window[-size:], len(text)
 
 
 class StopFilter:

@@ -86,13 +86,11 @@ def _fetch_config(name: str) -> None:
         raise ConfigError(
             f"model {name!r} is gated: ask for access on its hub page, then set HF_TOKEN"
         ) from None
-    except (errors.HFValidationError, errors.HfHubHTTPError):
+    except (errors.HFValidationError, errors.HfHubHTTPError, OSError) as error:
+        cause = error.__cause__ if isinstance(error, errors.LocalEntryNotFoundError) else error
         raise ConfigError(
-            f"model {name!r} is neither a folder nor a model on the hub (a private one needs HF_TOKEN)"
-        ) from None
-    except OSError as error:
-        raise ConfigError(
-            f"model {name!r} is not a folder, and fetching it failed: {one_line(error)}"
+            f"model {name!r} is neither a folder nor a model that the hub gives us (a private one needs "
+            f"HF_TOKEN): {str(cause or error).strip().splitlines()[0]:.120}"
         ) from None
 
 

@@ -16,12 +16,12 @@ fail() {
 check_platform() {
   case "$(uname -s) $(uname -m)" in
     "Linux x86_64" | "Linux aarch64") ;;
-    *) fail "there is no Triton binary for $(uname -s) on $(uname -m); it needs Linux on x86_64 or aarch64" ;;
+    *) fail "there is no Triton binary for $(uname -s) on $(uname -m); run \`docker compose up\` instead" ;;
   esac
   local libc
-  libc=$(getconf GNU_LIBC_VERSION 2>/dev/null) || fail "Triton needs glibc 2.35 or later; this system has another C library"
+  libc=$(getconf GNU_LIBC_VERSION 2>/dev/null) || fail "Triton needs glibc 2.35 or later; this system has another C library. Try \`docker compose up\`"
   printf '%s\n' "glibc 2.35" "$libc" | sort --version-sort --check=quiet ||
-    fail "Triton needs glibc 2.35 or later (Ubuntu 22.04, Debian 12); this system has $libc"
+    fail "Triton needs glibc 2.35 or later (Ubuntu 22.04, Debian 12); this system has $libc. Try \`docker compose up\`"
 }
 
 # The pinned transformers needs 3.11, and Triton's binary needs numpy 1, which has no wheels after 3.12.
@@ -34,7 +34,7 @@ find_python() {
       return
     fi
   done
-  fail "Python 3.11 or 3.12 is needed (tried ${names[*]}); install one, or set PYTHON to its path"
+  fail "Python 3.11 or 3.12 is needed (tried ${names[*]}); install one, set PYTHON to its path, or run \`docker compose up\`"
 }
 
 check_python() {

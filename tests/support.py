@@ -7,12 +7,14 @@ import socket
 import subprocess
 import sys
 import time
+from collections import Counter
 from functools import cache
 from pathlib import Path
 
 import numpy as np
 import torch
 import transformers
+from scipy.stats import chisquare
 from tokenizers import Tokenizer, models, pre_tokenizers
 
 from specserve.backends.base import LoadOptions
@@ -26,6 +28,7 @@ SMALL, MEDIUM = "HuggingFaceTB/SmolLM2-135M-Instruct", "HuggingFaceTB/SmolLM2-36
 NGRAM = {"method": "ngram"}
 LOOP = " red green blue yellow black white" * 6 + " red green"  # one token a word
 VOCAB = 50
+EVERY_TOKEN = [3, 17, 8, 3, 17, 21, *range(VOCAB), 30]  # a tiny prompt in which a lookup always has a guess
 
 transformers.logging.set_verbosity_error()
 transformers.logging.disable_progress_bar()
@@ -102,6 +105,23 @@ def assert_greedy_like_reference(name, prompt, output):
     assert gaps.max() < 1e-3
 
 
+def fit_of_tokens_2_and_3(name, outputs):
+    """The p-value of answers to EVERY_TOKEN at temperature 0.8 and top_k 3, against the reference."""
+
+    def choices(ids):
+        top = torch.tensor(reference_logits(name, EVERY_TOKEN + ids)[-1]).double().topk(3)
+        return zip(top.indices.tolist(), (top.values / 0.8).softmax(0).tolist(), strict=True)
+
+    expected = Counter()
+    for first, p in choices([]):
+        for second, q in choices([first]):
+            for third, r in choices([first, second]):
+                expected[second, third] += p * q * r * len(outputs)
+    seen = Counter(tuple(ids[1:3]) for ids in outputs)
+    assert set(seen) <= set(expected)
+    return chisquare([seen[pair] for pair in expected], list(expected.values())).pvalue
+
+
 def free_ports():
     with contextlib.ExitStack() as stack:
         return [
@@ -129,13 +149,13 @@ def wait_for(condition, seconds=30):
 class Served:
     """`specserve serve` on free loopback ports, as a context manager."""
 
-    def __init__(self, folder, *flags, program=(sys.executable, "-m", "specserve")):
+    def __init__(self, folder, *flags, program=(sys.executable, "-m", "specserve"), environment=None):
         ports = free_ports()
         self.http, self.grpc = (f"127.0.0.1:{port}" for port in ports[:2])
         self._log = Path(folder, f"serve-{ports[0]}.log")
         with self._log.open("wb") as log:
             command = [*program, "serve", *port_flags(ports), *map(str, flags)]
-            self.process = subprocess.Popen(command, stdout=log, stderr=log, cwd=folder)
+            self.process = subprocess.Popen(command, stdout=log, stderr=log, cwd=folder, env=environment)
 
     @property
     def output(self):

@@ -78,6 +78,10 @@ class LLM:
         config = parse_config({**settings, "speculative_config": speculative_config})
         if server_only := sorted(config.model_fields_set & _SERVER_ONLY):
             raise ConfigError(f"{server_only[0]}: applies to `specserve serve`, not to LLM")
+        if config.runtime != "native":
+            raise ConfigError(
+                f"runtime: {config.runtime} engines run only inside Triton; use `specserve serve`"
+            )
         runtime = NativeRuntime(load_engine(config), max_in_flight=sys.maxsize)
         self._close = weakref.finalize(self, runtime.close)
         self._frontend = Frontend(config, runtime)

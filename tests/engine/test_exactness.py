@@ -3,23 +3,23 @@
 import itertools
 import subprocess
 import sys
-from collections import Counter
 
 import numpy as np
 import pytest
 import torch
-from scipy.stats import chisquare
 
 from specserve import LLM, SamplingParams
 from specserve.core import verify
 from specserve.core.sampling import draw
 from support import (
+    EVERY_TOKEN,
     LOOP,
     NGRAM,
     SMALL,
     VOCAB,
     assert_greedy_like_reference,
     drafted_by,
+    fit_of_tokens_2_and_3,
     reference,
     reference_logits,
     words,
@@ -78,30 +78,12 @@ def test_any_draft_length_gives_the_references_ids(tiny, tiny_draft, backend, le
             assert_greedy_like_reference(tiny, result.prompt_token_ids, result.outputs[0].token_ids)
 
 
-PROMPT = [3, 17, 8, 3, 17, 21, *range(VOCAB), 30]  # holds every token, so that a lookup always has a guess
-
-
 def fit(llm, tiny, method, seeded=False, runs=3000):
-    """The p-value of tokens 2 and 3 together, against the probabilities that the reference enumerates."""
-
-    def choices(ids):
-        logits = torch.tensor(reference_logits(tiny, PROMPT + ids)[-1]).double()
-        top = logits.topk(3)
-        return zip(top.indices.tolist(), (top.values / 0.8).softmax(0).tolist(), strict=True)
-
-    expected = Counter()
-    for first, p in choices([]):
-        for second, q in choices([first]):
-            for third, r in choices([first, second]):
-                expected[second, third] += p * q * r * runs
-
     options = {"temperature": 0.8, "top_k": 3, "max_tokens": 4, "speculation": method, "num_draft_tokens": 2}
     params = [SamplingParams(**options, seed=run if seeded else None) for run in range(runs)]
-    results = llm.generate([words(PROMPT)] * runs, params)
+    results = llm.generate([words(EVERY_TOKEN)] * runs, params)
     assert sum(result.total_draft_tokens for result in results) >= (0 if method == "off" else 2 * runs)
-    seen = Counter(tuple(ids[1:3]) for ids in all_ids(results))
-    assert set(seen) <= set(expected)
-    return chisquare([seen[pair] for pair in expected], list(expected.values())).pvalue
+    return fit_of_tokens_2_and_3(tiny, all_ids(results))
 
 
 @pytest.mark.parametrize(

@@ -1,8 +1,11 @@
 import json
+import os
+from types import SimpleNamespace
 
 import pytest
 
 from specserve_client import Client
+from standin.machine import Machine, save_eagle, save_medusa
 from support import MEDIUM, NGRAM, SMALL, Served, drafted_by, wait_for
 from wire import engine_status
 
@@ -15,6 +18,28 @@ def real_server(tmp_path_factory):
     with Served(tmp_path_factory.mktemp("server"), *flags) as served:
         yield served
         assert "Traceback" not in served.output
+
+
+@pytest.fixture(scope="session")
+def gpu_topology(tmp_path_factory):
+    """Real Triton under a generated repository of four engines, with stand-ins for the engines alone."""
+    folder = tmp_path_factory.mktemp("gpu")
+    medusa = save_medusa(folder / "medusa", 576, 0, heads=2) | {"num_speculative_tokens": 2}
+    drafters = [NGRAM, drafted_by(SMALL), save_eagle(folder / "eagle", 576, 49152), medusa]
+    machine = Machine(folder / "machine")
+    with machine.build_and_serve(model=SMALL, speculative_config=drafters, max_model_len=2048) as served:
+        yield served
+        assert "Traceback" not in served.output
+
+
+EXTERNAL = os.environ.get("SPECSERVE_TEST_SERVER")  # "HOST:HTTP_PORT HOST:GRPC_PORT", of a running server
+
+
+@pytest.fixture(params=["external"] if EXTERNAL else ["real_server", "gpu_topology"])
+def any_server(request):
+    if EXTERNAL:
+        return SimpleNamespace(**dict(zip(("http", "grpc"), EXTERNAL.split(), strict=True)))
+    return request.getfixturevalue(request.param)
 
 
 @pytest.fixture

@@ -134,7 +134,7 @@ def test_nothing_is_left_behind(tmp_path, ending):
 
 def test_model_repo_loads_as_committed(tmp_path, tiny):
     install = find_install()
-    install.write_backends(tmp_path / "backends")
+    install.backends(tmp_path / "backends")
     (tmp_path / "config.yaml").write_text(f"model: {tiny}", encoding="utf-8")
     ports = free_ports()
     command = [install.binary, f"--model-repository={ROOT / 'model_repo'}", "--backend-directory=backends"]

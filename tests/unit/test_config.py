@@ -40,10 +40,12 @@ def test_the_shipped_files_load():
         {"method": "ngram", "num_speculative_tokens": 5, "prompt_lookup_min": 1, "prompt_lookup_max": 4},
         {"method": "draft_model", "model": "d", "num_speculative_tokens": 5, "draft_tensor_parallel_size": 1},
         {"method": "draft_model", "model": "d", "num_speculative_tokens": -1, "disable_by_batch_size": 8},
+        {"method": "eagle", "model": "e", "num_speculative_tokens": 6},
+        {"method": "medusa", "num_speculative_tokens": 5},
     ],
 )
 def test_settings_from_vllm_guides(entry):
-    (parsed,) = parse_config({"speculative_config": entry}).speculative_config
+    (parsed,) = parse_config({"runtime": "tensorrt_llm", "speculative_config": entry}).speculative_config
     assert parsed.model_dump(exclude_unset=True) == entry
 
 
@@ -94,6 +96,12 @@ def test_an_unquoted_off_is_a_method_and_flags_win(tmp_path):
         (CLEAN.replace("  - ", "\t- "), ":4: not valid YAML"),
         (CLEAN.encode("cp1252"), ":1: not UTF-8"),
         ("tensor_parallel_size: 2", "tensor_parallel_size: the native runtime"),
+        ("speculative_config: {method: eagle, model: e}", "specserve build"),
+        ("speculative_config: {model: d, draft_tensor_parallel_size: 2}", "specserve build"),
+        ("quantization: int8", "quantization: the native runtime"),
+        ("engine_dir: e", "engine_dir: does not apply to runtime native"),
+        ("runtime: tensorrt_llm\nnum_threads: 2", "num_threads: does not apply to runtime tensorrt_llm"),
+        ("runtime: tensorrt_llm\nspeculative_config: {method: medusa, num_speculative_tokens: 11}", "depth"),
         ("version: 2", ":1: version: this specserve reads version 1"),
         ("default_temperature: .nan", ":1: default_temperature:"),
         ("device: gpu", ":1: device: should be cpu, cuda"),
@@ -111,5 +119,5 @@ def test_a_bad_file_names_the_line_and_the_cause(tmp_path, content, message):
 def test_llm_refuses_what_it_would_ignore(tiny):
     with pytest.raises(ConfigError, match="http_port: applies to `specserve serve`"):
         LLM(tiny, http_port=9000)
-    with pytest.raises(ConfigError, match="gpu_memory_utilization: unknown key"):
-        LLM(tiny, gpu_memory_utilization=0.9)
+    with pytest.raises(ConfigError, match="enforce_eager: unknown key"):
+        LLM(tiny, enforce_eager=True)

@@ -2,7 +2,8 @@ import pytest
 
 from specserve import InvalidRequest
 from specserve.core.config import parse_config
-from specserve.policy.gate import decide
+from specserve.core.runtime import Sampling
+from specserve.policy.gate import Wishes, decide
 from specserve.policy.length import DrafterProfile, PassCost, dynamic_floors
 
 CPU = PassCost({1: 0.080, 4: 0.095, 6: 0.127, 12: 0.245})
@@ -30,13 +31,44 @@ def config(ngram=None, **settings):
     ],
 )
 def test_gate(settings, speculation, length, temperature, label, reason):
-    decision = decide(settings, speculation, length, temperature)
+    decision = decide(settings, Wishes(speculation, length, Sampling(temperature=temperature)))
     assert (decision.label, decision.reason) == (label, reason)
+
+
+ALL = [{"method": "eagle", "model": "e"}, {"method": "medusa"}, {"method": "ngram"}, {"model": "d"}]
+ROUNDS = "ngram+draft_model"
+
+
+@pytest.mark.parametrize(
+    ("speculation", "wishes", "label", "reason"),
+    [
+        ("auto", {}, "eagle", ""),
+        ("auto", {"seed": 1, "top_p": 0.5}, "eagle", ""),  # neither means anything to a greedy request
+        ("medusa", {"num_draft_tokens": 4}, "medusa", ""),
+        ("auto", {"num_draft_tokens": 3}, ROUNDS, "options"),
+        ("auto", {"temperature": 0.5, "top_k": 5}, ROUNDS, "options"),
+        ("medusa", {"temperature": 0.1}, "off", "temperature"),
+        ("eagle", {"temperature": 0.1}, "off", "options"),
+        ("ngram", {"temperature": 1.5}, "ngram", ""),
+        ("ngram", {"temperature": 0.5, "seed": 0}, "off", "options"),
+        ("ngram", {"temperature": 0.5, "top_p": 0.9}, "off", "options"),
+        ("auto", {"repetition_penalty": 1.1}, "off", "options"),
+        ("auto", {"presence_penalty": -1}, "off", "options"),
+        ("auto", {"min_tokens": 1}, "off", "options"),
+        ("auto", {"return_log_probs": True}, "off", "options"),
+    ],
+)
+def test_gate_on_tensorrt_llm(speculation, wishes, label, reason):
+    own = {name: value for name, value in wishes.items() if name in Wishes._fields}
+    sampling = Sampling(**{name: value for name, value in wishes.items() if name not in own})
+    settings = config(runtime="tensorrt_llm", speculative_config=ALL)
+    assert (decision := decide(settings, Wishes(speculation, sampling=sampling, **own))).label == label
+    assert decision.reason == reason
 
 
 def test_a_method_that_is_not_loaded_lists_those_that_are():
     with pytest.raises(InvalidRequest, match=r"speculation: 'eagle' is not loaded.*ngram, draft_model"):
-        decide(config(), "eagle", None, 0)
+        decide(config(), Wishes("eagle"))
 
 
 def test_pass_cost_interpolates_extrapolates_and_drops_a_spike():

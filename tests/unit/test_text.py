@@ -1,13 +1,17 @@
+import json
+
 import numpy as np
 import pytest
+import sentencepiece
 import transformers
 from tokenizers import Tokenizer as Backend
 from tokenizers import decoders, models
 
+from specserve.core.files import load_config
 from specserve.frontend.text import Detokenizer, StopFilter
 from specserve.models.checkpoint import Checkpoint
 from specserve.models.tokenizer import Tokenizer
-from support import SMALL
+from support import ROOT, SMALL
 
 
 @pytest.fixture(scope="module")
@@ -51,6 +55,32 @@ def test_a_sentencepiece_decoder_keeps_its_spaces_and_bytes():
     both = list(range(2, 9))
     assert "".join(pieces(backend.decode, [1, *both, *both, 0], prompt=[0])) == " b🦜鬱🦜鬱 a"
     assert "".join(pieces(backend.decode, [*both, 1], prompt=[0, *both])) == "🦜鬱 b"
+
+
+def test_a_checkpoint_with_only_a_sentencepiece_model(tmp_path):
+    """As Vicuna's is, with the chat template that configs/vicuna-7b.yaml gives it."""
+    text = (ROOT / "README.md").read_text(encoding="utf-8").splitlines()
+    options = {
+        "model_type": "bpe",
+        "byte_fallback": True,
+        "normalization_rule_name": "identity",
+        "minloglevel": 2,
+    }
+    sentencepiece.SentencePieceTrainer.train(
+        sentence_iterator=iter(text), model_prefix=tmp_path / "tokenizer", vocab_size=500, **options
+    )
+    settings = {"add_bos_token": True, "bos_token": "<s>", "eos_token": "</s>"}
+    (tmp_path / "tokenizer_config.json").write_text(json.dumps(settings), encoding="utf-8")
+    template = load_config(ROOT / "configs/vicuna-7b.yaml", {}).chat_template
+    tokenizer = Tokenizer(Checkpoint.open(str(tmp_path)), template)
+
+    original = sentencepiece.SentencePieceProcessor(str(tmp_path / "tokenizer.model"))
+    assert tokenizer.encode("The sky is blue 🦜") == [1, *original.encode("The sky is blue 🦜")]
+    chat = tokenizer.encode_chat("Hi")
+    assert (chat[0], chat.count(1)) == (1, 1)
+    assert tokenizer.decode(chat).endswith(
+        "detailed, and polite answers to the user's questions. USER: Hi ASSISTANT:"
+    )
 
 
 def test_only_what_may_begin_a_stop_string_is_held_back():

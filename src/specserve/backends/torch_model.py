@@ -82,7 +82,9 @@ class TorchModel:
         hidden = self._embedding[self._put(rows.tokens)]
         for layer, (keys, values) in zip(self._layers, self._cache, strict=True):
             heads = layer.qkv(self._norm(hidden, layer.attention_norm)).view(len(hidden), -1, spec.head_dim)
-            query, key, value = heads.split([spec.num_heads, spec.num_kv_heads, spec.num_kv_heads], dim=1)
+            query, key, value = torch.split(
+                heads, [spec.num_heads, spec.num_kv_heads, spec.num_kv_heads], dim=1
+            )
             query = _rotate(query, cos, sin)
             keys[written], values[written] = _rotate(key, cos, sin).to(keys.dtype), value.to(values.dtype)
             attended = [

@@ -22,6 +22,8 @@ from specserve.bench.timing import Timing, timed
 from specserve.core.errors import ConfigError
 from specserve_client import Client, Options
 
+_TABLE_WIDTH = 120  # at least, or rich would fold the cells of a table with many methods
+
 
 def run(options: Namespace) -> int:
     prompts = read_prompts(options.prompts or BUILT_IN, options.ids)
@@ -88,7 +90,10 @@ def run(options: Namespace) -> int:
         "settings": settings,
         **report.summarise(runs, compare_ids=not options.temperature or options.seed is not None),
     }
-    exact = _print(results, Console(stderr=to_stdout, highlight=False, markup=False, emoji=False))
+    width = max(console.width, _TABLE_WIDTH)
+    exact = _print(
+        results, Console(stderr=to_stdout, width=width, highlight=False, markup=False, emoji=False)
+    )
     if to_stdout:
         print(json.dumps(results, indent=1))
     elif options.json:

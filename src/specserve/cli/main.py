@@ -73,6 +73,12 @@ def _parser() -> argparse.ArgumentParser:
         serve.add_argument(f"--{service}-port", type=int, metavar="PORT", help=f"default: {port}")
     serve.add_argument("--verbose", action="store_true", help="show Triton's own log")
 
+    build = command("build", "Compile TensorRT-LLM engines, and write their Triton model repository.")
+    build.add_argument(
+        "--config", type=Path, metavar="FILE", required=True, help="the file that `serve` will read"
+    )
+    build.add_argument("--dry-run", action="store_true", help="only print the commands; works on any machine")
+
     generate = command("generate", "Stream a chat answer from a running server.")
     generate.add_argument("prompt", help="the message, or - to read it from standard input")
     _add_request_flags(generate, max_tokens=256)

@@ -12,9 +12,9 @@ from rich.console import Console
 
 from specserve.core.config import Config
 from specserve.core.files import load_config
-from specserve.engine.plan import GIB, Plan, make_plan
+from specserve.triton.deployment import Deployment, prepare
 from specserve.triton.install import find_install
-from specserve.triton.server import check_ports, launch, reachable_host
+from specserve.triton.server import check_ports, launch
 
 
 def run(options: Namespace) -> int:
@@ -34,37 +34,38 @@ def _serve(options: Namespace) -> None:
         if name in Config.model_fields and value is not None
     }
     config = load_config(options.config, flags)
-    install = find_install()
+    install = find_install(config.runtime)
     check_ports(config)
-    plan = make_plan(config)
-    for model in plan.models:
-        model.checkpoint.weight_files()  # here, so that the download's progress shows
+    deployment = prepare(config)
 
     def report(line: str, is_ours: bool) -> None:
         if is_ours or options.verbose:
             print(line, file=sys.stderr, flush=True)
 
-    with launch(install, config, plan, report) as server:
-        waiting = f"Loading {config.model}. A first start also compiles the kernels."
-        print(waiting, flush=True)
+    with launch(install, config, deployment, report) as server:
+        compiles = config.runtime == "native" and not config.uses_torch
+        print(f"Loading {config.model}." + " A first start also compiles the kernels." * compiles, flush=True)
         with Console(stderr=True).status("Starting Triton"):
             server.wait_until_ready()
-        print(_welcome(config, plan, time.monotonic() - started), flush=True)
+        print(_welcome(config, deployment, time.monotonic() - started), flush=True)
         server.watch()
 
 
-def _welcome(config: Config, plan: Plan, seconds: float) -> str:
-    host, options = reachable_host(config), plan.target.options
+def _welcome(config: Config, deployment: Deployment, seconds: float) -> str:
+    host = config.reachable_host
     drafters = [f"{name} ({entry.model})" if entry.model else name for name, entry in config.drafters.items()]
     question = {"text_input": "Explain speculative decoding in two sentences.", "chat": True}
-    body = {**(question if plan.has_chat_template else {"text_input": "Once upon a time"}), "stream": True}
+    body = {
+        **(question if deployment.has_chat_template else {"text_input": "Once upon a time"}),
+        "stream": True,
+    }
     url = f"http://{host}:{config.http_port}"
     return f"""
 specserve is ready, after {seconds:.0f} s. Ctrl-C stops it.
 
-  model     {config.model} on {config.device}
+  model     {config.model} on {deployment.place}
   drafters  {", ".join(drafters) or "none"}
-  context   {options.max_positions} tokens; the KV cache takes up to {plan.cache_bytes / GIB:.2f} GiB
+  context   {deployment.context}
   HTTP      {url}
   gRPC      {host}:{config.grpc_port}
   metrics   http://{host}:{config.metrics_port}/metrics

@@ -19,6 +19,8 @@ from specserve.core.errors import ConfigError, explain
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
 DEFAULT_DRAFT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 MAX_DRAFT_TOKENS = 64
+HEADS = ("medusa", "eagle")  # the methods that draft from the target's hidden states
+MAX_TREE_DEPTH = 10
 DYNAMIC = -1  # as `num_speculative_tokens`: the length is chosen anew at every step
 
 Positive = Annotated[int, Field(ge=1)]
@@ -31,23 +33,23 @@ _KEYS_BY_METHOD = {
     "off": {"method"},
     "ngram": _SHARED_KEYS | {"prompt_lookup_min", "prompt_lookup_max"},
     "draft_model": _SHARED_KEYS | {"model", "quantization", "max_model_len", "draft_tensor_parallel_size"},
+    "medusa": _SHARED_KEYS - {"max_temperature"}
+    | {"model", "medusa_num_layers", "draft_tensor_parallel_size"},
+    "eagle": _SHARED_KEYS | {"model", "draft_tensor_parallel_size"},
 }
+_NATIVE_KEYS = {"device", "backend", "num_threads", "kv_cache_dtype", "kv_cache_memory_bytes"}
+_TENSORRT_KEYS = {"engine_dir", "gpu_memory_utilization"}
+_TO_BUILD = "that needs `runtime: tensorrt_llm`, and engines from `specserve build`"
 
 
 class _Section(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
 
 
-def _one_device(size: int) -> int:
-    if size != 1:
-        raise ValueError("the native runtime runs a model on one device, so this must be 1")
-    return size
-
-
 class DrafterConfig(_Section):
     """One entry of `speculative_config`."""
 
-    method: Literal["off", "ngram", "draft_model"]
+    method: Literal["off", "ngram", "draft_model", "medusa", "eagle"]
     num_speculative_tokens: int = DYNAMIC
     disable_by_batch_size: Positive = 8
     max_temperature: Annotated[float, Field(gt=0)] = 1.0
@@ -59,9 +61,13 @@ class DrafterConfig(_Section):
     model: Name | None = None
     quantization: Literal["auto", "int8", "none"] = "auto"
     max_model_len: Positive | None = None
-    draft_tensor_parallel_size: int = 1
+    draft_tensor_parallel_size: Positive = 1
+    medusa_num_layers: Positive = 1
 
-    _check_parallel = field_validator("draft_tensor_parallel_size")(_one_device)
+    @property
+    def tree_depth(self) -> int:
+        """For heads, whose tree is fixed when their engine is built."""
+        return 4 if self.num_speculative_tokens == DYNAMIC else self.num_speculative_tokens
 
     @model_validator(mode="before")
     @classmethod
@@ -81,8 +87,10 @@ class DrafterConfig(_Section):
     def _check_keys(self) -> Self:
         if foreign := sorted(self.model_fields_set - _KEYS_BY_METHOD[self.method]):
             raise ValueError(f"{foreign[0]} does not apply to method {self.method}")
-        if self.method == "draft_model" and self.model is None:
-            raise ValueError("method draft_model needs a model")
+        if self.method in ("draft_model", "eagle") and self.model is None:
+            raise ValueError(f"method {self.method} needs a model")
+        if self.method in HEADS and self.tree_depth > MAX_TREE_DEPTH:
+            raise ValueError(f"num_speculative_tokens is the tree's depth here, and at most {MAX_TREE_DEPTH}")
         if self.prompt_lookup_min > self.prompt_lookup_max:
             raise ValueError(f"prompt_lookup_min is above prompt_lookup_max ({self.prompt_lookup_max})")
         return self
@@ -95,7 +103,7 @@ class Config(_Section):
     model: Name
     speculative_config: tuple[DrafterConfig, ...]
     served_model_name: Name | None = None
-    runtime: Literal["native"] = "native"
+    runtime: Literal["native", "tensorrt_llm"] = "native"
     default_temperature: Annotated[float, Field(ge=0)] = 0.0
     chat_template: Name | None = None
     allow_request_override: bool = True
@@ -105,8 +113,12 @@ class Config(_Section):
     dtype: Literal["auto", "bfloat16", "float16", "float32"] = "auto"
     kv_cache_dtype: Literal["auto", "float16", "float32"] = "auto"
     kv_cache_memory_bytes: ByteSize | None = None
-    tensor_parallel_size: int = 1
     num_threads: Positive | None = None
+
+    tensor_parallel_size: Positive = 1
+    quantization: Literal["none", "int8", "int4"] = "none"
+    engine_dir: Name | None = None
+    gpu_memory_utilization: Annotated[float, Field(gt=0, le=1)] = 0.9
 
     max_model_len: Annotated[int, Field(ge=2)] | None = None
     max_num_seqs: Positive = 32
@@ -118,12 +130,14 @@ class Config(_Section):
     grpc_port: Port = 8001
     metrics_port: Port = 8002
 
-    _check_parallel = field_validator("tensor_parallel_size")(_one_device)
-
     @property
     def drafters(self) -> dict[str, DrafterConfig]:
         """The drafters to load, by method."""
         return {entry.method: entry for entry in self.speculative_config if entry.method != "off"}
+
+    @property
+    def reachable_host(self) -> str:
+        return "127.0.0.1" if self.host == "0.0.0.0" else self.host
 
     @property
     def uses_torch(self) -> bool:
@@ -169,6 +183,21 @@ class Config(_Section):
 
     @model_validator(mode="after")
     def _check_together(self) -> Self:
+        foreign = self.model_fields_set & (_TENSORRT_KEYS if self.runtime == "native" else _NATIVE_KEYS)
+        if foreign:
+            raise ValueError(f"{min(foreign)}: does not apply to runtime {self.runtime}")
+        if self.runtime == "native":
+            self._check_native()
+        for method in set(HEADS) & set(self.drafters):
+            entry = self.drafters[method]
+            if (
+                "draft_tensor_parallel_size" in entry.model_fields_set
+                and entry.draft_tensor_parallel_size != self.tensor_parallel_size
+            ):
+                raise ValueError(
+                    f"draft_tensor_parallel_size: {method} heads share an engine with the target, "
+                    "so it must equal tensor_parallel_size"
+                )
         if self.backend == "numba" and self.device != "cpu":
             raise ValueError("backend numba runs only on device cpu")
         if self.uses_torch and any(entry.quantization == "int8" for entry in self.speculative_config):
@@ -176,6 +205,19 @@ class Config(_Section):
         if len({self.http_port, self.grpc_port, self.metrics_port}) < 3:
             raise ValueError("http_port, grpc_port and metrics_port must differ")
         return self
+
+    def _check_native(self) -> None:
+        sizes = {"tensor_parallel_size": self.tensor_parallel_size}
+        for method, entry in self.drafters.items():
+            if method in HEADS:
+                raise ValueError(f"method {method}: the native runtime has no heads; {_TO_BUILD}")
+            if entry.draft_tensor_parallel_size > 1:
+                sizes["draft_tensor_parallel_size"] = entry.draft_tensor_parallel_size
+        for key, size in sizes.items():
+            if size > 1:
+                raise ValueError(f"{key}: the native runtime uses one device; {_TO_BUILD}")
+        if self.quantization != "none":
+            raise ValueError(f"quantization: the native runtime does not quantise the target; {_TO_BUILD}")
 
 
 def parse_config(values: Mapping[str, Any], origins: Mapping[Location, str] | None = None) -> Config:

@@ -5,6 +5,9 @@ from typing import NamedTuple
 
 import numpy as np
 
+from specserve.core.arrays import Array
+
+CONVINCING_MATCH = 10  # from this length on, a lookup pays better than a draft model
 LONGEST_MATCH = 16  # a longer match says little more about the next token
 
 
@@ -13,7 +16,7 @@ class Match(NamedTuple):
     length: int  # how many of the last tokens had occurred before; 0 if there is no match
 
 
-def look_up(tokens: Sequence[int], shortest: int, longest: int, count: int) -> Match:
+def look_up(tokens: Sequence[int] | Array, shortest: int, longest: int, count: int) -> Match:
     """`count` tokens that followed an earlier occurrence of the last `shortest` to `longest` tokens.
 
     The longest n-gram wins. Among its occurrences, the one whose context agrees furthest back wins, and

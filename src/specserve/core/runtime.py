@@ -1,13 +1,13 @@
 """The seam between the frontend and a runtime: token ids go in, step events come out."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Annotated, Literal, Protocol
 
 from pydantic import BaseModel, ConfigDict, Field
 
 from specserve.core.config import MAX_DRAFT_TOKENS
-from specserve.core.errors import InvalidRequest
+from specserve.core.errors import InvalidRequest, Unavailable
 
 FinishReason = Literal["", "stop", "length"]
 
@@ -26,6 +26,10 @@ class Sampling(BaseModel):
     presence_penalty: Annotated[float, Field(ge=-100, le=100)] = 0.0
     frequency_penalty: Annotated[float, Field(ge=-100, le=100)] = 0.0
     min_tokens: Annotated[int, Field(ge=0)] = 0
+
+    @property
+    def is_penalised(self) -> bool:
+        return bool(self.repetition_penalty != 1 or self.presence_penalty or self.frequency_penalty)
 
 
 class Request(BaseModel):
@@ -50,6 +54,9 @@ class DraftCounts:
     passes: int = 0  # target passes that emitted tokens
     drafted: int = 0  # a tree counts its depth
     accepted: int = 0  # drafted tokens that were emitted
+
+    def plus(self, passes: int, drafted: int, accepted: int) -> "DraftCounts":
+        return DraftCounts(self.passes + passes, self.drafted + drafted, self.accepted + accepted)
 
 
 @dataclass(frozen=True)
@@ -85,9 +92,10 @@ class Capabilities:
 class Status:
     running: int
     waiting: int
-    steps: int
-    free_blocks: int
-    total_blocks: int
+    # Known only where the engine is ours.
+    steps: int = 0
+    free_blocks: int = 0
+    total_blocks: int = 0
 
 
 class Runtime(Protocol):
@@ -96,9 +104,21 @@ class Runtime(Protocol):
     def capabilities(self) -> Capabilities: ...
 
     def submit(self, request: Request) -> Iterator[StepEvent]:
-        """Queues the request before it returns. Read the events to their end, also after `cancel`."""
+        """Admits or refuses the request at once. Read the events to their end, also after `cancel`."""
 
     def cancel(self, request_id: str) -> None:
         """Ends the request's events with no finish reason. An unknown or finished id is no error."""
 
     def status(self) -> Status: ...
+
+
+def cut_at_end(tokens: list[int], stop_ids: Sequence[int], remaining: int) -> tuple[list[int], FinishReason]:
+    """A step's tokens up to the first EOS, or to the `remaining` that the request may have."""
+    for count, token in enumerate(tokens[:remaining], 1):
+        if token in stop_ids:
+            return tokens[:count], "stop"
+    return tokens[:remaining], "length" if len(tokens) >= remaining else ""
+
+
+def queue_is_full(in_flight: int) -> Unavailable:
+    return Unavailable(f"the queue is full, with {in_flight} requests running or waiting")

@@ -54,8 +54,7 @@ class Sampler:
         """The logits after penalties and `min_tokens`."""
         options = self.options
         too_short = len(self._output) + len(branch) < options.min_tokens
-        penalised = options.repetition_penalty != 1 or options.presence_penalty or options.frequency_penalty
-        if not (too_short or penalised):
+        if not (too_short or options.is_penalised):
             return logits
         scores = logits.astype(np.float64)
         output = np.array([*self._output, *branch], np.int64)

@@ -6,7 +6,7 @@ from specserve.backends.base import Model, Segment
 from specserve.core.arrays import Floats
 from specserve.core.draft import Draft
 from specserve.core.errors import InvalidRequest, SpecserveError
-from specserve.core.runtime import Capabilities, DraftCounts, FinishReason, Request, Status, StepEvent
+from specserve.core.runtime import Capabilities, Request, Status, StepEvent, cut_at_end
 from specserve.core.sampling import Sampler, log_prob
 from specserve.core.verify import Verdict, verify
 from specserve.engine.scheduler import Scheduler, Work
@@ -77,7 +77,7 @@ class Engine:
         return Status(running, waiting, self._steps, free, scheduler.total_blocks)
 
     def _commit(self, sequence: Sequence, draft: Draft, verdict: Verdict, logits: Floats) -> None:
-        tokens, reason = _cut_at_end(sequence, verdict.tokens)
+        tokens, reason = cut_at_end(verdict.tokens, sequence.request.stop_ids, sequence.room + 1)
         path = verdict.path[: len(tokens)]
         if path != list(range(len(path))):
             slots = [sequence.num_cached + node for node in path]
@@ -85,10 +85,7 @@ class Engine:
         sequence.num_cached += len(path)  # later slots hold rejected drafts, and will be written over
         sequence.tokens += tokens
         sequence.sampler.commit(tokens)
-        before = sequence.counts
-        sequence.counts = DraftCounts(
-            before.passes + 1, before.drafted + draft.depth, before.accepted + len(path)
-        )
+        sequence.counts = sequence.counts.plus(1, draft.depth, len(path))
 
         event = StepEvent(tuple(tokens), sequence.counts, (), sequence.gate_reason, reason)
         if sequence.request.return_log_probs:
@@ -113,11 +110,3 @@ def _segment(work: Work, draft: Draft) -> Segment:
     return Segment(
         [*sequence.tokens[start:stop], *draft.tokens], start, sequence.blocks, num_logits, draft.parents
     )
-
-
-def _cut_at_end(sequence: Sequence, tokens: list[int]) -> tuple[list[int], FinishReason]:
-    for count, token in enumerate(tokens, 1):
-        if token in sequence.request.stop_ids:
-            return tokens[:count], "stop"
-    assert len(tokens) <= sequence.room + 1
-    return tokens, "length" if len(tokens) > sequence.room else ""

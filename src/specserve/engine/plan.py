@@ -8,8 +8,8 @@ from specserve.core.config import Config, DrafterConfig
 from specserve.core.errors import ConfigError
 from specserve.engine import host
 from specserve.models.checkpoint import Checkpoint
-from specserve.models.spec import ITEM_BYTES, ModelSpec, read_spec
-from specserve.models.tokenizer import Tokenizer, check_same_vocabulary
+from specserve.models.spec import ModelSpec, read_spec
+from specserve.models.tokenizer import Tokenizer, read_draft_spec, usable_vocabulary
 
 GIB = 2**30
 _CPU_CACHE_BYTES = 4 * GIB  # the default budget, where that much is free
@@ -49,21 +49,13 @@ class _Model:
 
     @property
     def block_bytes(self) -> int:
-        spec = self.spec
-        return (
-            2
-            * spec.num_layers
-            * spec.num_kv_heads
-            * spec.head_dim
-            * BLOCK_SIZE
-            * ITEM_BYTES[self.cache_dtype]
-        )
+        return BLOCK_SIZE * self.spec.cache_bytes_per_token(self.cache_dtype)
 
 
 def make_plan(config: Config) -> Plan:
     target = _plan_target(config)
     tokenizer = Tokenizer(target.checkpoint, config.chat_template)
-    vocab_size = min(target.spec.vocab_size, max(tokenizer.tokens) + 1)
+    vocab_size = usable_vocabulary(tokenizer, target.spec)
     models = [target]
     if "draft_model" in config.drafters:
         models.append(_plan_draft(config, config.drafters["draft_model"], tokenizer, vocab_size))
@@ -103,47 +95,26 @@ def make_plan(config: Config) -> Plan:
 def _plan_target(config: Config) -> _Model:
     checkpoint = Checkpoint.open(config.model)
     spec = read_spec(checkpoint)
-    window = _window(checkpoint, spec, config.max_model_len)
+    window = spec.window(checkpoint.name, config.max_model_len)
     dtype = _float_dtype(config, spec) if config.dtype == "auto" else config.dtype
     usual_cache = "float32" if config.device == "cpu" else dtype
-    return _Model(
-        checkpoint,
-        spec,
-        dtype,
-        usual_cache if config.kv_cache_dtype == "auto" else config.kv_cache_dtype,
-        window,
-    )
+    cache_dtype = usual_cache if config.kv_cache_dtype == "auto" else config.kv_cache_dtype
+    return _Model(checkpoint, spec, dtype, cache_dtype, window)
 
 
 def _plan_draft(config: Config, settings: DrafterConfig, target: Tokenizer, vocab_size: int) -> _Model:
     assert settings.model is not None
     checkpoint = Checkpoint.open(settings.model)
-    check_same_vocabulary(target, Tokenizer(checkpoint), vocab_size)
-    spec = read_spec(checkpoint)
-    if spec.vocab_size < vocab_size:
-        raise ConfigError(
-            f"draft model {checkpoint.name!r} has a vocabulary of {spec.vocab_size} rows, "
-            f"and the target uses {vocab_size}"
-        )
-    window, dtype = _window(checkpoint, spec, settings.max_model_len), _float_dtype(config, spec)
+    spec = read_draft_spec(checkpoint, target, vocab_size)
+    window, dtype = spec.window(checkpoint.name, settings.max_model_len), _float_dtype(config, spec)
     if config.uses_torch or settings.quantization == "none":
         return _Model(checkpoint, spec, dtype, "float32" if config.device == "cpu" else dtype, window)
-    return _Model(
-        checkpoint, spec, "int8", "float16", window
-    )  # a drafter's rounding cannot change the output
+    return _Model(checkpoint, spec, "int8", "float16", window)  # its rounding cannot change the output
 
 
 def _float_dtype(config: Config, spec: ModelSpec) -> str:
     """The numba kernels sum in fp32 whatever the weights are; torch does so only with fp32 weights."""
     return "float32" if config.uses_torch and config.device == "cpu" else spec.dtype
-
-
-def _window(checkpoint: Checkpoint, spec: ModelSpec, max_model_len: int | None) -> int:
-    if max_model_len and max_model_len > spec.max_positions:
-        raise ConfigError(
-            f"max_model_len {max_model_len} is above {checkpoint.name!r}'s limit of {spec.max_positions}"
-        )
-    return max_model_len or spec.max_positions
 
 
 def _cache_budget(config: Config, models: list[_Model], least: int, tokens: int) -> int:

@@ -8,7 +8,7 @@ from functools import partial
 from queue import Empty, SimpleQueue
 
 from specserve.core.errors import InvalidRequest, SpecserveError, Unavailable, one_line
-from specserve.core.runtime import Capabilities, Request, Status, StepEvent
+from specserve.core.runtime import Capabilities, Request, Status, StepEvent, queue_is_full
 from specserve.engine.engine import Engine
 from specserve.engine.sequence import Sink
 
@@ -65,9 +65,7 @@ class NativeRuntime:
             if request.id in self._in_flight:
                 raise InvalidRequest(f"id: {request.id!r} is in use")
             if len(self._in_flight) >= self._max_in_flight:
-                raise Unavailable(
-                    f"the queue is full, with {self._max_in_flight} requests running or waiting"
-                )
+                raise queue_is_full(self._max_in_flight)
             self._in_flight.add(request.id)
             self._commands.put(partial(self._engine.add, request, forward))
 

@@ -30,13 +30,16 @@ class Frontend:
         return self._runtime.capabilities()
 
     def start(self, inputs: Inputs) -> Generation:
-        """The request is queued when this returns."""
-        decision = gate.decide(self.config, inputs.speculation, inputs.num_draft_tokens, inputs.temperature)
+        """The request has been admitted when this returns."""
+        wishes = gate.Wishes(
+            inputs.speculation, inputs.num_draft_tokens, inputs.sampling, inputs.return_log_probs
+        )
+        decision = gate.decide(self.config, wishes)
         request = Request(
             id=uuid.uuid4().hex,
             prompt=self._encode(inputs),
             max_tokens=inputs.max_tokens,
-            sampling=inputs.sampling,
+            sampling=wishes.sampling,
             stop_ids=self._stop_ids(inputs),
             methods=decision.methods,
             num_draft_tokens=inputs.num_draft_tokens or None,

@@ -1,12 +1,14 @@
 """Finding a checkpoint's files, in a folder or on the hub."""
 
 import json
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from huggingface_hub import errors, hf_hub_download, snapshot_download
-from huggingface_hub.utils.tqdm import disable_progress_bars
+from huggingface_hub.utils.tqdm import are_progress_bars_disabled, disable_progress_bars, enable_progress_bars
 
 from specserve.core.errors import ConfigError, one_line
 from specserve.core.files import read_text
@@ -36,7 +38,7 @@ class Checkpoint:
         if not folder.is_dir():
             if name.startswith(("/", ".", "~")) or folder.exists():
                 raise ConfigError(f"model {name!r} is not a folder")
-            with disable_progress_bars():
+            with _no_progress_bars():
                 _fetch_config(name)
                 folder = _download(name, _SMALL_FILES)
         return cls(name, folder)
@@ -59,9 +61,9 @@ class Checkpoint:
                 return tuple(ids) if isinstance(ids, list) else (ids,)
         return ()
 
-    def weight_files(self) -> list[Path]:
+    def weight_files(self, choices: Sequence[str] = _WEIGHT_FILES) -> list[Path]:
         """Downloads them if they are not here yet."""
-        for whole in _WEIGHT_FILES:
+        for whole in choices:
             index = f"{whole}.index.json"
             is_sharded = (self.folder / index).exists()
             names = (
@@ -75,7 +77,18 @@ class Checkpoint:
                 return paths
             if is_sharded:
                 raise ConfigError(f"model {self.name!r} lacks {missing[0]}, which {index} lists")
-        raise ConfigError(f"model {self.name!r} has neither {' nor '.join(_WEIGHT_FILES)}")
+        raise ConfigError(f"model {self.name!r} has neither {' nor '.join(choices)}")
+
+
+@contextmanager
+def _no_progress_bars() -> Iterator[None]:
+    were_shown = not are_progress_bars_disabled()
+    disable_progress_bars()
+    try:
+        yield
+    finally:
+        if were_shown:
+            enable_progress_bars()
 
 
 def _fetch_config(name: str) -> None:

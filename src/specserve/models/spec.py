@@ -30,11 +30,30 @@ class ModelSpec:
     mlp_bias: bool
     dtype: str  # as config.json declares it
 
+    @property
+    def layer_parameters(self) -> int:
+        attention = 2 * (self.num_heads + self.num_kv_heads) * self.head_dim
+        return self.hidden_size * (attention + 3 * self.intermediate_size)
+
+    @property
+    def embedding_parameters(self) -> int:
+        return self.vocab_size * self.hidden_size
+
     def weight_bytes(self, dtype: str) -> int:
         """With the embedding held apart from the output layer, as the CPU backend holds it."""
-        attention = 2 * (self.num_heads + self.num_kv_heads) * self.head_dim
-        outputs = self.num_layers * (attention + 3 * self.intermediate_size) + self.vocab_size
-        return self.hidden_size * (outputs * ITEM_BYTES[dtype] + self.vocab_size * ITEM_BYTES[self.dtype])
+        multiplied = self.num_layers * self.layer_parameters + self.embedding_parameters
+        return multiplied * ITEM_BYTES[dtype] + self.embedding_parameters * ITEM_BYTES[self.dtype]
+
+    def cache_bytes_per_token(self, dtype: str) -> int:
+        return 2 * self.num_layers * self.num_kv_heads * self.head_dim * ITEM_BYTES[dtype]
+
+    def window(self, name: str, max_model_len: int | None) -> int:
+        """The longest sequence to serve."""
+        if max_model_len and max_model_len > self.max_positions:
+            raise ConfigError(
+                f"max_model_len {max_model_len} is above {name!r}'s limit of {self.max_positions}"
+            )
+        return max_model_len or self.max_positions
 
     def rope_tables(self, length: int) -> tuple[Floats, Floats]:
         """Cosines and sines, [length, head_dim / 2]. The angles are rounded to fp32, as in transformers."""
@@ -88,13 +107,23 @@ def _llama_spec(config: dict[str, Any]) -> ModelSpec:
     )
 
 
+def rope_settings(config: dict[str, Any]) -> dict[str, Any]:
+    """transformers 4 writes rope_theta and rope_scaling; 5 gathers both under rope_parameters."""
+    outer = {key: config[key] for key in ("rope_theta", "partial_rotary_factor") if config.get(key)}
+    rope = {
+        "rope_theta": 10000.0,
+        **outer,
+        **(config.get("rope_scaling") or config.get("rope_parameters") or {}),
+    }
+    return {"rope_type": rope.pop("type", "default"), **rope}
+
+
 def _rope_frequencies(config: dict[str, Any], head_dim: int) -> tuple[float, ...]:
-    # transformers 4 writes rope_theta and rope_scaling; 5 gathers both under rope_parameters.
-    rope = {**config, **(config.get("rope_scaling") or config.get("rope_parameters") or {})}
+    rope = rope_settings(config)
     if rope.get("partial_rotary_factor", 1) != 1:
         raise ValueError("partial_rotary_factor is not supported")
-    frequencies = float(rope.get("rope_theta", 10000)) ** -(np.arange(0, head_dim, 2) / head_dim)
-    kind = rope.get("rope_type", rope.get("type", "default"))
+    frequencies = float(rope["rope_theta"]) ** -(np.arange(0, head_dim, 2) / head_dim)
+    kind = rope["rope_type"]
     if kind == "linear":
         frequencies /= rope["factor"]
     elif kind == "llama3":

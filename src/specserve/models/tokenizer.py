@@ -3,13 +3,12 @@
 from collections.abc import Sequence
 from functools import cached_property
 
+import transformers
 from jinja2 import TemplateError
-
-# Not AutoTokenizer, which imports torch: 200 MB and two seconds that the BLS process does not need.
-from transformers import PreTrainedTokenizerFast
 
 from specserve.core.errors import ConfigError, InvalidRequest, one_line
 from specserve.models.checkpoint import Checkpoint
+from specserve.models.spec import ModelSpec, read_spec
 
 
 class Tokenizer:
@@ -17,10 +16,15 @@ class Tokenizer:
 
     def __init__(self, checkpoint: Checkpoint, chat_template: str | None = None) -> None:
         self.name = checkpoint.name
-        if not (checkpoint.folder / "tokenizer.json").exists():
-            raise ConfigError(f"model {self.name!r} has no tokenizer.json")
+        # Not AutoTokenizer, which imports torch: 200 MB and two seconds that the BLS process does not need.
+        if (checkpoint.folder / "tokenizer.json").exists():
+            kind = transformers.PreTrainedTokenizerFast
+        elif (checkpoint.folder / "tokenizer.model").exists():  # SentencePiece, as in Llama 1 and Vicuna
+            kind = transformers.LlamaTokenizerFast
+        else:
+            raise ConfigError(f"model {self.name!r} has neither tokenizer.json nor tokenizer.model")
         try:
-            self._pretrained = PreTrainedTokenizerFast.from_pretrained(checkpoint.folder)
+            self._pretrained = kind.from_pretrained(checkpoint.folder)
         except Exception as error:  # the tokenizers library raises plain Exception
             raise ConfigError(f"model {self.name!r}: cannot load its tokenizer: {one_line(error)}") from None
         self._backend = self._pretrained.backend_tokenizer
@@ -76,7 +80,24 @@ class Tokenizer:
             )
 
 
-def check_same_vocabulary(target: Tokenizer, draft: Tokenizer, size: int) -> None:
+def usable_vocabulary(tokenizer: Tokenizer, spec: ModelSpec) -> int:
+    """How many ids both have. An embedding may be padded, and a tokenizer may have gained tokens."""
+    return min(spec.vocab_size, max(tokenizer.tokens) + 1)
+
+
+def read_draft_spec(checkpoint: Checkpoint, target: Tokenizer, size: int) -> ModelSpec:
+    """The vocabulary is checked first, since no architecture would make up for a wrong one."""
+    _check_same_vocabulary(target, Tokenizer(checkpoint), size)
+    spec = read_spec(checkpoint)
+    if spec.vocab_size < size:
+        raise ConfigError(
+            f"draft model {checkpoint.name!r} has a vocabulary of {spec.vocab_size} rows, "
+            f"and the target uses {size}"
+        )
+    return spec
+
+
+def _check_same_vocabulary(target: Tokenizer, draft: Tokenizer, size: int) -> None:
     """A draft is checked by id, so each of the `size` ids in use must mean the same to both models."""
     for index in range(size):
         ours, theirs = target.tokens.get(index), draft.tokens.get(index)

@@ -1,6 +1,6 @@
 """A checkpoint's tensors as numpy arrays, read one at a time and checked against the spec."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
 from typing import NamedTuple
@@ -41,14 +41,7 @@ class Weights:
         self.spec = spec
         self._name = checkpoint.name
         self._dtype = dtype
-        self._readers: dict[str, Callable[[], Array]] = {}
-        for path in checkpoint.weight_files():
-            try:
-                self._readers |= (_open_safetensors if path.suffix == ".safetensors" else _open_pickle)(path)
-            except Exception as error:  # each format's library has errors of its own
-                raise ConfigError(
-                    f"model {self._name!r}: cannot read {path.name}: {one_line(error):.200}"
-                ) from None
+        self._readers = open_tensors(checkpoint.name, checkpoint.weight_files())
 
     def embedding(self) -> Array:
         return self._read("model.embed_tokens.weight", self.spec.vocab_size, self.spec.hidden_size)
@@ -94,6 +87,17 @@ class Weights:
         if tensor.dtype not in (BFLOAT16, np.float16, np.float32):
             raise ConfigError(f"model {self._name!r}: {name} is {tensor.dtype}, not a 16-bit or 32-bit float")
         return tensor if self._dtype == "auto" else tensor.astype(self._dtype, copy=False)
+
+
+def open_tensors(model: str, paths: Sequence[Path]) -> dict[str, Callable[[], Array]]:
+    """For each tensor in the files, a function that reads it."""
+    readers: dict[str, Callable[[], Array]] = {}
+    for path in paths:
+        try:
+            readers |= (_open_safetensors if path.suffix == ".safetensors" else _open_pickle)(path)
+        except Exception as error:  # each format's library has errors of its own
+            raise ConfigError(f"model {model!r}: cannot read {path.name}: {one_line(error):.200}") from None
+    return readers
 
 
 def _open_safetensors(path: Path) -> dict[str, Callable[[], Array]]:

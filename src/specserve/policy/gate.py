@@ -2,8 +2,9 @@
 
 from typing import NamedTuple
 
-from specserve.core.config import Config, DrafterConfig
+from specserve.core.config import HEADS, Config, DrafterConfig
 from specserve.core.errors import InvalidRequest
+from specserve.core.runtime import Sampling
 
 
 class Decision(NamedTuple):
@@ -15,26 +16,53 @@ class Decision(NamedTuple):
         return "+".join(self.methods) or "off"
 
 
-def decide(config: Config, speculation: str, num_draft_tokens: int | None, temperature: float) -> Decision:
-    loaded = config.drafters
+class Wishes(NamedTuple):
+    """What the gate reads of a request."""
+
+    speculation: str = "auto"
+    num_draft_tokens: int | None = None
+    sampling: Sampling = Sampling()
+    return_log_probs: bool = False
+
+
+def decide(config: Config, wishes: Wishes) -> Decision:
+    loaded, speculation = config.drafters, wishes.speculation
     if speculation not in ("auto", "off", *loaded):
         choices = ", ".join(["auto", "off", *loaded])
         raise InvalidRequest(f"speculation: {speculation[:40]!r} is not loaded; this server has {choices}")
-    if speculation == "off" or num_draft_tokens == 0:
+    if speculation == "off" or wishes.num_draft_tokens == 0:
         return Decision((), "requested")
     if not loaded:
         return Decision((), "operator")
-    named = speculation != "auto"
-    overrides = named and config.allow_request_override
-    candidates = [speculation] if named else loaded
-    reasons = {method: _withhold(loaded[method], temperature, overrides) for method in candidates}
+    candidates = loaded if speculation == "auto" else [speculation]
+    reasons = {method: _withhold(config, loaded[method], wishes) for method in candidates}
     allowed = tuple(method for method, reason in reasons.items() if not reason)
+    if config.runtime == "tensorrt_llm" and allowed:
+        # Heads live in engines of their own, so the first allowed method decides where the request goes.
+        allowed = allowed[:1] if allowed[0] in HEADS else tuple(each for each in allowed if each not in HEADS)
     return Decision(allowed, next(filter(None, reasons.values()), ""))
 
 
-def _withhold(drafter: DrafterConfig, temperature: float, overrides: bool) -> str:
+def _withhold(config: Config, drafter: DrafterConfig, wishes: Wishes) -> str:
+    temperature = wishes.sampling.temperature
+    overrides = wishes.speculation != "auto" and config.allow_request_override
     if not drafter.enabled:
         return "operator"
+    if drafter.method == "medusa" and temperature > 0:
+        return "temperature"
     if temperature >= drafter.max_temperature and not overrides:
         return "temperature"
+    if config.runtime == "tensorrt_llm" and not _tensorrt_honours(drafter, wishes):
+        return "options"
     return ""
+
+
+def _tensorrt_honours(drafter: DrafterConfig, wishes: Wishes) -> bool:
+    sampling = wishes.sampling
+    # Head engines drop these without an error. In a round of drafts they would start afresh, or be refused.
+    if sampling.is_penalised or sampling.min_tokens or wishes.return_log_probs:
+        return False
+    if drafter.method in HEADS:  # always greedy, and always at the depth that was built
+        return sampling.temperature == 0 and wishes.num_draft_tokens in (None, drafter.tree_depth)
+    # A seed's random state restarts with each round, and top-p cuts differently in a request with drafts.
+    return sampling.temperature == 0 or (sampling.seed is None and sampling.top_p == 1)

@@ -1,22 +1,63 @@
-"""The `engine` model: the native runtime, holding the target once and every drafter."""
+"""The `engine` model: the native runtime, holding the target once and every drafter.
 
-from functools import partial
+Every command gets exactly one response (see `stub.call`), so the BLS fetches a request's events with `poll`.
+"""
+
+import threading
+import time
 from typing import Any
 
 from pydantic import ValidationError
 
 from specserve.core.errors import InvalidRequest, SpecserveError, explain
-from specserve.core.runtime import StepEvent
+from specserve.core.runtime import Request, StepEvent
 from specserve.engine.load import load_runtime
 from specserve.triton.stub import Responder, loading, read_inputs
 from specserve.triton.tensors import text_array
-from specserve.triton.wire import Command, Reply
+from specserve.triton.wire import Command, Reply, encode_error
+
+_UNCLAIMED_SECONDS = 600  # then a finished request's events are dropped
+
+
+class _Mailbox:
+    """A request's events on their way from the engine's thread to its next poll."""
+
+    def __init__(self) -> None:
+        self.ended_at: float | None = None
+        self.is_emptied = False
+        self._lock = threading.Lock()
+        self._reply = Reply()
+        self._waiting: Responder | None = None
+
+    def put(self, outcome: StepEvent | SpecserveError | None) -> None:
+        with self._lock:
+            if isinstance(outcome, StepEvent):
+                self._reply.events.append(outcome)
+            elif outcome:
+                self._reply.error = encode_error(outcome)
+            if not isinstance(outcome, StepEvent) or outcome.finish_reason:
+                self._reply.is_last, self.ended_at = True, time.monotonic()
+            self._deliver()
+
+    def poll(self, responder: Responder) -> None:
+        with self._lock:
+            if self._waiting:
+                raise InvalidRequest("command: this request is being polled already")
+            self._waiting = responder
+            self._deliver()
+
+    def _deliver(self) -> None:
+        if self._waiting and (self._reply.events or self._reply.is_last):
+            self.is_emptied = self._reply.is_last
+            _send(self._waiting, self._reply)
+            self._waiting, self._reply = None, Reply(is_last=self.is_emptied)
 
 
 class TritonPythonModel:
     def initialize(self, args: dict[str, str]) -> None:
         with loading() as config:
             self._runtime = load_runtime(config)
+        self._mailboxes: dict[str, _Mailbox] = {}
 
     def execute(self, requests: list[Any]) -> None:
         for request in requests:
@@ -32,25 +73,28 @@ class TritonPythonModel:
         self._runtime.close()
 
     def _run(self, command: Command, responder: Responder) -> None:
-        if command.action == "inspect":
-            _reply(responder, Reply(capabilities=self._runtime.capabilities(), status=self._runtime.status()))
+        if command.action == "poll" and command.id in self._mailboxes:
+            self._mailboxes[command.id].poll(responder)
+        elif command.action == "submit" and command.request:
+            self._submit(command.request)
+            _send(responder, Reply())
         elif command.action == "stop":
             self._runtime.cancel(command.id)
-            _reply(responder, Reply())
-        elif command.request is None:
-            raise InvalidRequest("command: submit needs a request")
+            _send(responder, Reply())
+        elif command.action == "inspect":
+            _send(responder, Reply(capabilities=self._runtime.capabilities(), status=self._runtime.status()))
         else:
-            self._runtime.submit_to(command.request, partial(_deliver, responder))
-            # A BLS call holds one of Triton's pool threads until its first response, so do not let it wait.
-            _reply(responder, Reply(), last=False)
+            raise InvalidRequest(f"command: there is no request to {command.action}")
+
+    def _submit(self, request: Request) -> None:
+        mailbox, long_ago = _Mailbox(), time.monotonic() - _UNCLAIMED_SECONDS
+        self._runtime.submit_to(request, mailbox.put)
+        self._mailboxes = {
+            name: other
+            for name, other in self._mailboxes.items()
+            if other.ended_at is None or (not other.is_emptied and other.ended_at > long_ago)
+        } | {request.id: mailbox}
 
 
-def _deliver(responder: Responder, outcome: StepEvent | SpecserveError | None) -> None:
-    if isinstance(outcome, SpecserveError):
-        responder.fail(outcome)
-    else:
-        _reply(responder, Reply(event=outcome), last=outcome is None or bool(outcome.finish_reason))
-
-
-def _reply(responder: Responder, reply: Reply, last: bool = True) -> None:
-    responder.send({"reply": text_array(reply.model_dump_json(exclude_none=True))[None]}, last)
+def _send(responder: Responder, reply: Reply) -> None:
+    responder.send({"reply": text_array(reply.model_dump_json(exclude_none=True))[None]}, last=True)

@@ -1,4 +1,4 @@
-"""The Triton server inside NVIDIA's `nvidia-pytriton` wheel, and what it needs of this machine."""
+"""The Triton server to run: the one in NVIDIA's container, or the one in the `nvidia-pytriton` wheel."""
 
 import os
 import platform
@@ -11,24 +11,26 @@ from pathlib import Path
 from specserve.core.errors import ConfigError
 from specserve.triton import libpython
 
+HOME_VARIABLE = "SPECSERVE_TRITON_HOME"
+
 
 @dataclass(frozen=True)
 class Install:
-    root: Path  # the wheel's `tritonserver` folder
-    libraries: tuple[Path, ...]
+    root: Path  # holds bin/ and backends/
+    stub: Path | None = None  # the wheel has one for each Python version, outside its backend's folder
+    libraries: tuple[Path, ...] = ()
 
     @property
     def binary(self) -> Path:
         return self.root / "bin" / "tritonserver"
 
-    def write_backends(self, folder: Path) -> None:
-        """The wheel has a stub for each Python version, and Triton wants the right one beside the backend."""
-        backend = folder / "python"
-        shutil.copytree(self.root / "backends" / "python", backend)
-        stub = shutil.copy(
-            self.root / "python_backend_stubs" / libpython.VERSION / "triton_python_backend_stub", backend
-        )
-        Path(stub).chmod(0o755)
+    def backends(self, scratch: Path) -> Path:
+        """The backend directory, which is put together in `scratch` if need be."""
+        if self.stub is None:
+            return self.root / "backends"
+        shutil.copytree(self.root / "backends" / "python", scratch / "python")
+        Path(shutil.copy(self.stub, scratch / "python")).chmod(0o755)
+        return scratch
 
     def environment(self) -> dict[str, str]:
         def before(name: str, *folders: Path) -> str:
@@ -41,24 +43,39 @@ class Install:
         }
 
 
-def find_install() -> Install:
+def find_install(runtime: str = "native") -> Install:
     system, machine = platform.system(), platform.machine()
-    package = find_spec("pytriton")
     if system != "Linux" or machine not in ("x86_64", "aarch64"):
         raise ConfigError(
             f"there is no Triton binary for {system} on {machine}, only for Linux on x86_64 and aarch64; "
-            "use a Linux machine or container, or the in-process LLM class"
+            "use `docker compose up`, or the in-process LLM class"
         )
+    container = Install(Path(os.environ.get(HOME_VARIABLE, "/opt/tritonserver")))
+    if runtime == "tensorrt_llm":
+        if not (container.root / "backends" / "tensorrtllm").is_dir():
+            raise ConfigError(
+                f"runtime tensorrt_llm needs Triton's tensorrtllm backend, which is not in {container.root}; "
+                "use `docker compose up gpu`"
+            )
+        return container
+    package = find_spec("pytriton")
     if package is None or package.origin is None:
+        if container.binary.exists():
+            return container
         raise ConfigError(
             "the Triton binary is not installed: pip install nvidia-pytriton==0.7.0 (needs glibc 2.35)"
         )
-    root = Path(package.origin).parent / "tritonserver"
-    if not (root / "python_backend_stubs" / libpython.VERSION).is_dir():
+    return _from_wheel(Path(package.origin).parent)
+
+
+def _from_wheel(package: Path) -> Install:
+    root = package / "tritonserver"
+    stub = root / "python_backend_stubs" / libpython.VERSION / "triton_python_backend_stub"
+    if not stub.exists():
         raise ConfigError(
             f"the Triton binary has no backend for Python {libpython.VERSION}; use 3.11 or 3.12"
         )
-    libraries = [root.parent.parent / "nvidia_pytriton.libs"]
+    libraries = [package.parent / "nvidia_pytriton.libs"]
     if folder := libpython.find_folder():
         libraries.append(folder)
     elif sys.version_info < (3, 13):  # that stub brings its own
@@ -66,4 +83,4 @@ def find_install() -> Install:
             f"Triton needs {libpython.NAME}, which this Python lacks; "
             f"on Debian or Ubuntu, install libpython{libpython.VERSION}"
         )
-    return Install(root, tuple(libraries))
+    return Install(root, stub, tuple(libraries))

@@ -9,7 +9,7 @@ from typing import Any
 
 from specserve.core.arrays import Array
 from specserve.core.errors import InvalidRequest
-from specserve.triton.stub import Responder, call, loading, read_inputs
+from specserve.triton.stub import Responder, call, lingering, loading, read_inputs
 from specserve.triton.tensors import OUTPUTS, SPEC_DECODE
 
 
@@ -29,10 +29,12 @@ class TritonPythonModel:
             except Exception as error:
                 responder.fail(error)
 
+    def finalize(self) -> None:
+        lingering.clear()
+
 
 def _relay(inputs: dict[str, Array], responder: Responder) -> None:
     try:
-        (outputs,) = call(SPEC_DECODE, inputs, list(OUTPUTS))
-        responder.send(outputs, last=True)
+        responder.send(call(SPEC_DECODE, inputs, list(OUTPUTS)), last=True)
     except Exception as error:
         responder.fail(error)

@@ -9,21 +9,23 @@ from pathlib import Path
 
 from specserve.triton.tensors import ENGINE, ENSEMBLE, INPUTS, OUTPUTS, RELAY, SPEC_DECODE, Tensor
 
-_HEADER = "# Written by `python -m specserve.triton.repository model_repo`.\n"
+_HEADER = "# Written by specserve.triton.repository. Do not edit.\n"
 
 
 def files() -> dict[str, str]:
-    """Each file's path in the repository, and its text."""
+    """The native runtime's repository: each file's path in it, and its text."""
+    tensors = _tensors("input", {"command": Tensor("STRING")}, required="command")
+    tensors += _tensors("output", {"reply": Tensor("STRING")})
+    engine = _python_model(ENGINE, "Internal: the native engine.", "engine_model", tensors, decoupled=True)
+    return front_files() | engine
+
+
+def front_files() -> dict[str, str]:
+    """The models that clients call, which are the same for every runtime."""
     front = _tensors("input", INPUTS, required="text_input") + _tensors("output", OUTPUTS)
-    engine = _tensors("input", {"command": Tensor("STRING")}, "command") + _tensors(
-        "output", {"reply": Tensor("STRING")}
-    )
     return {
-        **_python_model(
-            SPEC_DECODE, "Text in, text out, streamed or not.", "spec_decode", front, decoupled=True
-        ),
+        **_python_model(SPEC_DECODE, "Text in, text out.", "spec_decode", front, decoupled=True),
         **_python_model(RELAY, f"Internal: the one step of `{ENSEMBLE}`.", "relay", front, decoupled=False),
-        **_python_model(ENGINE, "Internal: the native engine.", "engine_model", engine, decoupled=True),
         f"{ENSEMBLE}/config.pbtxt": _ensemble(front),
         f"{ENSEMBLE}/1/README.md": "Triton needs a version folder even for an ensemble.\n",
     }
@@ -65,8 +67,11 @@ def _tensors(side: str, tensors: Mapping[str, Tensor], required: str = "") -> st
     return f"{side} [\n" + ",\n".join(lines) + "\n]\n"
 
 
+def write(folder: Path, texts: Mapping[str, str]) -> None:
+    for relative, text in texts.items():
+        (folder / relative).parent.mkdir(parents=True, exist_ok=True)
+        (folder / relative).write_text(text, encoding="utf-8")
+
+
 if __name__ == "__main__":
-    for relative, text in files().items():
-        path = Path(sys.argv[1], relative)
-        path.parent.mkdir(parents=True, exist_ok=True)
-        path.write_text(text, encoding="utf-8")
+    write(Path(sys.argv[1]), files())

@@ -22,7 +22,7 @@ import yaml
 
 from specserve.core.config import Config
 from specserve.core.errors import ConfigError, SpecserveError
-from specserve.engine.plan import Plan
+from specserve.triton.deployment import Deployment
 from specserve.triton.install import Install
 from specserve.triton.wire import CONFIG_VARIABLE, FATAL_MARK, LOG_MARK
 
@@ -50,15 +50,12 @@ def check_ports(config: Config) -> None:
             raise ConfigError(f"host {config.host!r} is not an address of this machine") from None
 
 
-def reachable_host(config: Config) -> str:
-    return "127.0.0.1" if config.host == "0.0.0.0" else config.host
-
-
 class Server:
     def __init__(
         self, process: subprocess.Popen[str], config: Config, names: dict[str, str], report: Report
     ) -> None:
         self.process = process
+        self.family: list[psutil.Process] = []  # its stubs and workers, once it is ready
         self._config = config
         self._names = names  # the models' folders, and what the user calls them
         self._failure = ""
@@ -73,8 +70,8 @@ class Server:
 
     def watch(self) -> None:
         """Returns only by raising. Triton itself would stay up, and ready, over a model that has died."""
-        stubs = psutil.Process(self.process.pid).children()
-        while all(map(_is_alive, stubs)):
+        self.family = _descendants(self.process)
+        while all(map(_is_alive, self.family)):
             self._check()
             time.sleep(0.2)
         self._check()
@@ -90,7 +87,7 @@ class Server:
             raise ConfigError(self._failure)
 
     def is_ready(self) -> bool:
-        connection = HTTPConnection(reachable_host(self._config), self._config.http_port, timeout=2)
+        connection = HTTPConnection(self._config.reachable_host, self._config.http_port, timeout=2)
         with contextlib.closing(connection), contextlib.suppress(OSError, HTTPException):
             connection.request("GET", "/v2/health/ready")
             return connection.getresponse().status == 200
@@ -108,25 +105,29 @@ class Server:
                 report(line.removeprefix(LOG_MARK), True)
             else:
                 # A healthy start without a GPU logs CUDA errors too.
-                if re.match(r"E\d{4} |.*error while loading", line) and "cuda" not in line.lower():
+                is_noise = self._config.runtime == "native" and "cuda" in line.lower()
+                if re.match(r"E\d{4} |.*error while loading|\[TensorRT-LLM\]\[ERROR", line) and not is_noise:
                     self._last_error = line.split("] ", 1)[-1]
                 report(line, False)
 
 
 @contextlib.contextmanager
-def launch(install: Install, config: Config, plan: Plan, report: Report) -> Iterator[Server]:
+def launch(install: Install, config: Config, deployment: Deployment, report: Report) -> Iterator[Server]:
     prefix = f"specserve_{uuid.uuid4().hex[:12]}_"
     with tempfile.TemporaryDirectory(prefix="specserve-") as name:
         folder = Path(name)
-        install.write_backends(folder / "backends")
-        names = _write_config(folder, config, plan)
-        shutil.copytree(_model_repository(), folder / "models")
+        names = _write_config(folder, config, deployment)
+        shutil.copytree(deployment.repository, folder / "models")
         (folder / "empty").mkdir()  # the working directory comes first on the stubs' sys.path
         libc = ctypes.CDLL(None)
         process = subprocess.Popen(
-            _command(install, config, folder, prefix),
+            [*deployment.wrapper, *_command(install, config, folder, prefix), *deployment.flags],
             cwd=folder / "empty",
-            env={**install.environment(), CONFIG_VARIABLE: str(folder / "config.yaml")},
+            env={
+                **install.environment(),
+                **deployment.environment,
+                CONFIG_VARIABLE: str(folder / "config.yaml"),
+            },
             stdin=subprocess.DEVNULL,
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,
@@ -139,41 +140,40 @@ def launch(install: Install, config: Config, plan: Plan, report: Report) -> Iter
         try:
             yield server
         finally:
-            _stop(process, prefix, gently=server.is_ready())
+            _stop(server, prefix)
 
 
-def _write_config(folder: Path, config: Config, plan: Plan) -> dict[str, str]:
+def _write_config(folder: Path, config: Config, deployment: Deployment) -> dict[str, str]:
     """Points the models at links to what was downloaded: the stubs cannot open a path that is not ASCII."""
     values = config.model_dump(mode="json", exclude_unset=True)
     values["served_model_name"] = config.served_model_name or config.model
-    # The engine takes the sizes that were planned here, rather than plan anew with Triton's memory in use.
-    values |= {"max_model_len": plan.target.options.max_positions, "kv_cache_memory_bytes": plan.cache_bytes}
-    sections = [
-        values,
-        *(entry for entry in values["speculative_config"] if entry["method"] == "draft_model"),
-    ]
+    values |= deployment.settings
+    draft: dict[str, str] = next(
+        (entry for entry in values["speculative_config"] if entry["method"] == "draft_model"), {}
+    )
     names = {}
-    for role, section, model in zip(("target", "draft"), sections, plan.models, strict=False):
-        (folder / role).symlink_to(model.checkpoint.folder.resolve())
-        section["model"] = str(folder / role)
-        names[section["model"]] = model.checkpoint.name
+    for role, section, checkpoint in (
+        ("target", values, deployment.target),
+        ("draft", draft, deployment.draft),
+    ):
+        if checkpoint:
+            (folder / role).symlink_to(checkpoint.folder.resolve())
+            section["model"] = str(folder / role)
+            names[section["model"]] = checkpoint.name
+    if "engine_dir" in values:
+        (folder / "engines").symlink_to(values["engine_dir"])
+        values["engine_dir"] = str(folder / "engines")
     (folder / "config.yaml").write_text(yaml.safe_dump(values), encoding="utf-8")
     return names
 
 
-def _model_repository() -> Path:
-    package = Path(__file__).resolve().parents[1]
-    in_wheel = package / "model_repo"
-    return in_wheel if in_wheel.is_dir() else package.parents[1] / "model_repo"
-
-
 def _command(install: Install, config: Config, folder: Path, prefix: str) -> list[str]:
-    # A call through the ensemble holds one of the relay's pool threads until it is answered.
+    # A BLS call holds a pool thread until its response, and each request in flight may be in one.
     pool = max(512, config.max_num_seqs + config.max_queue + 64)
     return [
         str(install.binary),
         f"--model-repository={folder / 'models'}",
-        f"--backend-directory={folder / 'backends'}",
+        f"--backend-directory={install.backends(folder / 'backends')}",
         f"--backend-config=python,thread-pool-size={pool}",
         f"--backend-config=python,shm-region-prefix-name={prefix}",
         "--disable-auto-complete-config",
@@ -186,19 +186,32 @@ def _command(install: Install, config: Config, folder: Path, prefix: str) -> lis
     ]
 
 
-def _stop(process: subprocess.Popen[str], prefix: str, gently: bool) -> None:
+def _stop(server: Server, prefix: str) -> None:
     """Past its exit timeout Triton crashes and leaves its stubs and their shared memory behind."""
+    process = server.process
+    family = {*server.family, *_descendants(process)}  # MPI puts its processes in groups of their own
     try:
-        if gently:
-            process.terminate()
-            with contextlib.suppress(subprocess.TimeoutExpired):
+        if server.is_ready():
+            with contextlib.suppress(psutil.Error, subprocess.TimeoutExpired):
+                # Triton itself, since mpirun would give it only a second.
+                next((each for each in family if each.name() == "tritonserver"), process).terminate()
                 process.wait(_EXIT_SECONDS + 1)
     finally:  # also after a second Ctrl-C
         with contextlib.suppress(ProcessLookupError):
             os.killpg(process.pid, signal.SIGKILL)
+        for member in family:
+            with contextlib.suppress(psutil.Error):
+                member.kill()
         process.wait()
         for region in Path("/dev/shm").glob(f"{prefix}*"):
             region.unlink(missing_ok=True)
+
+
+def _descendants(process: subprocess.Popen[str]) -> list[psutil.Process]:
+    try:
+        return psutil.Process(process.pid).children(recursive=True) if process.poll() is None else []
+    except psutil.NoSuchProcess:
+        return []
 
 
 def _is_alive(process: psutil.Process) -> bool:

@@ -6,12 +6,16 @@ import threading
 from importlib.metadata import version
 from typing import Any
 
+from specserve.core.config import Config
+from specserve.core.runtime import Runtime
 from specserve.frontend.frontend import Frontend
 from specserve.frontend.generation import Generation, join
 from specserve.frontend.inputs import parse_inputs
 from specserve.triton.engine_client import EngineClient
-from specserve.triton.stub import Responder, loading, read_inputs
+from specserve.triton.stub import Responder, lingering, loading, read_inputs
 from specserve.triton.tensors import text_array, to_arrays, to_values
+from specserve.trtllm.manifest import read_manifest
+from specserve.trtllm.runtime import TensorRtRuntime
 
 # Triton tells a model of a cancellation only when asked, and asking is a call to another process.
 _POLL_SECONDS, _POLL_SECONDS_EACH = 0.04, 0.002
@@ -22,7 +26,7 @@ log = logging.getLogger(__name__)
 class TritonPythonModel:
     def initialize(self, args: dict[str, str]) -> None:
         with loading() as config:
-            self._frontend = Frontend(config, EngineClient())
+            self._frontend = Frontend(config, _connect(config))
         self._active: dict[Responder, Generation] = {}
         self._closing = threading.Event()
         self._watcher = threading.Thread(target=self._pass_on_cancellations, daemon=True)
@@ -40,6 +44,7 @@ class TritonPythonModel:
     def finalize(self) -> None:
         self._closing.set()
         self._watcher.join()
+        lingering.clear()
 
     def _serve(self, values: dict[str, Any], responder: Responder) -> None:
         try:
@@ -73,8 +78,16 @@ class TritonPythonModel:
             "specserve_version": version("specserve"),
             "model": config.served_model_name or config.model,
             "runtime": config.runtime,
-            "device": config.device,
+            "device": config.device if config.runtime == "native" else "cuda",
             "max_model_len": self._frontend.limits.max_model_len,
             "methods": [method for method, entry in config.drafters.items() if entry.enabled],
         }
         return json.dumps(description)
+
+
+def _connect(config: Config) -> Runtime:
+    if config.runtime == "native":
+        return EngineClient()
+    from specserve.triton.trtllm_calls import EngineCalls  # gRPC takes 30 MB
+
+    return TensorRtRuntime(config, read_manifest(config), EngineCalls(config))

@@ -5,6 +5,8 @@ import logging
 import os
 import sys
 import threading
+import time
+from collections import deque
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
@@ -20,6 +22,35 @@ from specserve.triton.tensors import INPUTS
 from specserve.triton.wire import CONFIG_VARIABLE, FATAL_MARK, LOG_MARK, decode_error, encode_error
 
 log = logging.getLogger(__name__)
+
+
+class _Lingering:
+    """Keeps finished BLS iterators for a while.
+
+    Triton 2.51 drops its own reference to one on a thread that does not hold the GIL. If that is the last,
+    the iterator's numpy arrays are freed there, and the process crashes now and then. So ours must go last.
+    """
+
+    _SECONDS = 10
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._kept: deque[tuple[float, Any]] = deque()
+
+    def keep(self, iterator: Any) -> None:
+        now = time.monotonic()
+        with self._lock:
+            self._kept.append((now, iterator))
+            while self._kept[0][0] < now - self._SECONDS:
+                self._kept.popleft()
+
+    def clear(self) -> None:
+        """For a model's `finalize`, since the iterators must not outlive the stub's shared memory."""
+        with self._lock:
+            self._kept.clear()
+
+
+lingering = _Lingering()
 
 
 class _MarkedLines(logging.Handler):
@@ -89,19 +120,26 @@ def read_inputs(request: Any) -> dict[str, Array]:
     return {tensor.name(): tensor.as_numpy().copy() for tensor in request.inputs()}
 
 
-def call(model: str, inputs: Mapping[str, Array], outputs: list[str]) -> Iterator[dict[str, Array]]:
-    """A BLS call to a decoupled model. Read it to its end, or Triton leaks it."""
+def call(
+    model: str, inputs: Mapping[str, Array], outputs: list[str], request_id: str = ""
+) -> dict[str, Array]:
+    """A BLS call to a decoupled model that answers it once.
+
+    Never stream this way. A thread that wakes for a response waits for the GIL with its iterator locked. If
+    the next response comes just then, while another thread's call returns, the three deadlock. Triton 2.51
+    did so within 500 concurrent requests, and the code is the same in 2.71.
+    """
     request = pb_utils.InferenceRequest(
         model_name=model,
+        request_id=request_id,
         inputs=[pb_utils.Tensor(*item) for item in inputs.items()],
         requested_output_names=outputs,
         preferred_memory=pb_utils.PreferredMemory(pb_utils.TRITONSERVER_MEMORY_CPU, 0),
     )
-    failure = None
-    for response in request.exec(decoupled=True):
+    iterator = request.exec(decoupled=True)
+    responses = list(iterator)  # an empty last one may follow the answer
+    lingering.keep(iterator)
+    for response in responses:
         if response.has_error():
-            failure = decode_error(response.error().message())
-        elif tensors := response.output_tensors():
-            yield {tensor.name(): tensor.as_numpy().copy() for tensor in tensors}
-    if failure:
-        raise failure
+            raise decode_error(response.error().message())
+    return {tensor.name(): tensor.as_numpy().copy() for each in responses for tensor in each.output_tensors()}

@@ -3,7 +3,7 @@
 import re
 from typing import Literal
 
-from pydantic import BaseModel, ConfigDict
+from pydantic import BaseModel, ConfigDict, Field
 
 from specserve.core.errors import InvalidRequest, SpecserveError, Unavailable, one_line
 from specserve.core.runtime import Capabilities, Request, Status, StepEvent
@@ -32,14 +32,16 @@ class Command(BaseModel):
 
     model_config = ConfigDict(extra="forbid")
 
-    action: Literal["submit", "stop", "inspect"]
+    action: Literal["submit", "poll", "stop", "inspect"]
     request: Request | None = None  # to submit
-    id: str = ""  # to stop
+    id: str = ""  # to poll or stop
 
 
 class Reply(BaseModel):
-    """The engine model's output, as JSON. An empty one acknowledges a command or ends a stopped request."""
+    """The engine model's output, as JSON. An empty one acknowledges a command."""
 
-    event: StepEvent | None = None
+    events: list[StepEvent] = Field(default_factory=list)  # since the last poll
+    is_last: bool = False
+    error: str = ""  # that ended the request, after those events
     capabilities: Capabilities | None = None
     status: Status | None = None

@@ -1,0 +1,113 @@
+"""The checkpoints that engines are made from: checking them, and mending what the converters get wrong."""
+
+import json
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+from safetensors.numpy import save_file
+
+from specserve.core.config import HEADS, Config
+from specserve.core.errors import ConfigError
+from specserve.models.checkpoint import Checkpoint
+from specserve.models.spec import ModelSpec, read_spec, rope_settings
+from specserve.models.tokenizer import Tokenizer, read_draft_spec, usable_vocabulary
+from specserve.models.weights import Weights, open_tensors
+from specserve_build.heads import Heads
+from specserve_build.recipes import Recipe
+
+
+@dataclass(frozen=True)
+class Source:
+    """For an engine with heads, the checkpoint is the target's."""
+
+    checkpoint: Checkpoint
+    spec: ModelSpec
+    heads: Heads | None = None
+
+    def files(self) -> list[Path]:
+        """Downloads the weights if need be."""
+        own = [self.checkpoint.folder / "config.json", *self.checkpoint.weight_files()]
+        return [*own, *self.heads.files] if self.heads else own
+
+    def stage(self, work: Path) -> None:
+        """Puts the converter's inputs in `work`. It sees only our files, or might pick another format."""
+        folder, weights = work / "model", self.checkpoint.weight_files()
+        folder.mkdir()
+        for path in (*weights, *self.checkpoint.folder.glob("*.index.json")):
+            if path in weights or path.name.startswith("model.safe") == (weights[0].suffix == ".safetensors"):
+                (folder / path.name).symlink_to(path.resolve())
+        # As transformers 4 spells it, which is what NVIDIA's container has.
+        config = self.checkpoint.read_json("config.json")
+        rope = rope_settings(config)
+        config.pop("rope_parameters", None)
+        config |= {"rope_theta": rope.pop("rope_theta"), "torch_dtype": self.spec.dtype}
+        config["rope_scaling"] = None if rope["rope_type"] == "default" else rope
+        if self.heads:
+            self.heads.write(work / "heads")
+            if self.spec.tied_embeddings:
+                self._untie(folder, weights)
+                config["tie_word_embeddings"] = False
+        _write_json(folder / "config.json", config)
+
+    def mend(self, converted: Path) -> None:
+        """Both converters for heads keep the kind of rope scaling and drop its factors."""
+        rope = rope_settings(self.checkpoint.read_json("config.json"))
+        if self.heads and rope["rope_type"] != "default":
+            del rope["rope_theta"]
+            config = json.loads((converted / "config.json").read_bytes())
+            for section in (config, config.get("eagle_net_config", {})):
+                section["rotary_scaling"] = {"type": rope["rope_type"], **rope}
+            _write_json(converted / "config.json", config)
+
+    def _untie(self, folder: Path, weights: list[Path]) -> None:
+        """Those converters look for an output layer by name, so give it a shard of its own."""
+        if weights[0].suffix != ".safetensors":
+            raise ConfigError(
+                f"heads on {self.checkpoint.name!r}, whose embedding is tied, need it as safetensors"
+            )
+        lm_head = np.ascontiguousarray(Weights(self.checkpoint, self.spec).lm_head())
+        save_file(
+            {"lm_head.weight": lm_head}, folder / "model-lm_head.safetensors", metadata={"format": "pt"}
+        )
+        if (folder / "model.safetensors").exists():  # or transformers would read that alone
+            (folder / "model.safetensors").rename(folder / "model-body.safetensors")
+        shards = {
+            name: path.name for path in folder.glob("*.safetensors") for name in open_tensors("", [path])
+        }
+        (folder / "model.safetensors.index.json").unlink(missing_ok=True)
+        _write_json(folder / "model.safetensors.index.json", {"metadata": {}, "weight_map": shards})
+
+
+def open_sources(config: Config, recipes: list[Recipe]) -> tuple[dict[str, Source], int]:
+    """Each engine's checkpoint, without heads or weights yet, and the size of the shared vocabulary."""
+    checkpoint = Checkpoint.open(config.model)
+    target = Source(checkpoint, read_spec(checkpoint))
+    tokenizer = Tokenizer(checkpoint, config.chat_template)
+    vocab_size = usable_vocabulary(tokenizer, target.spec)
+    sources = {}
+    for recipe in recipes:
+        source = target
+        if recipe.name == "draft_model":
+            draft = Checkpoint.open(str(config.drafters[recipe.name].model))
+            source = Source(draft, read_draft_spec(draft, tokenizer, vocab_size))
+        _check_limits(recipe, source)
+        sources[recipe.name] = source
+    return sources, vocab_size
+
+
+def _check_limits(recipe: Recipe, source: Source) -> None:
+    spec, name, ranks = source.spec, source.checkpoint.name, recipe.ranks
+    spec.window(name, recipe.max_model_len)
+    splits = [spec.num_heads, spec.intermediate_size, *([spec.vocab_size] if recipe.name in HEADS else [])]
+    if any(size % ranks for size in splits) or (spec.num_kv_heads % ranks and ranks % spec.num_kv_heads):
+        key = "draft_tensor_parallel_size" if recipe.name == "draft_model" else "tensor_parallel_size"
+        raise ConfigError(
+            f"{key}: {name!r} cannot be split {ranks} ways, with {spec.num_heads} heads, "
+            f"{spec.num_kv_heads} KV heads, {spec.intermediate_size} MLP features and "
+            f"{spec.vocab_size} tokens"
+        )
+
+
+def _write_json(path: Path, values: object) -> None:
+    path.write_text(json.dumps(values, indent=1), encoding="utf-8")

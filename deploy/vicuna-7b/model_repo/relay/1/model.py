@@ -1,0 +1,3 @@
+from specserve.triton.relay import TritonPythonModel
+
+__all__ = ["TritonPythonModel"]

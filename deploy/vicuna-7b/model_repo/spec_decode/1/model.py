@@ -1,0 +1,3 @@
+from specserve.triton.spec_decode import TritonPythonModel
+
+__all__ = ["TritonPythonModel"]

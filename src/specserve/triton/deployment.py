@@ -1,0 +1,78 @@
+"""What each runtime needs of the launcher. Making one runs every check that need not wait for Triton."""
+
+import shutil
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+from specserve.core.config import Config
+from specserve.core.errors import ConfigError
+from specserve.engine.plan import GIB, make_plan
+from specserve.models.checkpoint import Checkpoint
+from specserve.models.tokenizer import Tokenizer
+from specserve.trtllm.manifest import REPOSITORY, TARGET, check_current, engine_dir, read_manifest
+
+
+@dataclass(frozen=True)
+class Deployment:
+    repository: Path
+    target: Checkpoint
+    draft: Checkpoint | None  # if the models read it
+    settings: dict[str, Any]  # decided here, so that the models do not decide again
+    place: str  # for the user, as is `context`
+    context: str
+    has_chat_template: bool
+    wrapper: list[str] = field(default_factory=list)  # the command that Triton runs under
+    flags: list[str] = field(default_factory=list)
+    environment: dict[str, str] = field(default_factory=dict)
+
+
+def prepare(config: Config) -> Deployment:
+    return _native(config) if config.runtime == "native" else _tensorrt_llm(config)
+
+
+def _native(config: Config) -> Deployment:
+    plan = make_plan(config)
+    for model in plan.models:
+        model.checkpoint.weight_files()  # here, so that the download's progress shows
+    package, context = Path(__file__).resolve().parents[1], plan.target.options.max_positions
+    in_wheel = package / "model_repo"
+    return Deployment(
+        repository=in_wheel if in_wheel.is_dir() else package.parents[1] / "model_repo",
+        target=plan.target.checkpoint,
+        draft=plan.draft.checkpoint if plan.draft else None,
+        settings={"max_model_len": context, "kv_cache_memory_bytes": plan.cache_bytes},
+        place=config.device,
+        context=f"{context} tokens; the KV cache takes up to {plan.cache_bytes / GIB:.2f} GiB",
+        has_chat_template=plan.has_chat_template,
+    )
+
+
+def _tensorrt_llm(config: Config) -> Deployment:
+    manifest = read_manifest(config)
+    check_current(manifest, config)
+    checkpoint = Checkpoint.open(config.model)
+    deployment = Deployment(
+        repository=engine_dir(config) / REPOSITORY,
+        target=checkpoint,
+        draft=None,
+        settings={"engine_dir": str(engine_dir(config))},
+        place=f"TensorRT-LLM {manifest.tensorrt_llm}",
+        context=f"{manifest.engines[TARGET].max_model_len} tokens",
+        has_chat_template=Tokenizer(checkpoint, config.chat_template).has_chat_template,
+        flags=["--model-load-thread-count=1"],  # an engine sizes its cache by the memory that it finds free
+    )
+    if sum(len(engine.gpus) for engine in manifest.engines.values()) == 1:
+        return deployment
+    # Orchestrator mode: one Triton, which has MPI spawn a worker for each rank of each engine.
+    if not shutil.which("mpirun"):
+        raise ConfigError(
+            "several engines or ranks need mpirun, which is not installed; use `docker compose up gpu`"
+        )
+    no_pools = [f"--cuda-memory-pool-byte-size={gpu}:0" for gpu in range(manifest.num_gpus)]
+    return replace(
+        deployment,
+        wrapper=["mpirun", "--allow-run-as-root", "--oversubscribe", "--bind-to", "none", "-n", "1"],
+        flags=[*deployment.flags, "--enable-peer-access=false", *no_pools],
+        environment={"TRTLLM_ORCHESTRATOR": "1", "TRTLLM_ORCHESTRATOR_SPAWN_PROCESSES": "1"},
+    )

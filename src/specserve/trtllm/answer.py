@@ -1,0 +1,44 @@
+"""A request's text so far. Turns what the engines return into step events."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from specserve.core.arrays import Array
+from specserve.core.runtime import DraftCounts, Request, StepEvent, cut_at_end
+
+
+class Answer:
+    def __init__(self, request: Request, max_model_len: int) -> None:
+        self.request = request
+        self.gate_reason = ""
+        self.is_finished = False
+        self._length = len(request.prompt)
+        self._buffer = np.empty(min(self._length + request.max_tokens, max_model_len), np.int32)
+        self._buffer[: self._length] = request.prompt
+        self._counts = DraftCounts()
+
+    @property
+    def tokens(self) -> Array:
+        """The prompt and the output."""
+        return self._buffer[: self._length]
+
+    @property
+    def num_output_tokens(self) -> int:
+        return self._length - len(self.request.prompt)
+
+    @property
+    def remaining(self) -> int:
+        return len(self._buffer) - self._length
+
+    def extend(
+        self, tokens: list[int], drafted: int = 0, accepted: int = 0, log_probs: Sequence[float] = ()
+    ) -> StepEvent:
+        """The first `accepted` tokens came from the draft. Each of the others took a pass."""
+        kept, reason = cut_at_end(tokens, self.request.stop_ids, self.remaining)
+        self._buffer[self._length : self._length + len(kept)] = kept
+        self._length += len(kept)
+        self.is_finished = bool(reason)
+        accepted = min(accepted, len(kept))
+        self._counts = self._counts.plus(max(1, len(kept) - accepted), drafted, accepted)
+        return StepEvent(tuple(kept), self._counts, tuple(log_probs[: len(kept)]), self.gate_reason, reason)

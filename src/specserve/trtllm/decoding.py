@@ -1,0 +1,85 @@
+"""The three ways to decode on TensorRT-LLM: plainly, on an engine with heads, and in rounds of drafts."""
+
+from collections.abc import Callable, Iterator
+
+from specserve.core.errors import SpecserveError
+from specserve.core.runtime import StepEvent
+from specserve.trtllm import tensors
+from specserve.trtllm.answer import Answer
+from specserve.trtllm.calls import Calls
+from specserve.trtllm.manifest import TARGET
+from specserve.trtllm.proposer import Proposer
+from specserve.trtllm.tensors import Tensors
+
+
+def plainly(answer: Answer, calls: Calls) -> Iterator[StepEvent]:
+    request = answer.request
+    seed = request.sampling.seed
+    extra = tensors.log_probs() if request.return_log_probs else {}
+    if count := min(request.sampling.min_tokens, answer.remaining):
+        # The backend's own min_tokens holds off a single end_id. Banning them all for so long is the same.
+        banned = tensors.single_tokens("bad_words_list", request.stop_ids)
+        yield from _stream(answer, calls, TARGET, count, seed, extra | banned)
+        seed = None if seed is None else seed ^ 0x9E3779B97F4A7C15  # or the same numbers would be drawn again
+    if not answer.is_finished:
+        yield from _stream(answer, calls, TARGET, answer.remaining, seed, extra)
+
+
+def with_heads(answer: Answer, calls: Calls, engine: str, depth: int) -> Iterator[StepEvent]:
+    return _stream(answer, calls, engine, answer.remaining, depth=depth)
+
+
+def in_rounds(answer: Answer, calls: Calls, proposer: Proposer, logits_size: int) -> Iterator[StepEvent]:
+    """Verifies a draft while there is one, and streams plainly until there is one again."""
+    if proposer.is_ready():  # the first token does not wait for a draft
+        yield from _stream(answer, calls, TARGET, 1)
+    options = answer.request.sampling
+    while not (answer.is_finished or calls.is_cancelled):
+        draft = proposer.propose(calls)
+        if not draft:
+            yield from _stream(answer, calls, TARGET, answer.remaining, until=proposer.is_ready)
+            continue
+        inputs = tensors.generate(answer.tokens, len(draft) + 1, streaming=False)
+        tokens = calls.collect(
+            TARGET, inputs | tensors.sampling(options) | tensors.drafts(draft, options, logits_size)
+        )
+        if not tokens:
+            return _check_cancelled(calls)
+        # The engine may drop drafts to fit a chunk of context, and then decodes plainly. So compare ids.
+        accepted = next(at for at, token in enumerate(tokens) if at == len(tokens) - 1 or token != draft[at])
+        proposer.learn(len(draft), accepted)
+        yield answer.extend(tokens, len(draft), accepted)
+
+
+def _stream(
+    answer: Answer,
+    calls: Calls,
+    engine: str,
+    count: int,
+    seed: int | None = None,
+    extra: Tensors | None = None,
+    depth: int = 0,
+    until: Callable[[], bool] = bool,
+) -> Iterator[StepEvent]:
+    """Up to `count` tokens, stopping soon after `until` holds. `depth` is that of the engine's tree."""
+    request, goal = answer.request, answer.num_output_tokens + count
+    inputs = tensors.generate(answer.tokens, count, streaming=count > 1) | tensors.sampling(
+        request.sampling, seed
+    )
+    inputs |= tensors.single_tokens("stop_words_list", request.stop_ids) | (extra or {})
+    for tokens, log_probs in calls.run(engine, inputs):
+        if answer.is_finished:
+            calls.stop()  # the engine went past an EOS
+            continue
+        drafted = depth if answer.num_output_tokens else 0  # the pass that reads the prompt has no tree
+        event = answer.extend(tokens, drafted, min(drafted, len(tokens) - 1), log_probs)
+        if not (answer.is_finished or calls.was_stopped) and until():
+            calls.stop()  # tokens that are already on their way are as good as any, and are kept
+        yield event
+    if not (answer.is_finished or calls.was_stopped) and answer.num_output_tokens < goal:
+        _check_cancelled(calls)
+
+
+def _check_cancelled(calls: Calls) -> None:
+    if not calls.is_cancelled:
+        raise SpecserveError("the TensorRT-LLM engine ended a request early; its log may say why")

@@ -1,0 +1,92 @@
+"""What `specserve build` tells `specserve serve` about the engines. It exists only once all are finished."""
+
+import json
+from pathlib import Path
+from typing import Any, Literal
+
+from pydantic import BaseModel, ValidationError
+
+from specserve.core.config import DYNAMIC, HEADS, Config
+from specserve.core.errors import ConfigError
+from specserve.core.files import read_text
+
+MANIFEST, REPOSITORY = "manifest.json", "model_repo"
+TARGET = "target"  # an engine's name; the others are named after their methods
+
+_DYNAMIC_ROOM = 10  # external draft tokens, where the length is not fixed
+
+
+class EngineInfo(BaseModel):
+    max_model_len: int
+    max_draft_len: int  # external draft tokens, or a tree's nodes
+    gpus: list[int]  # one for each rank
+
+
+class Manifest(BaseModel):
+    version: Literal[1] = 1
+    tensorrt_llm: str
+    folder: str  # where the model repository expects the engines
+    settings: dict[str, Any]  # see `build_settings`
+    vocab_size: int  # ids that the tokenizer and every engine have
+    logits_size: int  # the width of the target's logits, padding included
+    num_gpus: int
+    engines: dict[str, EngineInfo]
+
+
+def triton_model(engine: str) -> str:
+    return f"tensorrt_llm_{engine}"
+
+
+def engine_dir(config: Config) -> Path:
+    return Path(config.engine_dir or Path("engines", Path(config.model).name)).expanduser().absolute()
+
+
+def external_draft_room(config: Config) -> int:
+    lengths = [
+        entry.num_speculative_tokens for method, entry in config.drafters.items() if method not in HEADS
+    ]
+    return max((_DYNAMIC_ROOM if length == DYNAMIC else length for length in lengths), default=_DYNAMIC_ROOM)
+
+
+def build_settings(config: Config) -> dict[str, Any]:
+    """The settings that are compiled into the engines, or written into their Triton models."""
+    shared = "model dtype quantization tensor_parallel_size gpu_memory_utilization"
+    limits = "max_model_len max_num_seqs max_num_batched_tokens"
+    settings = {key: getattr(config, key) for key in f"{shared} {limits}".split()}
+    settings["num_speculative_tokens"] = external_draft_room(config)
+    for method, entry in config.drafters.items():
+        if method in HEADS:
+            keys = ["model", "tree_depth", "medusa_num_layers", "disable_by_batch_size"]
+        else:
+            keys = (
+                ["model", "quantization", "max_model_len", "draft_tensor_parallel_size"]
+                if entry.model
+                else []
+            )
+        settings |= {f"{method} {key}": getattr(entry, key) for key in keys}
+    return settings
+
+
+def read_manifest(config: Config) -> Manifest:
+    path = engine_dir(config) / MANIFEST
+    if not path.exists():
+        raise ConfigError(
+            f"there are no finished engines in {path.parent}; run `specserve build` with this file"
+        )
+    try:
+        return Manifest.model_validate(json.loads(read_text(path)))
+    except (ValueError, ValidationError):
+        raise ConfigError(
+            f"{path} is damaged, or from a later specserve; run `specserve build` again"
+        ) from None
+
+
+def check_current(manifest: Manifest, config: Config) -> None:
+    built = manifest.settings | {"engine_dir": manifest.folder}
+    wanted = build_settings(config) | {"engine_dir": str(engine_dir(config))}
+    for key in {**wanted, **built}:
+        if built.get(key) != wanted.get(key):
+            raise ConfigError(
+                f"the engines were built with {key} {built.get(key)}, but it is now {wanted.get(key)}; "
+                "run `specserve build` again"
+            )

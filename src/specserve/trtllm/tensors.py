@@ -1,0 +1,70 @@
+"""Requests for NVIDIA's `tensorrtllm` backend. Its defaults are traps, so each tensor has its reason."""
+
+import secrets
+from collections.abc import Sequence
+
+import numpy as np
+
+from specserve.core.arrays import Array
+from specserve.core.runtime import Sampling
+
+Tensors = dict[str, Array]
+
+MAX_TOP_K = 1024
+_CERTAIN = 1000.0  # a logit that takes all of a softmax. Infinities would make it NaN
+
+
+def generate(tokens: Array, count: int, streaming: bool) -> Tensors:
+    """No `end_id` is ever sent: the backend takes only one, and leaves it out of the output, so that a round
+    which drew it would look merely short and the EOS would be sampled away."""
+    return {
+        "input_ids": tokens[None],
+        "input_lengths": _scalar(len(tokens), np.int32),
+        "request_output_len": _scalar(count, np.int32),
+        "streaming": _scalar(streaming, np.bool_),
+        "exclude_input_in_output": _scalar(True, np.bool_),
+    }
+
+
+def sampling(options: Sampling, seed: int | None = None) -> Tensors:
+    """Without `seed`, a fresh one: the backend's default is 0, and its random state restarts each time."""
+    tensors = {}
+    if options.temperature == 0:  # which the backend would read as 1
+        tensors["runtime_top_k"] = _scalar(1, np.int32)
+    else:
+        tensors["temperature"] = _scalar(options.temperature, np.float32)
+        tensors["runtime_top_k"] = _scalar(options.top_k, np.int32)
+        tensors["runtime_top_p"] = _scalar(options.top_p, np.float32)  # even 1.0: with neither, it is greedy
+        tensors["seed"] = _scalar(secrets.randbits(64) if seed is None else seed, np.uint64)
+    if options.is_penalised:
+        for name in ("repetition_penalty", "presence_penalty", "frequency_penalty"):
+            tensors[name] = _scalar(getattr(options, name), np.float32)
+    return tensors
+
+
+def drafts(draft: Sequence[int], options: Sampling, logits_size: int) -> Tensors:
+    """Given ids alone, the backend's sampling favours the drafted token. Given their distribution it is
+    exact, and a greedy drafter's distribution has all its mass on the token."""
+    tensors: Tensors = {"draft_input_ids": np.array([draft], np.int32)}
+    if options.temperature > 0:
+        logits = tensors["draft_logits"] = np.zeros((1, len(draft), logits_size), np.float32)
+        logits[0, range(len(draft)), draft] = _CERTAIN
+    return tensors
+
+
+def single_tokens(name: str, ids: Sequence[int]) -> Tensors:
+    """A word list with each id as a word: the ids, then each word's end offset."""
+    return {name: np.array([[ids, range(1, len(ids) + 1)]], np.int32)} if ids else {}
+
+
+def log_probs() -> Tensors:
+    return {"return_log_probs": _scalar(True, np.bool_)}
+
+
+def stop() -> Tensors:
+    """Cancels the request that has the same id. Triton insists on the required inputs even here."""
+    return generate(np.zeros(1, np.int32), 1, streaming=False) | {"stop": _scalar(True, np.bool_)}
+
+
+def _scalar(value: float, dtype: type[np.generic]) -> Array:
+    return np.array([[value]], dtype)

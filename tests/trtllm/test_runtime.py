@@ -1,0 +1,293 @@
+"""The BLS's routing and draft loop, in process, against stand-ins made from the generated repository."""
+
+from collections import Counter
+from uuid import uuid4
+
+import numpy as np
+import pytest
+from google.protobuf import text_format
+from scipy.stats import chisquare
+from tritonclient.grpc import model_config_pb2
+
+from specserve import SamplingParams, SpecserveError, Unavailable
+from specserve.core.files import load_config
+from specserve.core.runtime import Request, Sampling
+from specserve.policy.gate import Wishes, decide
+from specserve.trtllm import tensors
+from specserve.trtllm.manifest import REPOSITORY, read_manifest
+from specserve.trtllm.runtime import TensorRtRuntime
+from specserve_build import build
+from standin.machine import save_eagle, save_medusa
+from standin.simulator import Engine
+from support import (
+    EVERY_TOKEN,
+    NGRAM,
+    VOCAB,
+    assert_greedy_like_reference,
+    drafted_by,
+    fit_of_tokens_2_and_3,
+    words,
+)
+
+PROMPT = [5, 9, 14, 3]
+
+
+class Stack:
+    def __init__(self, machine, **settings):
+        self.config = load_config(machine.configure(**settings), {})
+        build(self.config)
+        self.engines, self.sent, self._stopped = {}, [], set()
+        for path in (machine.engines / REPOSITORY).glob("tensorrt_llm_*/config.pbtxt"):
+            parsed = text_format.Parse(path.read_bytes(), model_config_pb2.ModelConfig())
+            parameters = {key: value.string_value for key, value in parsed.parameters.items()}
+            self.engines[parsed.name] = Engine(parameters), {tensor.name for tensor in parsed.input}
+        self.target = self.engines["tensorrt_llm_target"][0]
+        self.runtime = TensorRtRuntime(self.config, read_manifest(self.config), self._call)
+
+    def _call(self, model, inputs, outputs, request_id):
+        engine, declared = self.engines[model]
+        assert set(inputs) <= declared
+        kind = (
+            "stop" if "stop" in inputs else "round" if "draft_input_ids" in inputs else model.split("_", 2)[2]
+        )
+        self.sent.append(kind)
+        if kind == "stop":
+            self._stopped.add(request_id)
+        else:
+            yield from engine.respond(inputs, lambda: request_id in self._stopped)
+
+    def start(
+        self,
+        prompt=PROMPT,
+        method="auto",
+        length=None,
+        max_tokens=40,
+        stop_ids=(),
+        log_probs=False,
+        **options,
+    ):
+        wishes = Wishes(method, length, Sampling(**options), log_probs)
+        self.decision, self.id = decide(self.config, wishes), uuid4().hex
+        fields = {"sampling": wishes.sampling, "num_draft_tokens": length, "return_log_probs": log_probs}
+        request = Request(
+            id=self.id,
+            prompt=prompt,
+            max_tokens=max_tokens,
+            stop_ids=stop_ids,
+            methods=self.decision.methods,
+            **fields,
+        )
+        return self.runtime.submit(request)
+
+    def run(self, *arguments, **options):
+        self.sent.clear()
+        events = list(self.start(*arguments, **options))
+        assert [bool(event.finish_reason) for event in events] == [False] * (len(events) - 1) + [True]
+        self.last = events[-1]
+        return [token for event in events for token in event.token_ids]
+
+
+@pytest.fixture
+def stack(in_machine, tiny, tiny_draft):
+    return Stack(in_machine, model=tiny, speculative_config=[NGRAM, drafted_by(tiny_draft)])
+
+
+def test_greedy_ids_equal_the_reference_on_every_route(in_machine, tmp_path, tiny, tiny_draft):
+    heads = [save_eagle(tmp_path / "e", 72, VOCAB), save_medusa(tmp_path / "m", 72, VOCAB)]
+    stack = Stack(in_machine, model=tiny, speculative_config=[*heads, NGRAM, drafted_by(tiny_draft)])
+    plain = stack.run(EVERY_TOKEN, "off")
+    assert_greedy_like_reference(tiny, EVERY_TOKEN, plain)
+    for method, length in [
+        ("eagle", None),
+        ("medusa", 4),
+        ("ngram", 3),
+        ("draft_model", None),
+        ("draft_model", 10),
+        ("auto", 2),
+    ]:
+        for limit in (1, 2, 7, 40):
+            assert stack.run(EVERY_TOKEN, method, length, max_tokens=limit) == plain[:limit]
+        counts = stack.last.counts
+        assert (counts.drafted > 0, counts.passes + counts.accepted) == (True, 40)
+        for end in range(12):  # an EOS at each place in a run
+            stop_ids = (plain[end], min(set(range(VOCAB)) - set(plain)))
+            assert (
+                stack.run(EVERY_TOKEN, method, length, stop_ids=stop_ids)
+                == plain[: plain.index(plain[end]) + 1]
+            )
+            assert stack.last.finish_reason == "stop"
+    assert stack.runtime.status().running == stack.runtime.status().waiting == 0
+
+
+def fit(stack, tiny, method, runs=2000):
+    outputs = []
+    for _ in range(runs):
+        outputs.append(stack.run(EVERY_TOKEN, method, 2, max_tokens=4, temperature=0.8, top_k=3))
+        assert ("round" in stack.sent) == (method != "off")
+    return fit_of_tokens_2_and_3(tiny, outputs)
+
+
+@pytest.mark.parametrize("method", ["off", "ngram", "draft_model"])
+def test_sampling_fits_the_enumerated_probabilities(stack, tiny, method):
+    assert fit(stack, tiny, method) > 1e-6
+
+
+@pytest.mark.parametrize("wiring", ["ids only", "the draft's own logits", "one seed"])
+def test_nvidias_wiring_fails_the_same_test(stack, tiny, monkeypatch, wiring):
+    exact_drafts, exact_sampling = tensors.drafts, tensors.sampling
+    draft_engine = stack.engines["tensorrt_llm_draft_model"][0]
+
+    def drafts(draft, options, size):
+        sent = exact_drafts(draft, options, size)
+        del sent["draft_logits"]
+        if wiring == "the draft's own logits":
+            sent["draft_logits"] = np.array([recent[-len(draft) :]], np.float32)
+        return sent
+
+    recent, after = [], draft_engine.logits.after
+    draft_engine.logits.after = lambda tokens: recent.append(after(tokens)) or recent[-1]
+    if wiring == "one seed":
+        seeds = iter(
+            np.repeat(np.arange(10**4), 3).tolist()
+        )  # a new one only now and then, as for each request
+        monkeypatch.setattr(
+            tensors,
+            "sampling",
+            lambda options, seed=None: exact_sampling(options, next(seeds) if options.temperature else None),
+        )
+    else:
+        monkeypatch.setattr(tensors, "drafts", drafts)
+    assert fit(stack, tiny, "draft_model") < 1e-6
+
+
+class Coin:
+    """Token 1 has probability 0.6 and token 2 has 0.4, whatever came before."""
+
+    def __init__(self, cached=True):
+        self.reused = len if cached else lambda tokens: 0
+
+    def after(self, tokens):
+        return np.log(np.array([1e-30, 0.6, 0.4] + [1e-30] * (VOCAB - 3)))
+
+
+def coin_fit(stack, expected, outcome, runs=1500, **options):
+    seen, rounds = Counter(), 0
+    for _ in range(runs):
+        seen[outcome(stack.run([1, 1, 2] * 12, "ngram", 3, temperature=1.0, **options))] += 1
+        rounds += "round" in stack.sent
+    assert set(seen) <= set(expected)
+    return chisquare(
+        [seen[key] for key in expected], [runs * share for share in expected.values()]
+    ).pvalue, rounds
+
+
+def test_top_p_keeps_the_plain_paths_distribution(stack):
+    """Plainly, token 2 has only the 0.1 left under the cut. In a round it would keep its 0.4."""
+    stack.target.logits = Coin()
+    fit, rounds = coin_fit(stack, {1: 6 / 7, 2: 1 / 7}, lambda ids: ids[1], max_tokens=3, top_p=0.7)
+    assert (fit > 1e-6, rounds, stack.decision.reason) == (True, 0, "options")
+
+
+@pytest.mark.parametrize("loses_drafts", [False, True])
+def test_a_likely_eos_keeps_its_chance(in_machine, tiny, loses_drafts):
+    stack = Stack(in_machine, model=tiny, speculative_config=NGRAM, max_num_batched_tokens=16)
+    stack.target.logits = Coin(cached=not loses_drafts)
+    lengths = {length: 0.4 ** (length - 1) * 0.6 for length in range(1, 5)} | {5: 0.4**4}
+    fit, rounds = coin_fit(stack, lengths, len, max_tokens=5, stop_ids=(1,))
+    assert (fit > 1e-6, rounds > 400, stack.target.discards >= rounds) == (True, True, loses_drafts)
+
+
+def test_a_round_that_loses_its_drafts_gives_the_same_ids(in_machine, tiny, tiny_draft):
+    stack = Stack(
+        in_machine, model=tiny, speculative_config=drafted_by(tiny_draft), max_num_batched_tokens=16
+    )
+    plain = stack.run(EVERY_TOKEN, "off")
+    stack.target.logits.reused = lambda tokens: 0
+    assert stack.run(EVERY_TOKEN, length=4) == plain
+    assert stack.target.discards > 0
+    assert stack.last.counts.passes + stack.last.counts.accepted == 40
+
+
+def test_lookup_streams_plainly_between_matches(stack):
+    class Follows:
+        reused = len
+
+        def after(self, tokens):
+            return np.eye(VOCAB)[text[len(tokens)]]
+
+    text = [*range(20), 30, 31, 32, *range(2, 18), 40, 41, 42, 43, 44, *range(10, 19)]
+    stack.target.logits = Follows()
+    assert stack.run(text[:20], "ngram", max_tokens=len(text) - 20) == text[20:]
+    assert stack.sent == ["target", "stop", "round", "round", "target", "stop", "round"]
+    assert stack.run(text[:10], "ngram", max_tokens=13) == text[10:23]
+    assert stack.sent == ["target"]
+
+
+def test_options_reach_the_plain_path(stack, tiny_llm):
+    for options in ({"repetition_penalty": 1.5}, {"return_log_probs": True}):
+        (native,) = tiny_llm.generate(words(PROMPT), SamplingParams(max_tokens=40, **options))[0].outputs
+        renamed = {name.removeprefix("return_"): value for name, value in options.items()}
+        assert stack.run(**renamed) == native.token_ids
+        assert (stack.decision.reason, stack.sent) == ("options", ["target"])
+        assert list(stack.last.log_probs) == pytest.approx(native.log_probs[-1:], abs=1e-3)
+
+
+def test_min_tokens_holds_off_every_eos(stack):
+    stack.target.logits = Coin()
+    assert stack.run(stop_ids=(0, 1), min_tokens=3) == [2, 2, 2, 1]
+    assert stack.run(stop_ids=(0, 1), min_tokens=3, max_tokens=3) == [2, 2, 2]
+
+
+def test_the_context_and_the_drafts_window_are_kept(in_machine, tiny, tiny_draft):
+    stack = Stack(
+        in_machine, model=tiny, speculative_config=drafted_by(tiny_draft, max_model_len=64), max_model_len=80
+    )
+    assert stack.run(EVERY_TOKEN, "off") == stack.run(EVERY_TOKEN, length=8)
+    assert (stack.last.gate_reason, stack.last.finish_reason, stack.last.counts.drafted > 0) == (
+        "context",
+        "length",
+        True,
+    )
+    assert stack.last.counts.passes + stack.last.counts.accepted == 80 - len(EVERY_TOKEN)
+
+
+def test_load_counts_across_engines_and_the_queue_has_a_bound(in_machine, tmp_path, tiny, tiny_draft):
+    limit = {"disable_by_batch_size": 1}
+    drafters = [save_medusa(tmp_path / "m", 72, VOCAB) | limit, drafted_by(tiny_draft, **limit)]
+    stack = Stack(in_machine, model=tiny, speculative_config=drafters, max_num_seqs=1, max_queue=1)
+    plain, heads = stack.run(method="off"), stack.start(method="medusa")
+    next(heads)
+    assert (stack.run(method="medusa"), stack.sent, stack.last.gate_reason) == (plain, ["target"], "load")
+
+    rounds = stack.start(method="draft_model")
+    with pytest.raises(Unavailable, match="queue"):
+        stack.start()
+    events = [next(rounds) for _ in range(10)]
+    assert (events[-1].gate_reason, events[-1].counts.drafted) == ("load", 0)
+    assert list(heads)[-1].counts.accepted > 0  # it keeps drafting, since it is gated only on admission
+    events += rounds
+    assert ([token for event in events for token in event.token_ids], events[-1].counts.accepted > 0) == (
+        plain,
+        True,
+    )
+
+
+@pytest.mark.parametrize("method", ["off", "draft_model"])
+@pytest.mark.parametrize("read", [0, 3])
+def test_cancelling_ends_the_calls(stack, method, read):
+    events = stack.start(method=method, max_tokens=400)
+    for _ in range(read):
+        next(events)
+    stack.sent.clear()
+    stack.runtime.cancel(stack.id)
+    assert list(events) == []
+    assert set(stack.sent) == ({"stop"} if read and method == "off" else set())
+    assert stack.runtime.status().running == stack.runtime.status().waiting == 0
+
+
+@pytest.mark.parametrize("method", ["off", "draft_model"])
+def test_an_engine_that_ends_early_is_an_error_and_no_endless_loop(stack, method):
+    stack.target.built["max_seq_len"] = 10
+    with pytest.raises((SpecserveError, ValueError), match=r"ended a request early|exceeds"):
+        stack.run(method=method)
+    assert stack.runtime.status().running == 0

@@ -1,6 +1,6 @@
 """One request's answer: the runtime's step events, turned into text and cut at a stop string."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 
@@ -31,8 +31,10 @@ class Chunk:
 def join(chunks: Iterable[Chunk]) -> Chunk | None:
     """A whole answer as one chunk, or None if it was cancelled."""
     parts = list(chunks)
-    if not parts or not parts[-1].finish_reason:
-        return None
+    return merge(parts) if parts and parts[-1].finish_reason else None
+
+
+def merge(parts: Sequence[Chunk]) -> Chunk:
     return replace(
         parts[-1],
         text="".join(part.text for part in parts),

@@ -9,8 +9,9 @@ from typing import Any
 from specserve.core.config import Config
 from specserve.core.runtime import Runtime
 from specserve.frontend.frontend import Frontend
-from specserve.frontend.generation import Generation, join
+from specserve.frontend.generation import Chunk, Generation, join
 from specserve.frontend.inputs import parse_inputs
+from specserve.frontend.outbox import Outbox
 from specserve.triton.engine_client import EngineClient
 from specserve.triton.stub import Responder, lingering, loading, read_inputs
 from specserve.triton.tensors import text_array, to_arrays, to_values
@@ -28,6 +29,7 @@ class TritonPythonModel:
         with loading() as config:
             self._frontend = Frontend(config, _connect(config))
         self._active: dict[Responder, Generation] = {}
+        self._outbox = Outbox()
         self._closing = threading.Event()
         self._watcher = threading.Thread(target=self._pass_on_cancellations, daemon=True)
         self._watcher.start()
@@ -52,11 +54,14 @@ class TritonPythonModel:
                 return responder.send({"text_output": text_array(self._describe())}, last=True)
             inputs = parse_inputs(values, self._frontend.config.default_temperature)
             generation = self._active[responder] = self._frontend.start(inputs)
+
+            def send(chunk: Chunk) -> None:
+                responder.send(to_arrays(chunk, inputs), last=bool(chunk.finish_reason))
+
             if inputs.stream:
-                for chunk in generation:
-                    responder.send(to_arrays(chunk, inputs), last=bool(chunk.finish_reason))
+                self._outbox.stream(generation, send)
             elif answer := join(generation):
-                responder.send(to_arrays(answer, inputs), last=True)
+                send(answer)
             responder.end_cancelled()  # does nothing after a last response
         except Exception as error:
             responder.fail(error)

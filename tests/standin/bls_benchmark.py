@@ -20,7 +20,7 @@ from specserve_client import Client
 from standin.machine import Machine
 from support import NGRAM, save_tiny, words
 
-WIDTH, STEP_MS, ROUNDS = 128256, 8, 3
+WIDTH, STEP_MS, ROUNDS = 128256, 8, 5
 TEXT = list(range(10, 3010))
 COPYING, NO_MATCH = [1, *TEXT, *TEXT[:999]], [2, *range(10, 4009)]  # 4,000 tokens each; see timed_backend.py
 
@@ -53,7 +53,7 @@ def compare_streams(served, count=250):
     inputs = {"text_input": words(NO_MATCH[:32]), "speculation": "off"}
     arrays = {name: np.array([[text]], object) for name, text in inputs.items()}
     arrays |= {"max_tokens": np.array([[count]], np.int32), "stream": np.array([[True]])}
-    for streams in (8, 16, 24, 32):
+    for streams in (8, 16, 20, 32):
         pairs = [
             [throughput(stub, each, streams, count) for each in (direct, message("spec_decode", arrays))]
             for _ in range(ROUNDS)

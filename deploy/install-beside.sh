@@ -8,13 +8,16 @@ trap 'rm -rf "$scratch"' EXIT
 
 python3 -m pip list --format=freeze >"$scratch/installed.txt"
 python3 - "$root/pyproject.toml" >"$scratch/wanted.txt" <<'PYTHON'
-import sys, tomllib
+import re, sys, tomllib
+from importlib.metadata import distributions
 
 with open(sys.argv[1], "rb") as file:
     needs = tomllib.load(file)["project"]["dependencies"]
-# Nor torch: asking for it would have pip check the requirements of the image's own build.
-print(*(need for need in needs if not need.startswith(("numba", "nvidia-pytriton", "torch"))), sep="\n")
+# What the image has is not asked for at all, or pip would hold its version against our bounds.
+skipped = {"numba", "nvidia-pytriton", *(each.name.lower().replace("_", "-") for each in distributions())}
+for need in [*needs, "pytest", "pytest-timeout", "scipy", "geventhttpclient", "aiohttp"]:  # for gpu_check.sh
+    if re.match(r"[\w-]+", need)[0] not in skipped:
+        print(need)
 PYTHON
-python3 -m pip install --no-cache-dir --constraint "$scratch/installed.txt" --requirement "$scratch/wanted.txt" \
-  pytest pytest-timeout scipy "tritonclient[http]"  # for scripts/gpu_check.sh
+python3 -m pip install --no-cache-dir --constraint "$scratch/installed.txt" --requirement "$scratch/wanted.txt"
 python3 -m pip install --no-cache-dir --no-deps "$root"

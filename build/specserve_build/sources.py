@@ -59,6 +59,8 @@ class Source:
             for section in (config, config.get("eagle_net_config", {})):
                 section["rotary_scaling"] = {"type": rope["rope_type"], **rope}
             _write_json(converted / "config.json", config)
+            for path in converted.glob("rank*.safetensors"):
+                _drop_rope_tables(path)
 
     def _untie(self, folder: Path, weights: list[Path]) -> None:
         """Those converters look for an output layer by name, so give it a shard of its own."""
@@ -107,6 +109,16 @@ def _check_limits(recipe: Recipe, source: Source) -> None:
             f"{spec.num_kv_heads} KV heads, {spec.intermediate_size} MLP features and "
             f"{spec.vocab_size} tokens"
         )
+
+
+def _drop_rope_tables(path: Path) -> None:
+    """EAGLE's converter saves tables made without the factors, which would replace those made with them."""
+    readers = open_tensors(path.name, [path])
+    tables = ("rotary_inv_freq", "embed_positions")
+    kept = [name for name in readers if not name.rpartition(".")[2].startswith(tables)]
+    if len(kept) < len(readers):
+        save_file({name: readers[name]() for name in kept}, path.with_suffix(".new"))
+        path.with_suffix(".new").replace(path)
 
 
 def _write_json(path: Path, values: object) -> None:

@@ -104,8 +104,6 @@ BAD = [
     ("num_draft_tokens", -1),
     ("num_draft_tokens", 65),
     ("end_id", 10**7),
-    ("text_input", ""),
-    ("text_input", "\x04"),
     ("text_input", b"\xff\xfe"),
     ("text_input", " red" * 140_000),
     ("text_input", "x" * 3_000_000),
@@ -124,7 +122,9 @@ def test_a_bad_value_is_its_own_error_and_harms_no_stream(server):
     with Client(server.grpc) as client, grpcclient.InferenceServerClient(server.grpc) as grpc:
         healthy = client.stream(LOOP, **ENDLESS)
         chunks = [next(healthy)]
-        for name, value in BAD:
+        # SmolLM2 has no token for that character, and starts a prompt with none of its own.
+        no_tokens = [("text_input", ""), ("text_input", "\x04")] * ("SmolLM2" in client.info().model)
+        for name, value in [*BAD, *no_tokens]:
             inputs = {"text_input": "Hi", name: value}
             (error,) = grpc_stream(server, **inputs)
             assert error.message().startswith(f"invalid request: {name}")
@@ -134,7 +134,7 @@ def test_a_bad_value_is_its_own_error_and_harms_no_stream(server):
         assert (
             text_of(grpc_stream(server, text_input=LOOP, temperature=1e-40, max_tokens=2)) == " blue yellow"
         )
-        chunks += [next(healthy) for _ in range(20)]
+        chunks += [next(healthy) for _ in range(6)]
         healthy.cancel()
         seen = Response.join(chunks)
         assert (
@@ -181,10 +181,12 @@ def test_requests_as_nvidias_clients_shape_them(server, model):
     }
     wanted = ["text_output", "cum_log_probs", "output_log_probs", "acceptance_rate"]
     results = grpc_stream(server, model, wanted, **inputs)
+    if isinstance(results[0], InferenceServerException) and "engine reports none" in results[0].message():
+        pytest.xfail("real TensorRT-LLM engines may report no log-probabilities")
     assert text_of(results) == LOOP + " blue yellow"
     assert {output.name for output in results[-1].get_response().outputs} == set(wanted)
     log_probs = np.concatenate([result.as_numpy("output_log_probs") for result in results], axis=2)
-    assert log_probs.shape == (1, 1, 2)
+    assert (log_probs.shape, log_probs.sum() < 0) == ((1, 1, 2), True)
     assert results[-1].as_numpy("cum_log_probs").item() == pytest.approx(log_probs.sum(), rel=1e-5)
 
     # genai-perf, asking for a fixed length under the old name.

@@ -72,6 +72,7 @@ class Engine:
         self.mode = self.built["speculative_decoding_mode"]
         self.parameters = parameters
         self.discards = 0
+        self.reports_log_probs = True  # as documented; by the source, a real target leaves them 0
         if self.mode == "draft_tokens_external":
             assert parameters["enable_kv_cache_reuse"] == "true"
         elif self.mode:
@@ -117,7 +118,7 @@ class Engine:
             log_probs = [np.log(softmax(self.logits.after(request.tokens))[tokens[0]])] * request.get(
                 "return_log_probs", 0
             )
-            yield request.cut(tokens), log_probs
+            yield request.cut(tokens), [value * self.reports_log_probs for value in log_probs]
             limit, steps = limit - len(tokens), steps + 1
 
     def respond(self, inputs, is_stopped=bool):

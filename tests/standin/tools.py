@@ -36,6 +36,15 @@ def shapes(folder):
     return found
 
 
+def write_tensors(path, names):
+    entries = {
+        name: {"dtype": "F32", "shape": [1], "data_offsets": [4 * at, 4 * at + 4]}
+        for at, name in enumerate(names)
+    }
+    header = json.dumps(entries).encode()
+    path.write_bytes(len(header).to_bytes(8, "little") + header + bytes(4 * len(names)))
+
+
 def convert(tool, options):
     model = Path(options.model_dir)
     config = json.loads((model / "config.json").read_bytes())
@@ -57,6 +66,9 @@ def convert(tool, options):
         assert options.max_draft_len <= 256
         converted |= {"depth": options.num_eagle_layers, "max_draft_len": options.max_draft_len}
         converted |= {"max_non_leaves_per_layer": options.max_non_leaves_per_layer}
+        write_tensors(
+            Path(options.output_dir, "rank0.safetensors"), ["fc.weight", "embed_positions_for_gpt_attention"]
+        )
         converted["eagle_net_config"] = {"rotary_scaling": converted["rotary_scaling"]}
     return converted
 
@@ -66,7 +78,11 @@ def compile_engine(options):
     assert options.speculative_decoding_mode != "draft_tokens_external" or options.max_draft_len > 0
     for rank in range(converted["ranks"]):
         Path(options.output_dir, f"rank{rank}.engine").write_bytes(b"engine")
-    return {"pretrained_config": converted, "build_config": vars(options)}
+    return {
+        "pretrained_config": converted,
+        "build_config": vars(options),
+        "tensors": list(shapes(options.checkpoint_dir)),
+    }
 
 
 def main(tool, *arguments):

@@ -240,6 +240,7 @@ def test_llama_3_heads_keep_their_rope_factors(in_machine, tmp_path, drafters):
     for section in (medusa, eagle, eagle["eagle_net_config"]):
         assert section["rotary_scaling"] == {"type": "llama3", **LLAMA3}
     assert eagle["rotary_base"] == 5e5
+    assert engine_config(in_machine, "eagle")["tensors"] == ["fc.weight"]  # no tables made without them
 
 
 def staged(tmp_path, model, entry):

@@ -9,7 +9,7 @@ from google.protobuf import text_format
 from scipy.stats import chisquare
 from tritonclient.grpc import model_config_pb2
 
-from specserve import SamplingParams, SpecserveError, Unavailable
+from specserve import InvalidRequest, SamplingParams, SpecserveError, Unavailable
 from specserve.core.files import load_config
 from specserve.core.runtime import Request, Sampling
 from specserve.policy.gate import Wishes, decide
@@ -228,8 +228,14 @@ def test_options_reach_the_plain_path(stack, tiny_llm):
         (native,) = tiny_llm.generate(words(PROMPT), SamplingParams(max_tokens=40, **options))[0].outputs
         renamed = {name.removeprefix("return_"): value for name, value in options.items()}
         assert stack.run(**renamed) == native.token_ids
-        assert (stack.decision.reason, stack.sent) == ("options", ["target"])
+        assert (stack.decision.reason, set(stack.sent)) == ("options", {"target"})
         assert list(stack.last.log_probs) == pytest.approx(native.log_probs[-1:], abs=1e-3)
+
+
+def test_log_probs_that_the_engine_leaves_at_zero_are_refused(stack):
+    stack.target.reports_log_probs = False
+    with pytest.raises(InvalidRequest, match="return_log_probs"):
+        stack.run(log_probs=True)
 
 
 def test_min_tokens_holds_off_every_eos(stack):

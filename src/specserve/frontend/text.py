@@ -47,6 +47,8 @@ class StopFilter:
         self._held = ""
 
     def push(self, text: str, may_stop: bool = True) -> str:
+        if not self._words:
+            return text
         held = self._held + text
         # A match must end in the new text; an earlier one was passed over because of `min_tokens`.
         found = [held.find(word, max(0, len(self._held) - len(word) + 1)) for word in self._words if may_stop]

@@ -61,6 +61,8 @@ def _tensorrt_llm(config: Config) -> Deployment:
         context=f"{manifest.engines[TARGET].max_model_len} tokens",
         has_chat_template=Tokenizer(checkpoint, config.chat_template).has_chat_template,
         flags=["--model-load-thread-count=1"],  # an engine sizes its cache by the memory that it finds free
+        # Each rank would set aside a gigabyte for sending its cache to other servers, which we never do.
+        environment={"TRTLLM_KVCACHE_TRANSFER_BUFFER_SIZE": "1MB"},
     )
     if sum(len(engine.gpus) for engine in manifest.engines.values()) == 1:
         return deployment
@@ -69,10 +71,11 @@ def _tensorrt_llm(config: Config) -> Deployment:
         raise ConfigError(
             "several engines or ranks need mpirun, which is not installed; use `docker compose up gpu`"
         )
+    orchestrator = {"TRTLLM_ORCHESTRATOR": "1", "TRTLLM_ORCHESTRATOR_SPAWN_PROCESSES": "1"}
     no_pools = [f"--cuda-memory-pool-byte-size={gpu}:0" for gpu in range(manifest.num_gpus)]
     return replace(
         deployment,
         wrapper=["mpirun", "--allow-run-as-root", "--oversubscribe", "--bind-to", "none", "-n", "1"],
         flags=[*deployment.flags, "--enable-peer-access=false", *no_pools],
-        environment={"TRTLLM_ORCHESTRATOR": "1", "TRTLLM_ORCHESTRATOR_SPAWN_PROCESSES": "1"},
+        environment=deployment.environment | orchestrator,
     )

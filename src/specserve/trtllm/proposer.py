@@ -19,19 +19,22 @@ _FIRST_LENGTH, _LEAST_LENGTH = 4, 2  # of the draft engine's drafts
 
 
 class Proposer:
-    """For one request. `count_decoding` says how many requests are decoding, on all engines."""
+    """For one request. `count_load` says how many are in flight on all engines.
+
+    Waiting ones count too: each round joins the back of the engine's queue.
+    """
 
     def __init__(
         self,
         answer: Answer,
         drafters: dict[str, DrafterConfig],
         manifest: Manifest,
-        count_decoding: Callable[[], int],
+        count_load: Callable[[], int],
     ) -> None:
         self._answer = answer
         self._drafters = drafters
         self._manifest = manifest
-        self._count_decoding = count_decoding
+        self._count_load = count_load
         self._longest = manifest.engines[TARGET].max_draft_len
         self._needed_match = _WORTHWHILE_MATCH
         self._model_length = _FIRST_LENGTH
@@ -93,7 +96,7 @@ class Proposer:
         settings = self._drafters.get(method)
         if settings is None or self._answer.remaining < 2:
             return 0
-        if self._count_decoding() > settings.disable_by_batch_size:
+        if self._count_load() > settings.disable_by_batch_size:
             self._answer.gate_reason = "load"
             return 0
         return self._answer.request.num_draft_tokens or settings.num_speculative_tokens

@@ -1,11 +1,13 @@
 """The TensorRT-LLM `Runtime`. The engines batch and queue; a request decodes on its reader's thread."""
 
 import threading
+import uuid
 from collections.abc import Iterator
+from functools import cached_property
 
 from specserve.core.config import HEADS, Config
 from specserve.core.errors import InvalidRequest
-from specserve.core.runtime import Capabilities, Request, Status, StepEvent, queue_is_full
+from specserve.core.runtime import Capabilities, Request, Sampling, Status, StepEvent, queue_is_full
 from specserve.trtllm import decoding
 from specserve.trtllm.answer import Answer
 from specserve.trtllm.calls import Call, Calls
@@ -51,10 +53,23 @@ class TensorRtRuntime:
             raise InvalidRequest(
                 "min_p: TensorRT-LLM's Triton backend has no such input; use the native runtime"
             )
+        if request.return_log_probs and not self._has_log_probs:
+            raise InvalidRequest(
+                "return_log_probs: the TensorRT-LLM engine reports none; use the native runtime"
+            )
         if options.top_k > MAX_TOP_K:
             raise InvalidRequest(f"top_k: at most {MAX_TOP_K} on TensorRT-LLM, or 0 for no limit")
         if set(request.methods) - set(HEADS) and (request.num_draft_tokens or 0) > longest:
             raise InvalidRequest(f"num_draft_tokens: the target engine was built for at most {longest}")
+
+    @cached_property
+    def _has_log_probs(self) -> bool:
+        """By NVIDIA's source, an engine that is built for external drafts leaves them all 0. So ask it once."""
+        probe = Request(
+            id="", prompt=[0], max_tokens=4, sampling=Sampling(temperature=2), return_log_probs=True
+        )
+        events = decoding.plainly(Answer(probe, 5), Calls(self._call, uuid.uuid4().hex))
+        return any([value for event in events for value in event.log_probs])  # noqa: C419 (reads to the end)
 
     def _route(self, answer: Answer, calls: Calls) -> Iterator[StepEvent]:
         """The gate has left one kind of heads, or the drafters for rounds, or nothing."""
@@ -63,9 +78,9 @@ class TensorRtRuntime:
             return decoding.plainly(answer, calls)
         method, settings = next(iter(drafters.items()))
         if method not in HEADS:
-            proposer = Proposer(answer, drafters, self._manifest, self._decoding.__len__)
+            proposer = Proposer(answer, drafters, self._manifest, self._in_flight.__len__)
             return decoding.in_rounds(answer, calls, proposer, self._manifest.logits_size)
-        # An engine with heads always drafts, so load counts only now, and so do those about to decode.
+        # An engine with heads always drafts, so load counts only now.
         if len(self._in_flight) > settings.disable_by_batch_size:
             answer.gate_reason = "load"
             return decoding.plainly(answer, calls)

@@ -18,6 +18,7 @@ check_platform() {
     "Linux x86_64" | "Linux aarch64") ;;
     *) fail "there is no Triton binary for $(uname -s) on $(uname -m); run \`docker compose up\` instead" ;;
   esac
+  [ -z "$(LC_ALL=C tr -d ' -~' <<<"$root")" ] || fail "Triton cannot import from $root, as the path is not ASCII; move the checkout"
   local libc
   libc=$(getconf GNU_LIBC_VERSION 2>/dev/null) || fail "Triton needs glibc 2.35 or later; this system has another C library. Try \`docker compose up\`"
   printf '%s\n' "glibc 2.35" "$libc" | sort --version-sort --check=quiet ||
@@ -58,6 +59,11 @@ install_cpu_torch() {
     echo "PyTorch's own index cannot be reached, so torch will come from the default one." >&2
 }
 
+# A choice that is spelt out must not be ignored for the sake of an earlier install.
+if [ -e "$venv/torch-build" ] && [ "${SPECSERVE_TORCH:-$(<"$venv/torch-build")}" != "$(<"$venv/torch-build")" ]; then
+  fail "$venv has the $(<"$venv/torch-build") build of torch; delete it to change that"
+fi
+
 inputs=$(cat "$root/pyproject.toml" "$root/constraints.txt" - <<<"$root" | cksum)
 installed=$(cat "$venv/installed" 2>/dev/null || true)
 if [[ $installed == "$inputs dev" || $installed == "$inputs $extra" ]] && "$venv/bin/python" -c '' 2>/dev/null; then
@@ -67,13 +73,14 @@ fi
 torch=${SPECSERVE_TORCH:-$(nvidia-smi --list-gpus >/dev/null 2>&1 && echo cuda || echo cpu)}
 [[ $torch == cpu || $torch == cuda ]] || fail "SPECSERVE_TORCH should be cpu or cuda, not $torch"
 check_platform
-if "$venv/bin/python" -m pip --version >/dev/null 2>&1; then
-  PYTHON=$venv/bin/python find_python >/dev/null
-else
+if [ ! -e "$venv" ]; then
   python=$(find_python)
   check_python "$python"
-  "$python" -m venv --clear "$venv"
+  "$python" -m venv "$venv"
+elif ! (PYTHON=$venv/bin/python find_python && "$venv/bin/python" -m pip --version) >/dev/null 2>&1; then
+  fail "$venv has no pip, or another Python than 3.11 or 3.12; delete it"
 fi
 [[ $torch == cuda ]] || install_cpu_torch
 pip_install --editable "$root${extra:+[$extra]}"
+echo "$torch" >"$venv/torch-build"
 echo "$inputs $extra" >"$venv/installed"

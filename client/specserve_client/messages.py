@@ -24,6 +24,7 @@ class Options(TypedDict, total=False):
     frequency_penalty: float | None
     stop_words: str | Sequence[str] | None
     end_id: int | None
+    exclude_input_in_output: bool | None
     return_log_probs: bool | None
     speculation: str | None
     num_draft_tokens: int | None
@@ -31,7 +32,7 @@ class Options(TypedDict, total=False):
 
 DATATYPES = {
     **dict.fromkeys(["text_input", "stop_words", "speculation"], "BYTES"),
-    **dict.fromkeys(["chat", "return_log_probs", "stream", "describe"], "BOOL"),
+    **dict.fromkeys(["chat", "exclude_input_in_output", "return_log_probs", "stream", "describe"], "BOOL"),
     **dict.fromkeys(["max_tokens", "min_tokens", "top_k", "end_id", "num_draft_tokens"], "INT32"),
     **dict.fromkeys(["temperature", "top_p", "min_p"], "FP32"),
     **dict.fromkeys(["repetition_penalty", "presence_penalty", "frequency_penalty"], "FP32"),

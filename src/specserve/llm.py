@@ -20,7 +20,7 @@ from specserve.frontend.frontend import Frontend
 from specserve.frontend.generation import Generation, join
 from specserve.frontend.inputs import Inputs, parse_inputs
 
-_SERVER_ONLY = {"host", "http_port", "grpc_port", "metrics_port", "max_queue", "served_model_name"}
+_SERVER_ONLY = {"host", "http_port", "grpc_port", "metrics_port", "max_queue"}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -35,7 +35,7 @@ class SamplingParams:
     repetition_penalty: float = 1.0
     presence_penalty: float = 0.0
     frequency_penalty: float = 0.0
-    max_tokens: int = 256
+    max_tokens: int | None = 256  # None is up to the context's limit
     min_tokens: int = 0
     stop: str | Sequence[str] | None = None
     ignore_eos: bool = False
@@ -133,6 +133,7 @@ class LLM:
 
     def _inputs(self, text: str, params: SamplingParams, chat: bool) -> Inputs:
         values = {name: value for name, value in asdict(params).items() if value is not None}
+        values.setdefault("max_tokens", self._frontend.limits.max_model_len)
         stop = values.pop("stop", [])
         if values.pop("ignore_eos"):
             values["end_id"] = -1

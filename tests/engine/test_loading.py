@@ -194,3 +194,22 @@ def test_logits_that_are_not_finite_are_an_error_and_no_token(tmp_path):
     (tmp_path / "next").replace(tmp_path / "model.safetensors")
     with pytest.raises(Exception, match="not finite"):
         ids(LLM(tmp_path), "t1 t7")
+
+
+def test_a_draft_model_that_is_not_finite_fails_no_request(tmp_path, tiny, tiny_llm):
+    tensors = {
+        name: tensor.clone() for name, tensor in load_file(save_tiny(tmp_path) / "model.safetensors").items()
+    }
+    tensors["model.norm.weight"][0] = np.nan
+    save_file(tensors, tmp_path / "model.safetensors")
+    llm = LLM(tiny, drafted_by(tmp_path))
+    for options in ({}, {"temperature": 0.7, "seed": 1}):
+        assert ids(llm, **options) == ids(tiny_llm, **options)
+
+
+def test_the_launchers_budget_is_not_checked_twice(monkeypatch):
+    monkeypatch.setattr(host, "available_memory", lambda: 2 * GIB)
+    first = make_plan(parse_config({"model": SMALL}))
+    monkeypatch.setattr(host, "available_memory", lambda: 3 * GIB // 2)  # Triton has started
+    passed_on = parse_config({"model": SMALL, "kv_cache_memory_bytes": first.cache_bytes})
+    assert make_plan(passed_on, check_memory=False) == first

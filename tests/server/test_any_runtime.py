@@ -179,7 +179,7 @@ def test_requests_as_nvidias_clients_shape_them(server, model):
         "return_num_output_tokens": True,
         "exclude_input_in_output": False,
     }
-    wanted = ["text_output", "cum_log_probs", "output_log_probs", "acceptance_rate"]
+    wanted = ["text_output", "cum_log_probs", "output_log_probs", "acceptance_rate", "batch_index"]
     results = grpc_stream(server, model, wanted, **inputs)
     if isinstance(results[0], InferenceServerException) and "engine reports none" in results[0].message():
         pytest.xfail("real TensorRT-LLM engines may report no log-probabilities")

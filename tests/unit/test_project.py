@@ -42,6 +42,12 @@ def test_the_docs_cover_every_name(page, names):
     assert [name for name in names if f"`{name}`" not in text] == []
 
 
+def test_an_environment_whose_path_is_not_ascii(monkeypatch):
+    monkeypatch.setattr(sys, "prefix", "/home/josé/.venv")
+    with pytest.raises(ConfigError, match="not ASCII"):
+        install.find_install()
+
+
 def test_the_frontend_and_the_client_load_neither_torch_nor_numba(tiny):
     program = f"""
 import sys, specserve_client

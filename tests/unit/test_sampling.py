@@ -108,3 +108,8 @@ def test_rejection_never_accepts_what_the_target_rules_out():
 )
 def test_lookup(tokens, shortest, guess, length):
     assert look_up(tokens, shortest, 4, count=3) == (guess, length)
+
+
+def test_the_longest_ngram_bounds_the_choice_but_not_the_measured_length():
+    tokens = [1, 2, 3, 7, 0, 2, 3, 8, 1, 2, 3]
+    assert [look_up(tokens, 1, longest, count=1) for longest in (1, 3)] == [([8], 2), ([7], 3)]

@@ -8,7 +8,12 @@ from specserve_client import Client
 
 
 def run(options: Namespace) -> int:
-    prompt = sys.stdin.read() if options.prompt == "-" else options.prompt
+    # As for an argument, bytes that are not UTF-8 are kept, and the client then refuses them by name.
+    prompt = (
+        sys.stdin.buffer.read().decode("utf-8-sig", "surrogateescape")
+        if options.prompt == "-"
+        else options.prompt
+    )
     with Client(options.url, timeout=options.timeout) as client:
         timing = timed(
             lambda: client.stream(

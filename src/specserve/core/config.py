@@ -102,7 +102,6 @@ class Config(_Section):
     version: int = 1
     model: Name
     speculative_config: tuple[DrafterConfig, ...]
-    served_model_name: Name | None = None
     runtime: Literal["native", "tensorrt_llm"] = "native"
     default_temperature: Annotated[float, Field(ge=0)] = 0.0
     chat_template: Name | None = None

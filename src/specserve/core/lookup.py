@@ -19,8 +19,8 @@ class Match(NamedTuple):
 def look_up(tokens: Sequence[int] | Array, shortest: int, longest: int, count: int) -> Match:
     """`count` tokens that followed an earlier occurrence of the last `shortest` to `longest` tokens.
 
-    The longest n-gram wins. Among its occurrences, the one whose context agrees furthest back wins, and
-    then the latest.
+    The longest n-gram wins, and then its latest occurrence. How much further back that one agrees is measured
+    too, since it tells how likely the guess is.
     """
     text = np.asarray(tokens)
     ends = np.arange(len(text) - 1)  # where an earlier occurrence may end
@@ -30,7 +30,8 @@ def look_up(tokens: Sequence[int] | Array, shortest: int, longest: int, count: i
         longer = longer[text[longer - length] == text[-1 - length]]
         if not len(longer):
             break
-        ends, length = longer, length + 1
+        length += 1
+        ends = longer if length < longest else longer[-1:]
     if length < shortest:
         return Match([], 0)
     # A copy that reaches the end of the text runs on into itself, which continues a loop.

@@ -45,6 +45,8 @@ class _Chain:
 
         A drawn token always stays. Dropping one for being unlikely would bias rejection sampling.
         """
+        if not math.isfinite(logits.max()):
+            return False  # a broken draft model costs speed, and fails no request
         sampler = self.ask.sampler
         if sampler.options.temperature == 0:
             scores = sampler.scores(logits, self.tokens)

@@ -20,12 +20,12 @@ _PREFILL_BUDGET = {"cpu": 64, "cuda": 2048}
 _TIMED_ROWS = (1, 2, 3, 4, 5, 6, 7, 8, 12, 18)
 
 
-def load_runtime(config: Config) -> NativeRuntime:
-    return NativeRuntime(load_engine(config), config.max_num_seqs + config.max_queue)
+def load_runtime(config: Config, check_memory: bool) -> NativeRuntime:
+    return NativeRuntime(load_engine(config, check_memory), config.max_num_seqs + config.max_queue)
 
 
-def load_engine(config: Config) -> Engine:
-    plan = make_plan(config)
+def load_engine(config: Config, check_memory: bool = True) -> Engine:
+    plan = make_plan(config, check_memory)
     options, kind = plan.target.options, config.device.partition(":")[0]
     target = load_model(plan.target, config.uses_torch, config.dtype)
     methods = {

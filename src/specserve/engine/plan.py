@@ -52,7 +52,8 @@ class _Model:
         return BLOCK_SIZE * self.spec.cache_bytes_per_token(self.cache_dtype)
 
 
-def make_plan(config: Config) -> Plan:
+def make_plan(config: Config, check_memory: bool = True) -> Plan:
+    """Without `check_memory`, the configured budget is taken on trust."""
     target = _plan_target(config)
     tokenizer = Tokenizer(target.checkpoint, config.chat_template)
     vocab_size = usable_vocabulary(tokenizer, target.spec)
@@ -62,7 +63,9 @@ def make_plan(config: Config) -> Plan:
 
     block_bytes = sum(model.block_bytes for model in models)
     needed = config.max_model_len or min(target.window, _SHORTEST_CONTEXT)
-    budget = _cache_budget(config, models, blocks_for(needed) * block_bytes, needed)
+    budget: int | None = config.kv_cache_memory_bytes
+    if check_memory or budget is None:
+        budget = _cache_budget(config, models, blocks_for(needed) * block_bytes, needed)
     num_blocks = min(budget // block_bytes, config.max_num_seqs * blocks_for(target.window))
     context = min(target.window, num_blocks * BLOCK_SIZE)
     if context < target.window:

@@ -10,6 +10,7 @@ from specserve.core.errors import ConfigError
 from specserve.engine.plan import GIB, make_plan
 from specserve.models.checkpoint import Checkpoint
 from specserve.models.tokenizer import Tokenizer
+from specserve.triton.wire import PLANNED_VARIABLE
 from specserve.trtllm.manifest import REPOSITORY, TARGET, check_current, engine_dir, read_manifest
 
 
@@ -45,6 +46,7 @@ def _native(config: Config) -> Deployment:
         place=config.device,
         context=f"{context} tokens; the KV cache takes up to {plan.cache_bytes / GIB:.2f} GiB",
         has_chat_template=plan.has_chat_template,
+        environment={PLANNED_VARIABLE: "1"},
     )
 
 

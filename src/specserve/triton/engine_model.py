@@ -3,6 +3,7 @@
 Every command gets exactly one response (see `stub.call`), so the BLS fetches a request's events with `poll`.
 """
 
+import os
 import threading
 import time
 from typing import Any
@@ -14,7 +15,7 @@ from specserve.core.runtime import Request, StepEvent
 from specserve.engine.load import load_runtime
 from specserve.triton.stub import Responder, loading, read_inputs
 from specserve.triton.tensors import text_array
-from specserve.triton.wire import Command, Reply, encode_error
+from specserve.triton.wire import PLANNED_VARIABLE, Command, Reply, encode_error
 
 _UNCLAIMED_SECONDS = 600  # then a finished request's events are dropped
 
@@ -56,7 +57,7 @@ class _Mailbox:
 class TritonPythonModel:
     def initialize(self, args: dict[str, str]) -> None:
         with loading() as config:
-            self._runtime = load_runtime(config)
+            self._runtime = load_runtime(config, check_memory=PLANNED_VARIABLE not in os.environ)
         self._mailboxes: dict[str, _Mailbox] = {}
 
     def execute(self, requests: list[Any]) -> None:

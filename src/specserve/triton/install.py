@@ -50,6 +50,11 @@ def find_install(runtime: str = "native") -> Install:
             f"there is no Triton binary for {system} on {machine}, only for Linux on x86_64 and aarch64; "
             "use `docker compose up`, or the in-process LLM class"
         )
+    for path in (__file__, sys.prefix):
+        if not path.isascii():
+            raise ConfigError(
+                f"Triton cannot import from {path}, as the path is not ASCII; install elsewhere"
+            )
     container = Install(Path(os.environ.get(HOME_VARIABLE, "/opt/tritonserver")))
     if runtime == "tensorrt_llm":
         if not (container.root / "backends" / "tensorrtllm").is_dir():

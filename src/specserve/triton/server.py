@@ -16,6 +16,7 @@ import uuid
 from collections.abc import Callable, Iterator
 from http.client import HTTPConnection, HTTPException
 from pathlib import Path
+from urllib.parse import quote
 
 import psutil
 import yaml
@@ -24,7 +25,7 @@ from specserve.core.config import Config
 from specserve.core.errors import ConfigError, SpecserveError
 from specserve.triton.deployment import Deployment
 from specserve.triton.install import Install
-from specserve.triton.wire import CONFIG_VARIABLE, FATAL_MARK, LOG_MARK
+from specserve.triton.wire import CONFIG_VARIABLE, FATAL_MARK, LOG_MARK, NAME_VARIABLE
 
 _EXIT_SECONDS = 5  # for requests in flight, once asked to stop
 _PR_SET_PDEATHSIG = 1
@@ -101,6 +102,8 @@ class Server:
                 line = line.replace(folder, name)
             if line.startswith(FATAL_MARK):
                 self._failure = self._failure or line.removeprefix(FATAL_MARK)
+            elif line.startswith("terminate called"):  # a stub has aborted, and Triton would wait for it
+                self._failure = self._failure or "one of Triton's processes aborted; --verbose shows why"
             elif line.startswith(LOG_MARK):
                 report(line.removeprefix(LOG_MARK), True)
             else:
@@ -114,7 +117,8 @@ class Server:
 @contextlib.contextmanager
 def launch(install: Install, config: Config, deployment: Deployment, report: Report) -> Iterator[Server]:
     prefix = f"specserve_{uuid.uuid4().hex[:12]}_"
-    with tempfile.TemporaryDirectory(prefix="specserve-") as name:
+    parent = None if tempfile.gettempdir().isascii() else "/tmp"
+    with tempfile.TemporaryDirectory(prefix="specserve-", dir=parent) as name:
         folder = Path(name)
         names = _write_config(folder, config, deployment)
         shutil.copytree(deployment.repository, folder / "models")
@@ -126,6 +130,7 @@ def launch(install: Install, config: Config, deployment: Deployment, report: Rep
             env={
                 **install.environment(),
                 **deployment.environment,
+                NAME_VARIABLE: quote(config.model),
                 CONFIG_VARIABLE: str(folder / "config.yaml"),
             },
             stdin=subprocess.DEVNULL,
@@ -146,7 +151,6 @@ def launch(install: Install, config: Config, deployment: Deployment, report: Rep
 def _write_config(folder: Path, config: Config, deployment: Deployment) -> dict[str, str]:
     """Points the models at links to what was downloaded: the stubs cannot open a path that is not ASCII."""
     values = config.model_dump(mode="json", exclude_unset=True)
-    values["served_model_name"] = config.served_model_name or config.model
     values |= deployment.settings
     draft: dict[str, str] = next(
         (entry for entry in values["speculative_config"] if entry["method"] == "draft_model"), {}

@@ -2,9 +2,11 @@
 
 import json
 import logging
+import os
 import threading
 from importlib.metadata import version
 from typing import Any
+from urllib.parse import unquote
 
 from specserve.core.config import Config
 from specserve.core.runtime import Runtime
@@ -15,6 +17,7 @@ from specserve.frontend.outbox import Outbox
 from specserve.triton.engine_client import EngineClient
 from specserve.triton.stub import Responder, lingering, loading, read_inputs
 from specserve.triton.tensors import text_array, to_arrays, to_values
+from specserve.triton.wire import NAME_VARIABLE
 from specserve.trtllm.manifest import read_manifest
 from specserve.trtllm.runtime import TensorRtRuntime
 
@@ -39,7 +42,11 @@ class TritonPythonModel:
             responder = Responder(request)
             try:
                 values = to_values(read_inputs(request))
-                threading.Thread(target=self._serve, args=(values, responder), daemon=True).start()
+                threading.Thread(
+                    target=self._serve,
+                    args=(values, responder),
+                    daemon=True,
+                ).start()
             except Exception as error:
                 responder.fail(error)
 
@@ -81,7 +88,7 @@ class TritonPythonModel:
         config = self._frontend.config
         description = {
             "specserve_version": version("specserve"),
-            "model": config.served_model_name or config.model,
+            "model": unquote(os.environ.get(NAME_VARIABLE, "")) or config.model,
             "runtime": config.runtime,
             "device": config.device if config.runtime == "native" else "cuda",
             "max_model_len": self._frontend.limits.max_model_len,

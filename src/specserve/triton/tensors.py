@@ -40,7 +40,7 @@ OUTPUTS = {
     **_each(Tensor("INT32", (-1,)), "output_ids"),
     **_each(Tensor("STRING"), "finish_reason draft_method gate_reason"),
     **_each(Tensor("INT32"), "num_input_tokens num_output_tokens num_target_passes"),
-    **_each(Tensor("INT32"), "total_draft_tokens total_accepted_draft_tokens"),
+    **_each(Tensor("INT32"), "total_draft_tokens total_accepted_draft_tokens batch_index sequence_index"),
     **_each(Tensor("FP32", (-1, -1)), "output_log_probs"),
     **_each(Tensor("FP32", (-1,)), "cum_log_probs"),
     **_each(Tensor("FP32"), "acceptance_rate"),
@@ -83,4 +83,6 @@ def to_arrays(chunk: Chunk, inputs: Inputs) -> dict[str, Array]:
         arrays["cum_log_probs"] = np.array([[chunk.cum_log_prob]], np.float32)
     if inputs.return_perf_metrics:
         arrays["acceptance_rate"] = np.array([[counts.accepted / max(1, counts.drafted)]], np.float32)
+    if chunk.finish_reason:  # for NVIDIA's clients, which take a missing one as 0
+        arrays |= {name: np.zeros((1, 1), np.int32) for name in ("batch_index", "sequence_index")}
     return arrays

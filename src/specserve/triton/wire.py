@@ -9,6 +9,9 @@ from specserve.core.errors import InvalidRequest, SpecserveError, Unavailable, o
 from specserve.core.runtime import Capabilities, Request, Status, StepEvent
 
 CONFIG_VARIABLE = "SPECSERVE_CONFIG"  # names the file that the models read
+NAME_VARIABLE = "SPECSERVE_MODEL_NAME"  # the model as the user named it, where that file has a link to it
+# Set by the launcher, which has checked memory. A second check would count what Triton now takes twice.
+PLANNED_VARIABLE = "SPECSERVE_PLANNED"
 
 # The launcher picks lines with these marks out of Triton's log.
 LOG_MARK, FATAL_MARK = "[specserve] ", "[specserve fatal] "

@@ -64,7 +64,7 @@ class TensorRtRuntime:
 
     @cached_property
     def _has_log_probs(self) -> bool:
-        """By NVIDIA's source, an engine that is built for external drafts leaves them all 0. So ask it once."""
+        """By NVIDIA's source, an engine built for external drafts leaves them all 0. So ask it once."""
         probe = Request(
             id="", prompt=[0], max_tokens=4, sampling=Sampling(temperature=2), return_log_probs=True
         )

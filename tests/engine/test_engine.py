@@ -12,6 +12,9 @@ from specserve import LLM, InvalidRequest, SamplingParams, SpecserveError, Unava
 from specserve.core.config import DrafterConfig, parse_config
 from specserve.core.draft import Draft
 from specserve.core.runtime import Capabilities, Request, Sampling
+from specserve.core.sampling import Sampler
+from specserve.drafters.base import Ask
+from specserve.drafters.draft_model import ModelDrafter
 from specserve.engine.engine import Engine
 from specserve.engine.load import load_engine
 from specserve.engine.runtime import NativeRuntime
@@ -196,6 +199,17 @@ def test_the_target_as_its_own_draft_is_always_right(tiny, options):
         80,
         21,
     )
+
+
+def test_a_drafter_that_sat_out_some_steps_keeps_no_wrong_guess(tiny):
+    def propose(drafter, tokens):
+        ask = Ask("a", tokens, [0], Sampler(Request(id="a", prompt=PROMPT, max_tokens=9)), floors=(0.0,) * 4)
+        return drafter.propose([ask], budget=16)[0]
+
+    used, fresh = (ModelDrafter(open_model(tiny, "numba"), window=64, pass_seconds=1) for _ in range(2))
+    right, wrong, *_ = propose(used, PROMPT).tokens
+    text = [*PROMPT, right, (wrong + 1) % VOCAB, 7, 8, 9]
+    assert propose(used, text) == propose(fresh, text)
 
 
 def test_a_drafter_with_a_shorter_window(tmp_path, tiny, truth):

@@ -72,7 +72,8 @@ def test_rounds_sample_as_the_plain_path_does(client, method):
 
         with ThreadPoolExecutor(min(4, CONFIG.drafters[method].disable_by_batch_size)) as pool:
             answers = list(pool.map(once, range(int(os.environ.get("SPECSERVE_TEST_SAMPLES", 3000)))))
-        assert (sum(answer.total_draft_tokens for answer in answers) > len(answers)) == (speculation != "off")
+        drafting = sum(answer.total_draft_tokens > 0 for answer in answers)  # a lookup does not always match
+        assert (drafting > len(answers) / 4) == (speculation != "off")
         return Counter(answer.token_ids[1:3] for answer in answers)
 
     plain, drafted = sample("off"), sample(method)

@@ -53,7 +53,7 @@ def compare_streams(served, count=250):
     inputs = {"text_input": words(NO_MATCH[:32]), "speculation": "off"}
     arrays = {name: np.array([[text]], object) for name, text in inputs.items()}
     arrays |= {"max_tokens": np.array([[count]], np.int32), "stream": np.array([[True]])}
-    for streams in (16, 20, 24, 32):
+    for streams in (8, 16, 20, 32):
         pairs = [
             [throughput(stub, each, streams, count) for each in (direct, message("spec_decode", arrays))]
             for _ in range(ROUNDS)

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 import grpc
 import numpy as np
-from tritonclient.grpc import service_pb2
+from tritonclient.grpc import service_pb2, service_pb2_grpc
 from tritonclient.utils import np_to_triton_dtype, triton_to_np_dtype
 
 from specserve.core.config import Config
@@ -18,15 +18,8 @@ class EngineCalls:
 
     def __init__(self, config: Config) -> None:
         address = f"{config.reachable_host}:{config.grpc_port}"
-        # One request on a two-way stream is the same on the wire as a unary request. Called so, each thread
-        # reads its own responses, rather than have them handed over by one more thread.
-        options = [("grpc.enable_http_proxy", 0), ("SingleThreadedUnaryStream", 1)]
-        self._channel = grpc.insecure_channel(address, options)  # it closes when it is collected
-        self._infer = self._channel.unary_stream(
-            "/inference.GRPCInferenceService/ModelStreamInfer",
-            request_serializer=service_pb2.ModelInferRequest.SerializeToString,
-            response_deserializer=service_pb2.ModelStreamInferResponse.FromString,
-        )
+        self._channel = grpc.insecure_channel(address, options=[("grpc.enable_http_proxy", 0)])
+        self._service = service_pb2_grpc.GRPCInferenceServiceStub(self._channel)
 
     def __call__(self, model: str, inputs: Tensors, outputs: list[str], request_id: str) -> Iterator[Tensors]:
         if inputs["streaming"].item():
@@ -42,7 +35,7 @@ class EngineCalls:
         for name in outputs:
             request.outputs.add(name=name)
         try:
-            for message in self._infer(request):
+            for message in self._service.ModelStreamInfer(iter([request])):
                 if message.error_message:
                     raise SpecserveError(message.error_message)
                 response = message.infer_response

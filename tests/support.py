@@ -28,6 +28,7 @@ SMALL, MEDIUM = "HuggingFaceTB/SmolLM2-135M-Instruct", "HuggingFaceTB/SmolLM2-36
 NGRAM = {"method": "ngram"}
 LOOP = " red green blue yellow black white" * 6 + " red green"  # one token a word
 VOCAB = 50
+BACKENDS = ["numba", "torch", *(["cuda", "cuda, eager"] if torch.cuda.is_available() else [])]
 EVERY_TOKEN = [3, 17, 8, 3, 17, 21, *range(VOCAB), 30]  # a tiny prompt in which a lookup always has a guess
 
 transformers.logging.set_verbosity_error()
@@ -81,8 +82,11 @@ def open_model(name, backend, weight_dtype="float32", cache_dtype="float32", thr
     """A backend's model, with no engine around it."""
     checkpoint = Checkpoint.open(str(name))
     spec = read_spec(checkpoint)
-    options = LoadOptions(spec.vocab_size, 512, 16, weight_dtype, cache_dtype, "cpu", threads)
-    return load_model(ModelPlan(checkpoint, spec, options), uses_torch=backend == "torch")
+    device = "cuda" if backend.startswith("cuda") else "cpu"
+    options = LoadOptions(
+        spec.vocab_size, 512, 16, weight_dtype, cache_dtype, device, threads, "eager" in backend
+    )
+    return load_model(ModelPlan(checkpoint, spec, options), uses_torch=backend != "numba")
 
 
 @cache

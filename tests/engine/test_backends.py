@@ -12,7 +12,7 @@ import torch
 
 from specserve.backends.base import Segment
 from specserve.backends.cpu import simd
-from support import ROOT, SMALL, VOCAB, open_model, reference_logits, save_tiny
+from support import BACKENDS, ROOT, SMALL, VOCAB, open_model, reference_logits, save_tiny
 
 BLOCKS = [5, 2, 7, 0]  # out of order, as after some traffic
 IDS = np.random.default_rng(0).integers(VOCAB, size=150).tolist()
@@ -35,14 +35,14 @@ VARIANTS = {
     "heads of several strips": {"head_dim": 80},
     "odd widths": {"hidden_size": 39, "num_attention_heads": 3, "num_key_value_heads": 1, "head_dim": 6},
 }
-both_backends = pytest.mark.parametrize("backend", ["numba", "torch"])
+every_backend = pytest.mark.parametrize("backend", BACKENDS)
 
 
 def whole(model, ids, blocks=BLOCKS):
     return model.forward([Segment(ids, 0, blocks, len(ids))])
 
 
-@both_backends
+@every_backend
 @pytest.mark.parametrize("variant", VARIANTS)
 def test_logits_match_transformers(tmp_path, backend, variant):
     folder = save_tiny(tmp_path, **VARIANTS[variant])
@@ -52,7 +52,7 @@ def test_logits_match_transformers(tmp_path, backend, variant):
     np.testing.assert_allclose(logits, reference_logits(folder, IDS)[70:], atol=2e-4)
 
 
-@both_backends
+@every_backend
 def test_real_model_matches_transformers(backend):
     ids = list(range(1000, 1100))
     np.testing.assert_allclose(
@@ -95,7 +95,7 @@ def test_same_bits_for_any_rows_neighbours_and_threads(tmp_path, weights, cache)
         start += size
 
 
-@both_backends
+@every_backend
 @pytest.mark.parametrize("trunk", [5, 60, 126])  # the longer two put the tree across a block's edge
 def test_tree_nodes_get_the_logits_of_their_own_path(tiny, backend, trunk):
     model = open_model(tiny, backend)
@@ -139,7 +139,7 @@ def test_exp_is_accurate_and_vanishes_exactly():
 
 def test_the_other_vector_width():
     """AVX-512's layout on an AVX2 or NEON host, or the reverse. LLVM splits vectors that are too wide."""
-    chosen = "(transformers or bits or tree) and not torch and not real"
+    chosen = "(transformers or bits or tree) and not torch and not cuda and not real"
     environment = {**os.environ, "SPECSERVE_CPU_LANES": str(24 - simd.LANES)}
     result = subprocess.run(
         [sys.executable, "-m", "pytest", "-q", __file__, "-k", chosen],

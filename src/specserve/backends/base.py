@@ -38,6 +38,7 @@ class LoadOptions:
     cache_dtype: str
     device: str
     num_threads: int
+    enforce_eager: bool = False  # on a GPU: no graphs, and no kernel of our own
 
 
 class Model(Protocol):

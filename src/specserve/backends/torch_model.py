@@ -1,6 +1,8 @@
 """The forward pass in plain PyTorch: what runs on CUDA, and the oracle for the CPU kernels."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -8,10 +10,16 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from specserve.backends.base import BLOCK_SIZE, LoadOptions, Segment
+from specserve.backends.base import BLOCK_SIZE, LoadOptions, Segment, blocks_for
 from specserve.backends.rows import Rows, flatten
 from specserve.core.arrays import Array, Floats
+from specserve.core.errors import ConfigError, one_line
 from specserve.models.weights import Linear, Weights
+
+_GRAPHED_NODES = 128  # a pass with a larger tree is launched kernel by kernel
+
+# From queries [rows, heads, head_dim] and one layer's cache to [rows, heads * head_dim].
+_Attend = Callable[[Tensor, Tensor], Tensor]
 
 
 class _Linear(NamedTuple):
@@ -29,14 +37,6 @@ class _Layer(NamedTuple):
     mlp_norm: Tensor
     gate_up: _Linear
     down: _Linear
-
-
-class _View(NamedTuple):
-    """What one segment's rows attend to. The same in every layer."""
-
-    rows: slice
-    slots: Tensor  # [keys], as indices into the flat cache
-    mask: Tensor  # [rows, keys]
 
 
 class TorchModel:
@@ -62,64 +62,98 @@ class TorchModel:
         self._final_norm = self._load(weights.final_norm())
         lm_head = self._embedding if spec.tied_embeddings else self._load(weights.lm_head())
         self._lm_head = lm_head[: options.vocab_size]
-        self._cos, self._sin = map(self._load, spec.rope_tables(options.max_positions))
+        cos, sin = spec.rope_tables(options.max_positions)
+        self._rope = self._load(np.stack([np.hstack([cos, cos]), np.hstack([-sin, sin])])[:, :, None])
         self._cache = torch.empty(
-            (spec.num_layers, 2, options.num_blocks * BLOCK_SIZE, spec.num_kv_heads, spec.head_dim),
+            # One slot more, for the rows that pad a graph.
+            (spec.num_layers, options.num_blocks * BLOCK_SIZE + 1, 2, spec.num_kv_heads, spec.head_dim),
             dtype=getattr(torch, options.cache_dtype),
             device=self._device,
         )
+        self._run: Callable[[Rows, Array], Tensor] = self._run_plainly
+        if self._device.type == "cuda" and not options.enforce_eager:
+            try:
+                with self._on_device():
+                    self._run = self._capture(blocks_for(options.max_positions))
+            except Exception as error:  # the kernel compiler has errors of its own, and needs a C compiler
+                raise ConfigError(
+                    f"the CUDA kernels could not be prepared: {one_line(error):.300}; "
+                    "`enforce_eager: true` does without them, more slowly"
+                ) from error
 
-    @torch.no_grad()
     def forward(self, segments: Sequence[Segment]) -> Floats:
-        spec, rows = self._spec, flatten(segments)
-        views = [self._view(rows, index) for index in range(len(segments))]
-        written = self._put(
-            rows.blocks[rows.segment, rows.slot // BLOCK_SIZE] * BLOCK_SIZE + rows.slot % BLOCK_SIZE
-        )
-        position = self._put(rows.position)
-        cos, sin = self._cos[position, None], self._sin[position, None]  # [rows, 1, head_dim / 2]
-
-        hidden = self._embedding[self._put(rows.tokens)]
-        for layer, (keys, values) in zip(self._layers, self._cache, strict=True):
-            heads = layer.qkv(self._norm(hidden, layer.attention_norm)).view(len(hidden), -1, spec.head_dim)
-            query, key, value = torch.split(
-                heads, [spec.num_heads, spec.num_kv_heads, spec.num_kv_heads], dim=1
-            )
-            query = _rotate(query, cos, sin)
-            keys[written], values[written] = _rotate(key, cos, sin).to(keys.dtype), value.to(values.dtype)
-            attended = [
-                _attend(query[view.rows], keys[view.slots], values[view.slots], view.mask) for view in views
-            ]
-            hidden = hidden + layer.output(torch.cat(attended))
-            gate, up = layer.gate_up(self._norm(hidden, layer.mlp_norm)).chunk(2, dim=-1)
-            hidden = hidden + layer.down(functional.silu(gate) * up)
-        logits = functional.linear(
-            self._norm(hidden[self._put(rows.wanted)], self._final_norm), self._lm_head
-        )
-        return logits.float().cpu().numpy()
+        rows = flatten(segments)
+        written = rows.blocks[rows.segment, rows.slot // BLOCK_SIZE] * BLOCK_SIZE + rows.slot % BLOCK_SIZE
+        with self._on_device():
+            wanted = self._put(rows.wanted)  # now, since a copy waits for the work before it
+            hidden = self._run(rows, np.column_stack([rows.tokens, rows.position, written]))
+            return functional.linear(hidden[wanted], self._lm_head).float().cpu().numpy()
 
     def move_slots(self, blocks: Sequence[int], sources: Sequence[int], start: int) -> None:
         targets = self._flat(np.array(blocks), start + np.arange(len(sources)))
-        self._cache[:, :, targets] = self._cache[:, :, self._flat(np.array(blocks), np.array(sources))]
+        self._cache[:, targets] = self._cache[:, self._flat(np.array(blocks), np.array(sources))]
 
     def release_cache(self) -> None:
         """Keeps it: on a GPU, memory that is given back may not be there for the next request."""
 
-    def _view(self, rows: Rows, segment: int) -> _View:
+    def _run_layers(self, inputs: Tensor, attend: _Attend) -> Tensor:
+        """From each row's token, position and place in the cache, [rows, 3], to its last hidden state."""
+        spec = self._spec
+        tokens, position, written = inputs.unbind(1)
+        cos, sin = self._rope[:, position]  # [rows, 1, head_dim]
+        hidden = self._embedding[tokens]
+        for layer, cache in zip(self._layers, self._cache, strict=True):
+            heads = layer.qkv(self._norm(hidden, layer.attention_norm)).view(len(hidden), -1, spec.head_dim)
+            turned = heads[:, : -spec.num_kv_heads]  # queries and keys
+            torch.addcmul(turned * cos, turned.roll(spec.head_dim // 2, -1), sin, out=turned)
+            cache[written] = heads[:, spec.num_heads :].view(-1, *cache.shape[1:]).to(cache.dtype)
+            hidden = hidden + layer.output(attend(heads[:, : spec.num_heads], cache))
+            gate, up = layer.gate_up(self._norm(hidden, layer.mlp_norm)).chunk(2, dim=-1)
+            hidden = hidden + layer.down(functional.silu(gate) * up)
+        return self._norm(hidden, self._final_norm)
+
+    def _run_plainly(self, rows: Rows, inputs: Array) -> Tensor:
+        views = [self._view(rows, index) for index in range(len(rows.blocks))]
+
+        def attend(query: Tensor, cache: Tensor) -> Tensor:
+            return torch.cat([_attend(query[own], cache[slots], mask) for own, slots, mask in views])
+
+        return self._run_layers(self._put(inputs), attend)
+
+    def _capture(self, max_blocks: int) -> Callable[[Rows, Array], Tensor]:
+        """`_run_plainly`, with the paged kernel and as graphs."""
+        from specserve.backends.cuda.attention import attend, plan_tiles
+        from specserve.backends.cuda.graphs import Graphs
+
+        def run(lines: Tensor, ancestors: Tensor, blocks: Tensor) -> Tensor:
+            inputs, trunk, tiles = lines[:, :3], lines[:, 3], lines[:, 4:]
+            return self._run_layers(inputs, partial(attend, tiles, trunk, ancestors, blocks))
+
+        idle_row = np.array([0, 0, self._cache.shape[1] - 1, 0, 0, 0, 0, 0], np.int64)
+        paddings = [idle_row, np.zeros(_GRAPHED_NODES, np.bool_), np.zeros(max_blocks, np.int64)]
+        graphs = Graphs(run, paddings, self._device)
+        return lambda rows, inputs: graphs(
+            [np.column_stack([inputs, rows.trunk, plan_tiles(rows)]), rows.ancestors, rows.blocks]
+        )
+
+    def _view(self, rows: Rows, segment: int) -> tuple[slice, Tensor, Tensor]:
+        """A segment's rows, its keys' places in the cache, and the mask [rows, keys]."""
         (own,) = np.nonzero(rows.segment == segment)
         slots = np.arange(rows.slot[own[-1]] + 1)
         mask = slots < rows.trunk[own, None]
         row, node = np.nonzero(rows.ancestors[own])
         mask[row, rows.trunk[own][row] + node] = True
-        return _View(slice(own[0], own[-1] + 1), self._flat(rows.blocks[segment], slots), self._put(mask))
+        return slice(own[0], own[-1] + 1), self._flat(rows.blocks[segment], slots), self._put(mask)
 
     def _flat(self, blocks: Array, slots: Array) -> Tensor:
         return self._put(blocks[slots // BLOCK_SIZE] * BLOCK_SIZE + slots % BLOCK_SIZE)
 
     def _norm(self, hidden: Tensor, weight: Tensor) -> Tensor:
-        return weight * functional.rms_norm(hidden.float(), weight.shape, eps=self._spec.norm_eps).to(
-            hidden.dtype
-        )
+        return functional.rms_norm(hidden, weight.shape, weight, self._spec.norm_eps)
+
+    def _on_device(self) -> AbstractContextManager[object]:
+        """Graphs and our own kernel go to the thread's current GPU, whichever one holds their tensors."""
+        return torch.cuda.device(self._device) if self._device.type == "cuda" else nullcontext()
 
     def _put(self, array: Array) -> Tensor:
         return torch.from_numpy(array).to(self._device)
@@ -134,13 +168,8 @@ class TorchModel:
         )
 
 
-def _rotate(heads: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-    first, second = heads.chunk(2, dim=-1)
-    return torch.cat([first * cos - second * sin, second * cos + first * sin], dim=-1)
-
-
-def _attend(query: Tensor, keys: Tensor, values: Tensor, mask: Tensor) -> Tensor:
-    """[rows, heads, head_dim] over [keys, kv_heads, head_dim], to [rows, heads * head_dim]."""
-    query, keys, values = (part.to(query.dtype).transpose(0, 1)[None] for part in (query, keys, values))
+def _attend(query: Tensor, cached: Tensor, mask: Tensor) -> Tensor:
+    """[rows, heads, head_dim] over [keys, 2, kv_heads, head_dim], to [rows, heads * head_dim]."""
+    query, keys, values = (part.to(query.dtype).transpose(0, 1)[None] for part in (query, *cached.unbind(1)))
     attended = functional.scaled_dot_product_attention(query, keys, values, attn_mask=mask, enable_gqa=True)
     return attended[0].transpose(0, 1).flatten(1)

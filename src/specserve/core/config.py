@@ -37,7 +37,14 @@ _KEYS_BY_METHOD = {
     | {"model", "medusa_num_layers", "draft_tensor_parallel_size"},
     "eagle": _SHARED_KEYS | {"model", "draft_tensor_parallel_size"},
 }
-_NATIVE_KEYS = {"device", "backend", "num_threads", "kv_cache_dtype", "kv_cache_memory_bytes"}
+_NATIVE_KEYS = {
+    "device",
+    "backend",
+    "num_threads",
+    "enforce_eager",
+    "kv_cache_dtype",
+    "kv_cache_memory_bytes",
+}
 _TENSORRT_KEYS = {"engine_dir", "gpu_memory_utilization"}
 _TO_BUILD = "that needs `runtime: tensorrt_llm`, and engines from `specserve build`"
 
@@ -113,6 +120,7 @@ class Config(_Section):
     kv_cache_dtype: Literal["auto", "float16", "float32"] = "auto"
     kv_cache_memory_bytes: ByteSize | None = None
     num_threads: Positive | None = None
+    enforce_eager: bool = False
 
     tensor_parallel_size: Positive = 1
     quantization: Literal["none", "int8", "int4"] = "none"
@@ -197,6 +205,8 @@ class Config(_Section):
                     f"draft_tensor_parallel_size: {method} heads share an engine with the target, "
                     "so it must equal tensor_parallel_size"
                 )
+        if self.enforce_eager and self.device == "cpu":
+            raise ValueError("enforce_eager: applies only to a cuda device")
         if self.backend == "numba" and self.device != "cpu":
             raise ValueError("backend numba runs only on device cpu")
         if self.uses_torch and any(entry.quantization == "int8" for entry in self.speculative_config):

@@ -86,6 +86,7 @@ def make_plan(config: Config, check_memory: bool = True) -> Plan:
                 cache_dtype=model.cache_dtype,
                 device=config.device,
                 num_threads=threads,
+                enforce_eager=config.enforce_eager,
             ),
         )
         for model in models

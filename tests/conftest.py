@@ -25,3 +25,9 @@ def small_llm():
     """The real 135M as its own draft model, which makes accepted runs long."""
     with LLM(SMALL, [NGRAM, drafted_by(SMALL)]) as llm:
         yield llm
+
+
+@pytest.fixture(scope="session")
+def deep(tmp_path_factory):
+    """A tiny target with enough layers for EAGLE-3."""
+    return save_tiny(tmp_path_factory.mktemp("deep"), num_hidden_layers=8)

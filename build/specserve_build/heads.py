@@ -1,23 +1,22 @@
-"""Published Medusa and EAGLE heads: checked against the target, and laid out for NVIDIA's converters."""
+"""Medusa and EAGLE heads, laid out for NVIDIA's converters."""
 
 import json
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import dataclass
-from itertools import count
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from safetensors.numpy import save_file
 
-from specserve.core.arrays import Array
 from specserve.core.config import DrafterConfig
 from specserve.core.errors import ConfigError
 from specserve.models.checkpoint import Checkpoint
-from specserve.models.spec import ModelSpec, read_spec
-from specserve.models.weights import Weights, open_tensors
-
-Readers = Mapping[str, Callable[[], Array]]
+from specserve.models.heads import EMBEDDING, Readers, open_heads
+from specserve.models.heads import Heads as StoredHeads
+from specserve.models.spec import ModelSpec
+from specserve.models.weights import Weights
 
 
 @dataclass(frozen=True)
@@ -36,91 +35,33 @@ class Heads:
 
 
 def read_heads(entry: DrafterConfig, target: Checkpoint, spec: ModelSpec) -> Heads:
-    return (_medusa if entry.method == "medusa" else _eagle)(entry, target, spec)
-
-
-def _medusa(entry: DrafterConfig, target: Checkpoint, spec: ModelSpec) -> Heads:
-    source = Checkpoint.open(entry.model) if entry.model else target
-    files = (
-        source.weight_files(["medusa_lm_head.safetensors", "medusa_lm_head.pt"])
-        if entry.model
-        else source.weight_files()
-    )
-    stored = {
-        name.removeprefix("medusa_heads.").removeprefix("medusa_head."): read
-        for name, read in open_tensors(source.name, files).items()
-    }
-    # Counted from the names: the published config.json says 2 heads where there are 5.
-    heads = next(head for head in count() if f"{head}.0.linear.weight" not in stored)
-    layers = next(layer for layer in count() if f"0.{layer}.linear.weight" not in stored)
-    if heads < entry.tree_depth:
+    stored = open_heads(entry.method, entry.model, target, spec)
+    if stored.is_trimmed(spec.vocab_size) and stored.output_names:
         raise ConfigError(
-            f"{source.name!r} holds {heads} Medusa heads, too few for a tree of depth {entry.tree_depth} "
-            "(num_speculative_tokens)"
+            f"the heads {stored.name!r} have output layers for a part of the vocabulary, "
+            "which only the native runtime can use"
         )
+    weights = partial(Weights, target, spec)
+    return _medusa(entry, stored, weights) if entry.method == "medusa" else _eagle(stored, weights)
+
+
+def _medusa(entry: DrafterConfig, stored: StoredHeads, target: Callable[[], Weights]) -> Heads:
+    depth, layers = entry.tree_depth, stored.num_blocks
+    stored.check_depth(depth)
     if layers != entry.medusa_num_layers:
         raise ConfigError(
-            f"the Medusa heads of {source.name!r} have {layers} layers; set medusa_num_layers to that"
+            f"the Medusa heads of {stored.name!r} have {layers} layers; set medusa_num_layers to that"
         )
-    hidden = spec.hidden_size
-    shapes: dict[str, tuple[int, ...]] = {}
-    for head in range(entry.tree_depth):
-        for layer in range(layers):
-            shapes |= {
-                f"{head}.{layer}.linear.weight": (hidden, hidden),
-                f"{head}.{layer}.linear.bias": (hidden,),
-            }
-        shapes[f"{head}.{layers}.weight"] = (spec.vocab_size, hidden)
-        # The oldest heads share the target's output layer, and the converter wants a copy in each.
-        stored.setdefault(f"{head}.{layers}.weight", lambda: Weights(target, spec).lm_head())
-    config = {"medusa_num_heads": entry.tree_depth, "medusa_num_layers": layers}
-    return Heads(files, "medusa_lm_head.safetensors", config, _checked(stored, shapes, source, target))
+    tensors = {name: read for name, read in stored.tensors.items() if int(name.partition(".")[0]) < depth}
+    for head in range(depth):  # heads may share the target's output layer; the converter wants a copy in each
+        tensors.setdefault(f"{head}.{layers}.weight", lambda: target().lm_head())
+    config = {"medusa_num_heads": depth, "medusa_num_layers": layers}
+    return Heads(stored.files, "medusa_lm_head.safetensors", config, tensors)
 
 
-def _eagle(entry: DrafterConfig, target: Checkpoint, spec: ModelSpec) -> Heads:
-    assert entry.model is not None
-    source = Checkpoint.open(entry.model)
-    config = source.read_json("config.json")
-    if "draft_vocab_size" in config:
-        raise ConfigError(f"{source.name!r} is an EAGLE-3 head, which TensorRT-LLM's engines cannot run")
-    own, files, hidden = read_spec(source), source.weight_files(), spec.hidden_size
-    if (own.hidden_size, own.num_layers) != (hidden, 1):
-        raise ConfigError(
-            f"{source.name!r} is no EAGLE head for {target.name!r}: it has {own.num_layers} layers of width "
-            f"{own.hidden_size}, not one of width {hidden}"
-        )
-    queries, keys, wide = own.num_heads * own.head_dim, own.num_kv_heads * own.head_dim, own.intermediate_size
-    layer = {
-        "self_attn.q_proj": (queries, hidden),
-        "self_attn.k_proj": (keys, hidden),
-        "self_attn.v_proj": (keys, hidden),
-        "self_attn.o_proj": (hidden, queries),
-        "mlp.gate_proj": (wide, hidden),
-        "mlp.up_proj": (wide, hidden),
-        "mlp.down_proj": (hidden, wide),
-        "post_attention_layernorm": (hidden,),
-    }
-    shapes = {
-        "embed_tokens.weight": (spec.vocab_size, hidden),
-        "fc.weight": (hidden, 2 * hidden),
-        "fc.bias": (hidden,),
-    }
-    shapes |= {f"layers.0.{name}.weight": shape for name, shape in layer.items()}
-    stored = open_tensors(source.name, files)
-    stored.setdefault("embed_tokens.weight", lambda: Weights(target, spec).embedding())
-    if not config.get("bias", True):  # as for Llama 3, but the engine's layer always has one
-        stored.setdefault("fc.bias", lambda: np.zeros(hidden, stored["fc.weight"]().dtype))
-    return Heads(files, "model.safetensors", config, _checked(stored, shapes, source, target))
-
-
-def _checked(
-    stored: Readers, shapes: Mapping[str, tuple[int, ...]], source: Checkpoint, target: Checkpoint
-) -> Readers:
-    for name, shape in shapes.items():
-        if name not in stored:
-            raise ConfigError(f"the heads {source.name!r} lack the tensor {name}")
-        if (found := stored[name]().shape) != shape:
-            raise ConfigError(
-                f"the heads {source.name!r} do not fit {target.name!r}: {name} is {found}, not {shape}"
-            )
-    return {name: stored[name] for name in shapes}
+def _eagle(stored: StoredHeads, target: Callable[[], Weights]) -> Heads:
+    tensors = dict(stored.tensors)
+    tensors.setdefault(EMBEDDING, lambda: target().embedding())
+    # Llama 3's head has no bias, but the engine's layer always has one.
+    tensors.setdefault("fc.bias", lambda: np.zeros(stored.spec.hidden_size, tensors["fc.weight"]().dtype))
+    return Heads(stored.files, "model.safetensors", stored.config, tensors)

@@ -39,19 +39,38 @@ class LoadOptions:
     device: str
     num_threads: int
     enforce_eager: bool = False  # on a GPU: no graphs, and no kernel of our own
+    taps: tuple[int, ...] = ()  # the hidden states to keep in each slot, for heads: see `heads.feature_taps`
 
 
 class Model(Protocol):
-    """A loaded model with its KV cache. One thread uses it at a time."""
+    """A loaded model with its KV cache. One thread uses it at a time.
+
+    An EAGLE head is a model too, over its target's blocks, and its logits cover its own vocabulary. A row of
+    its trunk pairs the target's states in that slot with the *next* token. A tree node pairs its token with
+    the head's own output at its parent, which an earlier pass must have run.
+    """
 
     def forward(self, segments: Sequence[Segment]) -> Floats:
         """Caches every row's keys and values. Returns the logits asked for, in order: [rows, vocab]."""
 
     def move_slots(self, blocks: Sequence[int], sources: Sequence[int], start: int) -> None:
-        """Copies the slots `sources` to `start` and after, which makes an accepted path part of the trunk."""
+        """Copies the slots `sources` to `start` and after, which makes an accepted path part of the trunk.
+
+        Their hidden states go with them.
+        """
 
     def release_cache(self) -> None:
         """No block is in use, so the cache's memory may go back to the system."""
+
+
+class Medusa(Protocol):
+    def forward(self, places: Sequence[int], depth: int) -> Floats:
+        """The first heads' logits for the target's states at `places`: [depth, places, their vocabulary]."""
+
+
+def place(blocks: Sequence[int], slot: int) -> int:
+    """Where a request's slot lies, counting through all blocks."""
+    return blocks[slot // BLOCK_SIZE] * BLOCK_SIZE + slot % BLOCK_SIZE
 
 
 def blocks_for(num_slots: int) -> int:

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from specserve.backends.base import Segment, blocks_for
+from specserve.backends.base import BLOCK_SIZE, Segment, blocks_for, place
 from specserve.core.arrays import Ints
 
 
@@ -51,6 +51,24 @@ def flatten(segments: Sequence[Segment]) -> Rows:
         blocks=blocks,
         wanted=np.array(wanted, np.int64),
     )
+
+
+def places(rows: Rows) -> Ints:
+    """Each row's `base.place`."""
+    blocks: Ints = rows.blocks[rows.segment, rows.slot // BLOCK_SIZE]
+    return blocks * BLOCK_SIZE + rows.slot % BLOCK_SIZE
+
+
+def parent_places(segments: Sequence[Segment]) -> Ints:
+    """For each row that is a tree node, its parent's place. For the trunk, -1."""
+    found: list[int] = []
+    for segment in segments:
+        first = segment.end - len(segment.tree)
+        found += [-1] * (first - segment.start)
+        parents = segment.tree[max(0, segment.start - first) :]
+        assert not parents or first + max(parents) < segment.start
+        found += [place(segment.blocks, first + parent) for parent in parents]
+    return np.array(found, np.int64)
 
 
 def _lineage(parents: Sequence[int]) -> NDArray[np.bool_]:

@@ -1,5 +1,6 @@
 """The forward pass in plain PyTorch: what runs on CUDA, and the oracle for the CPU kernels."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from functools import partial
@@ -11,9 +12,10 @@ from torch import Tensor
 from torch.nn import functional
 
 from specserve.backends.base import BLOCK_SIZE, LoadOptions, Segment, blocks_for
-from specserve.backends.rows import Rows, flatten
+from specserve.backends.rows import Rows, flatten, places
 from specserve.core.arrays import Array, Floats
 from specserve.core.errors import ConfigError, one_line
+from specserve.models.heads import Heads
 from specserve.models.weights import Linear, Weights
 
 _GRAPHED_NODES = 128  # a pass with a larger tree is launched kernel by kernel
@@ -31,7 +33,7 @@ class _Linear(NamedTuple):
 
 
 class _Layer(NamedTuple):
-    attention_norm: Tensor
+    attention_norm: Tensor | None
     qkv: _Linear
     output: _Linear
     mlp_norm: Tensor
@@ -39,18 +41,42 @@ class _Layer(NamedTuple):
     down: _Linear
 
 
-class TorchModel:
-    def __init__(self, weights: Weights, options: LoadOptions) -> None:
-        self._spec = spec = weights.spec
+class TorchLoader:
+    def __init__(self, options: LoadOptions) -> None:
         self._device = torch.device(options.device)
         self._dtype = getattr(torch, options.weight_dtype)
+
+    def _put(self, array: Array) -> Tensor:
+        return torch.from_numpy(array).to(self._device)
+
+    def _load(self, array: Array) -> Tensor:
+        return self._put(array.astype(np.float32)).to(self._dtype)  # torch cannot take numpy's bfloat16
+
+    def _load_optional(self, array: Array | None) -> Tensor | None:
+        return None if array is None else self._load(array)
+
+    def _stack(self, *parts: Linear) -> _Linear:
+        biases = [self._load(part.bias) for part in parts if part.bias is not None]
+        return _Linear(
+            torch.cat([self._load(part.weight) for part in parts]), torch.cat(biases) if biases else None
+        )
+
+
+class TorchLayers(TorchLoader, ABC):
+    """A run of layers and an output layer, with their cache. What goes into them is up to a subclass."""
+
+    lm_head: Tensor
+
+    def __init__(self, weights: Weights | Heads, options: LoadOptions) -> None:
+        super().__init__(options)
+        self._spec = spec = weights.spec
         torch.set_num_threads(options.num_threads)
 
         self._layers = []
         for layer in map(weights.layer, range(spec.num_layers)):
             self._layers.append(
                 _Layer(
-                    attention_norm=self._load(layer.attention_norm),
+                    attention_norm=self._load_optional(layer.attention_norm),
                     qkv=self._stack(layer.query, layer.key, layer.value),
                     output=self._stack(layer.output),
                     mlp_norm=self._load(layer.mlp_norm),
@@ -58,10 +84,7 @@ class TorchModel:
                     down=self._stack(layer.down),
                 )
             )
-        self._embedding = self._load(weights.embedding())
-        self._final_norm = self._load(weights.final_norm())
-        lm_head = self._embedding if spec.tied_embeddings else self._load(weights.lm_head())
-        self._lm_head = lm_head[: options.vocab_size]
+        self._final_norm = self._load_optional(weights.final_norm())
         cos, sin = spec.rope_tables(options.max_positions)
         self._rope = self._load(np.stack([np.hstack([cos, cos]), np.hstack([-sin, sin])])[:, :, None])
         self._cache = torch.empty(
@@ -70,7 +93,49 @@ class TorchModel:
             dtype=getattr(torch, options.cache_dtype),
             device=self._device,
         )
+        self.states = {tap: self._new_states() for tap in options.taps}
         self._run: Callable[[Rows, Array], Tensor] = self._run_plainly
+
+    def forward(self, segments: Sequence[Segment]) -> Floats:
+        rows = flatten(segments)
+        inputs = np.column_stack([rows.tokens, rows.position, places(rows), self._parents(segments, rows)])
+        with self._on_device():
+            wanted = self._put(rows.wanted)  # now, since a copy waits for the work before it
+            return functional.linear(self._run(rows, inputs)[wanted], self.lm_head).float().cpu().numpy()
+
+    def move_slots(self, blocks: Sequence[int], sources: Sequence[int], start: int) -> None:
+        new = self._flat(np.array(blocks), start + np.arange(len(sources)))
+        old = self._flat(np.array(blocks), np.array(sources))
+        self._cache[:, new] = self._cache[:, old]
+        for states in self.states.values():
+            states[new] = states[old]
+
+    def release_cache(self) -> None:
+        """Keeps it: on a GPU, memory that is given back may not be there for the next request."""
+
+    @abstractmethod
+    def _enter(self, tokens: Tensor, written: Tensor, parents: Tensor) -> tuple[Tensor, Tensor | None]:
+        """The residual stream, and what attention reads before it, if anything."""
+
+    def _leave(self, hidden: Tensor, written: Tensor) -> Tensor:
+        return self._keep(self._spec.num_layers, self._norm(hidden, self._final_norm), written)
+
+    def _parents(self, segments: Sequence[Segment], rows: Rows) -> Array:
+        return np.zeros_like(rows.slot)  # only a head reads them
+
+    def _new_states(self) -> Tensor:
+        """[places, hidden]."""
+        return torch.empty(
+            (self._cache.shape[1], self._spec.hidden_size), dtype=self._dtype, device=self._device
+        )
+
+    def _keep(self, tap: int, hidden: Tensor, written: Tensor) -> Tensor:
+        if tap in self.states:
+            self.states[tap][written] = hidden
+        return hidden
+
+    def _prepare(self, options: LoadOptions) -> None:
+        """A subclass calls this last, as it runs passes."""
         if self._device.type == "cuda" and not options.enforce_eager:
             try:
                 with self._on_device():
@@ -81,36 +146,23 @@ class TorchModel:
                     "`enforce_eager: true` does without them, more slowly"
                 ) from error
 
-    def forward(self, segments: Sequence[Segment]) -> Floats:
-        rows = flatten(segments)
-        written = rows.blocks[rows.segment, rows.slot // BLOCK_SIZE] * BLOCK_SIZE + rows.slot % BLOCK_SIZE
-        with self._on_device():
-            wanted = self._put(rows.wanted)  # now, since a copy waits for the work before it
-            hidden = self._run(rows, np.column_stack([rows.tokens, rows.position, written]))
-            return functional.linear(hidden[wanted], self._lm_head).float().cpu().numpy()
-
-    def move_slots(self, blocks: Sequence[int], sources: Sequence[int], start: int) -> None:
-        targets = self._flat(np.array(blocks), start + np.arange(len(sources)))
-        self._cache[:, targets] = self._cache[:, self._flat(np.array(blocks), np.array(sources))]
-
-    def release_cache(self) -> None:
-        """Keeps it: on a GPU, memory that is given back may not be there for the next request."""
-
     def _run_layers(self, inputs: Tensor, attend: _Attend) -> Tensor:
-        """From each row's token, position and place in the cache, [rows, 3], to its last hidden state."""
+        """From each row's token, position, place and parent's place, [rows, 4], to its last hidden state."""
         spec = self._spec
-        tokens, position, written = inputs.unbind(1)
+        tokens, position, written, parents = inputs.unbind(1)
         cos, sin = self._rope[:, position]  # [rows, 1, head_dim]
-        hidden = self._embedding[tokens]
-        for layer, cache in zip(self._layers, self._cache, strict=True):
-            heads = layer.qkv(self._norm(hidden, layer.attention_norm)).view(len(hidden), -1, spec.head_dim)
+        hidden, beside = self._enter(tokens, written, parents)
+        for index, (layer, cache) in enumerate(zip(self._layers, self._cache, strict=True)):
+            normed = self._norm(self._keep(index, hidden, written), layer.attention_norm)
+            normed = normed if beside is None else torch.cat([beside, normed], dim=-1)
+            heads = layer.qkv(normed).view(len(hidden), -1, spec.head_dim)
             turned = heads[:, : -spec.num_kv_heads]  # queries and keys
             torch.addcmul(turned * cos, turned.roll(spec.head_dim // 2, -1), sin, out=turned)
             cache[written] = heads[:, spec.num_heads :].view(-1, *cache.shape[1:]).to(cache.dtype)
             hidden = hidden + layer.output(attend(heads[:, : spec.num_heads], cache))
             gate, up = layer.gate_up(self._norm(hidden, layer.mlp_norm)).chunk(2, dim=-1)
             hidden = hidden + layer.down(functional.silu(gate) * up)
-        return self._norm(hidden, self._final_norm)
+        return self._leave(hidden, written)
 
     def _run_plainly(self, rows: Rows, inputs: Array) -> Tensor:
         views = [self._view(rows, index) for index in range(len(rows.blocks))]
@@ -126,10 +178,10 @@ class TorchModel:
         from specserve.backends.cuda.graphs import Graphs
 
         def run(lines: Tensor, ancestors: Tensor, blocks: Tensor) -> Tensor:
-            inputs, trunk, tiles = lines[:, :3], lines[:, 3], lines[:, 4:]
+            inputs, trunk, tiles = lines[:, :4], lines[:, 4], lines[:, 5:]
             return self._run_layers(inputs, partial(attend, tiles, trunk, ancestors, blocks))
 
-        idle_row = np.array([0, 0, self._cache.shape[1] - 1, 0, 0, 0, 0, 0], np.int64)
+        idle_row = np.array([0, 0, self._cache.shape[1] - 1, 0, 0, 0, 0, 0, 0], np.int64)
         paddings = [idle_row, np.zeros(_GRAPHED_NODES, np.bool_), np.zeros(max_blocks, np.int64)]
         graphs = Graphs(run, paddings, self._device)
         return lambda rows, inputs: graphs(
@@ -148,24 +200,26 @@ class TorchModel:
     def _flat(self, blocks: Array, slots: Array) -> Tensor:
         return self._put(blocks[slots // BLOCK_SIZE] * BLOCK_SIZE + slots % BLOCK_SIZE)
 
-    def _norm(self, hidden: Tensor, weight: Tensor) -> Tensor:
+    def _norm(self, hidden: Tensor, weight: Tensor | None) -> Tensor:
+        if weight is None:
+            return hidden
         return functional.rms_norm(hidden, weight.shape, weight, self._spec.norm_eps)
 
     def _on_device(self) -> AbstractContextManager[object]:
         """Graphs and our own kernel go to the thread's current GPU, whichever one holds their tensors."""
         return torch.cuda.device(self._device) if self._device.type == "cuda" else nullcontext()
 
-    def _put(self, array: Array) -> Tensor:
-        return torch.from_numpy(array).to(self._device)
 
-    def _load(self, array: Array) -> Tensor:
-        return self._put(array.astype(np.float32)).to(self._dtype)  # torch cannot take numpy's bfloat16
+class TorchModel(TorchLayers):
+    def __init__(self, weights: Weights, options: LoadOptions) -> None:
+        super().__init__(weights, options)
+        self.embedding = self._load(weights.embedding())
+        lm_head = self.embedding if weights.spec.tied_embeddings else self._load(weights.lm_head())
+        self.lm_head = lm_head[: options.vocab_size]
+        self._prepare(options)
 
-    def _stack(self, *parts: Linear) -> _Linear:
-        biases = [self._load(part.bias) for part in parts if part.bias is not None]
-        return _Linear(
-            torch.cat([self._load(part.weight) for part in parts]), torch.cat(biases) if biases else None
-        )
+    def _enter(self, tokens: Tensor, written: Tensor, parents: Tensor) -> tuple[Tensor, Tensor | None]:
+        return self.embedding[tokens], None
 
 
 def _attend(query: Tensor, cached: Tensor, mask: Tensor) -> Tensor:

@@ -62,8 +62,8 @@ class ModelSpec:
         return np.cos(exact).astype(np.float32), np.sin(exact).astype(np.float32)
 
 
-def read_spec(checkpoint: Checkpoint) -> ModelSpec:
-    config = checkpoint.read_json("config.json")
+def read_spec(checkpoint: Checkpoint, **overrides: Any) -> ModelSpec:
+    config = checkpoint.read_json("config.json") | overrides
     try:
         return _llama_spec({key: value for key, value in config.items() if value is not None})
     except KeyError as error:

@@ -15,6 +15,7 @@ from specserve.models.checkpoint import Checkpoint
 from specserve.models.spec import ModelSpec
 
 BFLOAT16 = np.dtype(ml_dtypes.bfloat16)  # importing ml_dtypes also teaches numpy the name
+FLOAT_TYPES = (BFLOAT16, np.float16, np.float32)
 
 
 class Linear(NamedTuple):
@@ -23,7 +24,7 @@ class Linear(NamedTuple):
 
 
 class Layer(NamedTuple):
-    attention_norm: Array
+    attention_norm: Array | None
     query: Linear
     key: Linear
     value: Linear
@@ -84,7 +85,7 @@ class Weights:
             raise ConfigError(
                 f"model {self._name!r}: {name} is {tensor.shape}, but config.json implies {shape}"
             )
-        if tensor.dtype not in (BFLOAT16, np.float16, np.float32):
+        if tensor.dtype not in FLOAT_TYPES:
             raise ConfigError(f"model {self._name!r}: {name} is {tensor.dtype}, not a 16-bit or 32-bit float")
         return tensor if self._dtype == "auto" else tensor.astype(self._dtype, copy=False)
 

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from specserve.backends.base import BLOCK_SIZE
+from specserve.backends.base import BLOCK_SIZE, place
 from specserve.backends.cpu.packing import padded
 from specserve.backends.cpu.product import FP16, ITEM_BYTES, STRIP
 from specserve.backends.cpu.simd import kernel, store_float, store_half
@@ -22,19 +22,23 @@ class KVCache:
 
     A page of keys is [BLOCK_SIZE / STRIP, head, STRIP]: a strip's columns are slots.
     A page of values is [head / STRIP, BLOCK_SIZE, STRIP]: a strip's columns are features.
+    After the pages come the hidden states that are kept for heads.
     """
 
-    def __init__(self, spec: ModelSpec, num_blocks: int, dtype: str) -> None:
+    def __init__(self, spec: ModelSpec, num_blocks: int, dtype: str, num_states: int) -> None:
         head = padded(spec.head_dim)
         outer = (num_blocks, spec.num_layers, spec.num_kv_heads)
-        size = int(np.prod(outer)) * 2 * BLOCK_SIZE * head * np.dtype(dtype).itemsize
+        states = (num_blocks * BLOCK_SIZE, num_states, padded(spec.hidden_size))
+        items = int(np.prod(outer)) * 2 * BLOCK_SIZE * head
+        size = items * np.dtype(dtype).itemsize + 4 * int(np.prod(states))
         self._memory = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)
         with contextlib.suppress(AttributeError, OSError):  # not every system has huge pages
             self._memory.madvise(mmap.MADV_HUGEPAGE)
-        pages = np.frombuffer(self._memory, dtype)
+        pages = np.frombuffer(self._memory, dtype, items)
+        self.states: Floats = np.frombuffer(self._memory, np.float32)[pages.nbytes // 4 :].reshape(states)
         self.address = pages.ctypes.data
-        self._keys = pages.reshape(*outer, 2, -1, head, STRIP)[:, :, :, KEYS]
-        self._values = pages.reshape(*outer, 2, -1, BLOCK_SIZE, STRIP)[:, :, :, VALUES]
+        self._keys = pages.reshape(*outer, 2, BLOCK_SIZE // STRIP, head, STRIP)[:, :, :, KEYS]
+        self._values = pages.reshape(*outer, 2, head // STRIP, BLOCK_SIZE, STRIP)[:, :, :, VALUES]
 
     def move_slots(self, blocks: Sequence[int], sources: Sequence[int], start: int) -> None:
         for target, source in enumerate(sources, start):  # upwards: a source is never below its target
@@ -43,6 +47,7 @@ class KVCache:
             key = self._keys[old, :, :, here // STRIP, :, here % STRIP]
             self._keys[new, :, :, there // STRIP, :, there % STRIP] = key
             self._values[new, :, :, :, there] = self._values[old, :, :, :, here]
+            self.states[place(blocks, target)] = self.states[place(blocks, source)]
 
     def release(self) -> None:
         self._memory.madvise(mmap.MADV_DONTNEED)

@@ -20,13 +20,13 @@ from specserve.backends.cpu.simd import LANES, fetch_add, kernel, peek, yield_co
 from specserve.backends.cpu.state import Buffers, Net
 from specserve.backends.rows import Rows
 
-NORM, HEADS, ATTEND, OUTPUT, MLP_NORM, GATED, DOWN, FINAL_NORM, LOGITS = range(9)
+NORM, HEADS, ATTEND, OUTPUT, MLP_NORM, GATED, DOWN, FINAL_NORM, LOGITS, FUSE = range(10)
 _LAYER_PHASES = 7
 _SPINS = 2000  # about a microsecond; after that the missing task's thread may need this core
 
 
 def count_phases(num_layers: int) -> int:
-    return _LAYER_PHASES * num_layers + 2
+    return _LAYER_PHASES * num_layers + 3
 
 
 @kernel
@@ -37,20 +37,23 @@ def _count_tasks(net: Net, rows: Rows, buffers: Buffers, stage: int) -> int:
         return net.num_heads + 2 * net.num_kv_heads
     if stage == ATTEND:
         return len(buffers.groups) * net.num_kv_heads
-    if stage in (OUTPUT, DOWN):
+    if stage == FUSE and not len(buffers.features):
+        return 0
+    if stage in (OUTPUT, DOWN, FUSE):
         return (net.hidden_size + STRIP - 1) // STRIP
     if stage == GATED:
         return (net.intermediate_size + STRIP - 1) // STRIP
     if stage == FINAL_NORM:
-        return len(rows.wanted)
+        return len(rows.wanted) + (len(rows.slot) if net.taps[net.num_layers] >= 0 else 0)
     return buffers.logits.shape[1] // STRIP if len(rows.wanted) else 0
 
 
 @kernel
 def _run_task(net: Net, rows: Rows, buffers: Buffers, layer: int, stage: int, task: int, thread: int) -> None:
-    if stage in (NORM, MLP_NORM):
-        weight = net.norms[2 * layer + (stage == MLP_NORM)]
-        stages.norm(net, weight, buffers.residual[task], buffers.normed[task])
+    if stage == NORM:
+        stages.enter_layer(net, rows, buffers, layer, task)
+    elif stage == MLP_NORM:
+        stages.norm(net, net.norms[2 * layer + 1], buffers.residual[task], buffers.normed[task])
     elif stage == HEADS:
         stages.project_head(net, rows, buffers, layer, task, thread)
     elif stage == ATTEND:
@@ -62,7 +65,9 @@ def _run_task(net: Net, rows: Rows, buffers: Buffers, layer: int, stage: int, ta
     elif stage == DOWN:
         stages.project_residual(net.matrices[4 * layer + 3], buffers.gated, buffers, task, thread)
     elif stage == FINAL_NORM:
-        stages.norm(net, net.norms[2 * layer], buffers.residual[rows.wanted[task]], buffers.normed[task])
+        stages.leave_layers(net, rows, buffers, task)
+    elif stage == FUSE:
+        stages.project_residual(net.matrices[4 * net.num_layers + 1], buffers.features, buffers, task, thread)
     else:
         stages.project_logits(net.matrices[4 * layer], buffers, task)
 
@@ -71,8 +76,10 @@ def _run_task(net: Net, rows: Rows, buffers: Buffers, layer: int, stage: int, ta
 def _work(net: Net, rows: Rows, buffers: Buffers, thread: int) -> None:
     threads = len(buffers.sums)
     for phase in range(len(buffers.counters)):
-        layer, stage = divmod(phase, _LAYER_PHASES)
-        if layer == net.num_layers:
+        layer, stage = divmod(phase - 1, _LAYER_PHASES)
+        if phase == 0:
+            stage = FUSE
+        elif layer == net.num_layers:
             stage += FINAL_NORM
         counters, total, done = buffers.counters[phase], _count_tasks(net, rows, buffers, stage), 0
         for turn in range(threads):

@@ -1,7 +1,7 @@
 """`Model` on the compiled kernels: packs the weights, and hands each pass its buffers."""
 
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 
 import numba
@@ -17,26 +17,39 @@ from specserve.backends.cpu.state import Buffers, Net
 from specserve.backends.rows import Rows, flatten
 from specserve.core.arrays import Array, Floats
 from specserve.core.errors import ConfigError
-from specserve.models.weights import Linear, Weights
+from specserve.models.spec import ModelSpec
+from specserve.models.weights import Layer, Linear, Weights
 
 _GROUP_QUERIES = 4 * TILE_ROWS  # queries that share one reading of the keys; their scores stay in L2
 _SKEW = 16  # floats added to a row, or the rows of a tile would compete for the same cache sets
+_NO_FEATURES = np.empty((0, 0), np.float32)
 
 # A pass takes every core, and numba's fallback thread pool aborts if two threads enter it at once.
 _CORES = threading.Lock()
 
 
-class CpuModel:
-    def __init__(self, weights: Weights, options: LoadOptions) -> None:
+class CpuLayers:
+    """A run of layers and an output layer, with their cache. What goes into them is up to a subclass."""
+
+    def __init__(
+        self,
+        spec: ModelSpec,
+        options: LoadOptions,
+        read_layer: Callable[[int], Layer],
+        read_ends: Callable[[], Sequence[Linear]],
+        end_norms: tuple[Array | None, Array | None],
+        num_states: int,
+    ) -> None:
+        """`read_ends` and `end_norms` give what follows the layers' own in `Net.matrices` and `Net.norms`."""
         if TRIPLE.startswith("x86") and not {"avx2", "fma", "f16c"} <= FEATURES:
             raise ConfigError("this CPU lacks AVX2, which the numba backend needs; set backend: torch")
-        self._spec = spec = weights.spec
+        self._spec = spec
         self._vocab_size = options.vocab_size
         self._threads = min(options.num_threads, numba.config.NUMBA_NUM_THREADS)
         quantize = options.weight_dtype == "int8"
 
-        def pack_layer(index: int) -> tuple[list[Packed], list[Array]]:
-            layer = weights.layer(index)
+        def pack_layer(index: int) -> tuple[list[Packed], list[Array | None]]:
+            layer = read_layer(index)
             matrices = [
                 pack([layer.query, layer.key, layer.value], quantize, group=spec.head_dim),
                 pack([layer.output], quantize),
@@ -45,19 +58,24 @@ class CpuModel:
             ]
             return matrices, [layer.attention_norm, layer.mlp_norm]
 
-        # First, while there is room for the copies that packing makes of this largest matrix.
-        lm_head = pack([Linear(weights.lm_head()[: options.vocab_size], None)], quantize)
+        # First, while there is room for the copies that packing makes of the largest matrix.
+        packed_ends = [pack([end], quantize) for end in read_ends()]
         with ThreadPoolExecutor(min(self._threads, 4)) as pool:
             layers = list(pool.map(pack_layer, range(spec.num_layers)))
-        self._packed = [*(matrix for matrices, _ in layers for matrix in matrices), lm_head]
-        self._embedding = weights.embedding()
-        self._cache = KVCache(spec, options.num_blocks, options.cache_dtype)
-        norms = np.zeros((2 * spec.num_layers + 1, padded(spec.hidden_size)), np.float32)
-        norms[:, : spec.hidden_size] = [*(norm for _, pair in layers for norm in pair), weights.final_norm()]
+        self._packed = [*(matrix for matrices, _ in layers for matrix in matrices), *packed_ends]
+        self._cache = KVCache(spec, options.num_blocks, options.cache_dtype, num_states)
+        norms = np.zeros((2 * spec.num_layers + 2, padded(spec.hidden_size)), np.float32)
+        for row, weight in enumerate([*(norm for _, pair in layers for norm in pair), *end_norms]):
+            norms[row, : spec.hidden_size] = np.nan if weight is None else weight
+        self._normed_size = padded(spec.hidden_size) * (1 if end_norms[1] is None else 2)
+        taps = np.full(spec.num_layers + 1, -1, np.int64)
+        taps[list(options.taps)] = range(len(options.taps))
         cos, sin = spec.rope_tables(options.max_positions)
         self._net = Net(
             matrices=np.array([matrix.describe() for matrix in self._packed], MATRIX),
             norms=norms,
+            taps=taps,
+            states=self._cache.states,
             cos=cos,
             sin=sin,
             norm_eps=spec.norm_eps,
@@ -73,25 +91,13 @@ class CpuModel:
         )
         self._num_blocks = options.num_blocks
 
-    def forward(self, segments: Sequence[Segment]) -> Floats:
-        rows = flatten(segments)
-        # The kernels check no index.
-        assert rows.position.max() < len(self._net.cos)
-        assert rows.blocks.max() < self._num_blocks
-        buffers = self._buffers(rows, segments)
-        buffers.residual[:, : self._spec.hidden_size] = self._embedding[rows.tokens]
-        with _CORES:
-            numba.set_num_threads(self._threads)
-            compiled_pass()(self._net, rows, buffers)
-        return buffers.logits[:, : self._vocab_size]
-
     def move_slots(self, blocks: Sequence[int], sources: Sequence[int], start: int) -> None:
         self._cache.move_slots(blocks, sources, start)
 
     def release_cache(self) -> None:
         self._cache.release()
 
-    def _buffers(self, rows: Rows, segments: Sequence[Segment]) -> Buffers:
+    def _buffers(self, rows: Rows, segments: Sequence[Segment], features: Floats = _NO_FEATURES) -> Buffers:
         spec, count, threads = self._spec, len(rows.slot), self._threads
         shared = spec.num_heads // spec.num_kv_heads
         group_rows = max(1, _GROUP_QUERIES // shared)
@@ -109,8 +115,9 @@ class CpuModel:
         attended[:, spec.num_heads * spec.head_dim :] = 0  # a product may read a little past the depth
 
         return Buffers(
+            features=features,
             residual=np.zeros((count, padded(spec.hidden_size)), np.float32),
-            normed=floats(count, spec.hidden_size),
+            normed=floats(count, self._normed_size),
             queries=floats(spec.num_kv_heads, count * shared, spec.head_dim),
             attended=attended,
             gated=floats(count, spec.intermediate_size),
@@ -120,3 +127,36 @@ class CpuModel:
             scores=floats(threads, queries, max(segment.end for segment in segments)),
             counters=np.zeros((count_phases(spec.num_layers), threads + 1, 8), np.int64),
         )
+
+    def _run(self, rows: Rows, buffers: Buffers) -> Floats:
+        # The kernels check no index.
+        assert rows.position.max() < len(self._net.cos)
+        assert rows.blocks.max() < self._num_blocks
+        with _CORES:
+            numba.set_num_threads(self._threads)
+            compiled_pass()(self._net, rows, buffers)
+        return buffers.logits[:, : self._vocab_size]
+
+
+class CpuModel(CpuLayers):
+    def __init__(self, weights: Weights, options: LoadOptions) -> None:
+        super().__init__(
+            weights.spec,
+            options,
+            weights.layer,
+            lambda: [Linear(weights.lm_head()[: options.vocab_size], None)],
+            (weights.final_norm(), None),
+            len(options.taps),
+        )
+        self.embedding = weights.embedding()
+
+    def forward(self, segments: Sequence[Segment]) -> Floats:
+        rows = flatten(segments)
+        buffers = self._buffers(rows, segments)
+        buffers.residual[:, : self._spec.hidden_size] = self.embedding[rows.tokens]
+        return self._run(rows, buffers)
+
+    def states(self, tap: int) -> Floats:
+        """[places, hidden], in place."""
+        assert self._net.taps[tap] >= 0
+        return self._cache.states[:, self._net.taps[tap], : self._spec.hidden_size]

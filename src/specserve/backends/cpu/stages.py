@@ -35,12 +35,46 @@ def _project(
 
 @kernel
 def norm(net: Net, weight: Floats, source: Floats, target: Floats) -> None:
+    if np.isnan(weight[0]):
+        return _copy(source, target, len(weight))
     squares = splat(0)
     for at in range(0, len(weight), LANES):
         squares = fma(load(source, at), load(source, at), squares)
     scale = splat(1 / np.sqrt(lane_sum(squares) / net.hidden_size + net.norm_eps))
     for at in range(0, len(weight), LANES):
         store(target, at, load(source, at) * scale * load(weight, at))
+
+
+@kernel
+def _copy(source: Floats, target: Floats, size: int) -> None:
+    for at in range(0, size, LANES):
+        store(target, at, load(source, at))
+
+
+@kernel
+def _place(rows: Rows, row: int) -> int:
+    block = rows.blocks[rows.segment[row], rows.slot[row] // BLOCK_SIZE]
+    return int(block * BLOCK_SIZE + rows.slot[row] % BLOCK_SIZE)
+
+
+@kernel
+def enter_layer(net: Net, rows: Rows, buffers: Buffers, layer: int, row: int) -> None:
+    width, residual, normed = net.norms.shape[1], buffers.residual[row], buffers.normed[row]
+    norm(net, net.norms[2 * layer], residual, normed)
+    if net.matrices[4 * layer].depth > width:
+        norm(net, net.norms[len(net.norms) - 1], normed[width:], normed[width:])
+    if net.taps[layer] >= 0:
+        _copy(residual, net.states[_place(rows, row), net.taps[layer]], width)
+
+
+@kernel
+def leave_layers(net: Net, rows: Rows, buffers: Buffers, task: int) -> None:
+    """The final norm: of each row that needs logits, then of every row if the result is kept."""
+    weight, row = net.norms[2 * net.num_layers], task - len(rows.wanted)
+    if row < 0:
+        norm(net, weight, buffers.residual[rows.wanted[task]], buffers.normed[task])
+    else:
+        norm(net, weight, buffers.residual[row], net.states[_place(rows, row), net.taps[net.num_layers]])
 
 
 @kernel

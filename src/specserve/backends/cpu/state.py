@@ -6,8 +6,13 @@ from specserve.core.arrays import Array, Floats, Ints
 
 
 class Net(NamedTuple):
-    matrices: Array  # MATRIX records: qkv, output, gate_up and down for each layer, then the output layer
-    norms: Floats  # [2 * layers + 1, padded hidden]
+    # MATRIX records: qkv, output, gate_up and down for each layer, then the output layer, then EAGLE's `fc`.
+    matrices: Array
+    # [2 * layers + 2, padded hidden]: two for each layer, the final one, and EAGLE-3's for its embedding.
+    # One that the model lacks is NaN.
+    norms: Floats
+    taps: Ints  # [layers + 1]: which of a slot's states keeps the input of this layer, or -1
+    states: Floats  # [slots, states, padded hidden]
     cos: Floats  # [positions, head_dim / 2]
     sin: Floats
     norm_eps: float
@@ -25,8 +30,9 @@ class Net(NamedTuple):
 class Buffers(NamedTuple):
     """Rows are padded to whole strips."""
 
+    features: Floats  # [rows or none, inputs of `fc`]: their product is added to `residual` first
     residual: Floats  # [rows, hidden]
-    normed: Floats  # [rows, hidden]
+    normed: Floats  # [rows, hidden], and for EAGLE-3 the embedding after that
     queries: Floats  # [kv_heads, rows * heads per kv head, head_dim]
     attended: Floats  # [rows, heads * head_dim]
     gated: Floats  # [rows, intermediate]

@@ -1,0 +1,273 @@
+"""Medusa, EAGLE and EAGLE-3 heads, in their authors' layouts or as `specserve train` stores them.
+
+Stored heads have the published names, but leave out what would be a copy of the target's: the embedding and
+the output layers. Any head may draft from a trimmed vocabulary, whose row i is the target's `i + d2t[i]`.
+"""
+
+import hashlib
+import logging
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+from itertools import count
+from math import prod
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from specserve.core.arrays import Array, Ints
+from specserve.core.errors import ConfigError
+from specserve.models.checkpoint import Checkpoint
+from specserve.models.spec import ModelSpec, read_spec
+from specserve.models.weights import FLOAT_TYPES, Layer, Linear, Weights, open_tensors
+
+FORMAT_VERSION = 1
+EMBEDDING = "embed_tokens.weight"
+_MEDUSA_FILES = ("medusa_lm_head.safetensors", "medusa_lm_head.pt", "model.safetensors", "pytorch_model.bin")
+_PROJECTIONS = ("self_attn.q", "self_attn.k", "self_attn.v", "self_attn.o", "mlp.gate", "mlp.up", "mlp.down")
+
+Readers = Mapping[str, Callable[[], Array]]
+Shapes = dict[str, tuple[int, ...]]
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Heads:
+    """Checked against their target: every tensor is there, and has its shape."""
+
+    method: str
+    name: str  # as the user wrote it
+    files: list[Path]
+    config: dict[str, Any]
+    tensors: Readers  # by their published names; an embedding or output layer may be absent
+    shapes: Shapes  # of `tensors`
+    token_ids: Ints  # the target's id for each row of an output layer
+    target: Checkpoint
+    target_spec: ModelSpec
+    taps: tuple[int, ...]  # see `feature_taps`
+    spec: ModelSpec  # of EAGLE's layer; for Medusa, the target's with no layers
+    num_heads: int = 1  # Medusa's heads, and the residual blocks in each
+    num_blocks: int = 0
+
+    @property
+    def output_names(self) -> list[str]:
+        """Those of its own output layers. Without any, it uses rows of the target's."""
+        return [name for name in _output_names(self.num_heads, self.num_blocks) if name in self.tensors]
+
+    @property
+    def inner_parameters(self) -> int:
+        """All but the embedding and the output layers."""
+        outer = {EMBEDDING, *self.output_names}
+        return sum(prod(shape) for name, shape in self.shapes.items() if name not in outer)
+
+    def check_depth(self, depth: int) -> None:
+        if self.method == "medusa" and depth > self.num_heads:
+            raise ConfigError(
+                f"{self.name!r} holds {self.num_heads} Medusa heads, too few for a tree of depth {depth} "
+                "(num_speculative_tokens)"
+            )
+
+    def vocabulary(self, size: int) -> Ints:
+        """The ids that it drafts, where the target uses `size` ids."""
+        return self.token_ids[self.token_ids < size]
+
+    def is_trimmed(self, size: int) -> bool:
+        return not np.array_equal(self.vocabulary(size), np.arange(size))
+
+    def shares_output(self, size: int) -> bool:
+        """Whether its output layer is the target's, whole."""
+        return not self.output_names and not self.is_trimmed(size)
+
+    def output_layers(self, size: int) -> list[Array]:
+        """[len(vocabulary(size)), hidden] for each head, or one for all."""
+        own = [self.tensors[name]()[self.token_ids < size] for name in self.output_names]
+        return own or [Weights(self.target, self.target_spec).lm_head()[self.vocabulary(size)]]
+
+    def linear(self, name: str) -> Linear:
+        bias = self.tensors.get(f"{name}.bias")
+        return Linear(self.tensors[f"{name}.weight"](), bias() if bias else None)
+
+    def optional(self, name: str) -> Array | None:
+        return self.tensors[name]() if name in self.tensors else None
+
+    def layer(self, index: int) -> Layer:
+        """The only one. EAGLE's has no norm before attention, and EAGLE-3's is for the feature alone."""
+        prefix = _layer_prefix(self.method)
+        query, key, value, output, gate, up, down = (self.linear(f"{prefix}.{n}_proj") for n in _PROJECTIONS)
+        first = self.optional(f"{prefix}.hidden_norm.weight")
+        second = self.tensors[f"{prefix}.post_attention_layernorm.weight"]()
+        return Layer(first, query, key, value, output, second, gate, up, down)
+
+    def embedding_norm(self) -> Array | None:
+        """With one, attention reads the normed embedding beside the feature. Without, `fc` joins the two."""
+        return self.optional("midlayer.input_layernorm.weight")
+
+    def final_norm(self) -> Array | None:
+        return self.optional("norm.weight")
+
+
+def feature_taps(method: str, num_layers: int) -> tuple[int, ...]:
+    """The target's states that a head reads. Tap i enters layer i; tap `num_layers` has the final norm."""
+    if method != "eagle3":
+        return (num_layers,)
+    if num_layers < 7:
+        raise ConfigError(
+            f"eagle3 reads three layers of a model with 7 or more, and this one has {num_layers}"
+        )
+    return 2, num_layers // 2, num_layers - 3
+
+
+def fingerprint(final_norm: Array) -> str:
+    """Tells targets of the same shape apart, by a small tensor that any fine-tuning of all weights moves."""
+    return hashlib.sha256(final_norm.astype("<f4").tobytes()).hexdigest()[:16]
+
+
+def open_heads(method: str, model: str | None, target: Checkpoint, spec: ModelSpec) -> Heads:
+    """With no `model`, the target's checkpoint holds them."""
+    source = Checkpoint.open(model) if model else target
+    config = source.read_json("config.json")
+    _check_origin(method, source.name, config, target, spec)
+    own = replace(spec, num_layers=0) if method == "medusa" else _eagle_spec(method, source, target, spec)
+    files = source.weight_files(_MEDUSA_FILES) if method == "medusa" and model else source.weight_files()
+    stored = {
+        name.removeprefix("medusa_heads.").removeprefix("medusa_head."): read
+        for name, read in open_tensors(source.name, files).items()
+    }
+    ids = _token_ids(source.name, config, stored, spec)
+    taps = feature_taps(method, spec.num_layers)
+    heads = Heads(method, source.name, files, config, stored, {}, ids, target, spec, taps, own)
+    if method == "medusa":
+        # Counted from the names: the published config.json says 2 heads where there are 5.
+        numbers = [int(name.partition(".")[0]) for name in stored if name.partition(".")[0].isdecimal()]
+        if not numbers:
+            raise ConfigError(f"{source.name!r} holds 0 Medusa heads; name a `model` that has some")
+        blocks = next(block for block in count(1) if f"0.{block}.linear.weight" not in stored)
+        heads = replace(heads, num_heads=max(numbers) + 1, num_blocks=blocks)
+    return _checked(heads, _medusa_shapes(heads) if method == "medusa" else _eagle_shapes(heads))
+
+
+def _check_origin(
+    method: str, name: str, config: dict[str, Any], target: Checkpoint, spec: ModelSpec
+) -> None:
+    origin = config.get("specserve")
+    if origin is None:
+        return
+    version = origin.get("format_version") if isinstance(origin, dict) else None
+    if version != FORMAT_VERSION:
+        raise ConfigError(
+            f"the heads {name!r} have format_version {version}, and this specserve reads {FORMAT_VERSION}"
+        )
+    if origin.get("method") != method:
+        raise ConfigError(f"the heads {name!r} are for method {origin.get('method')}, not {method}")
+    if origin.get("target_fingerprint") != fingerprint(Weights(target, spec).final_norm()):
+        raise ConfigError(
+            f"the heads {name!r} were trained for {origin.get('target')!r}, and {target.name!r} has other "
+            f"weights; `specserve train {method}` makes heads for it"
+        )
+
+
+def _eagle_spec(method: str, source: Checkpoint, target: Checkpoint, spec: ModelSpec) -> ModelSpec:
+    config = source.read_json("config.json")
+    if "specserve" not in config and ("draft_vocab_size" in config) != (method == "eagle3"):
+        raise ConfigError(
+            f"{source.name!r} is an EAGLE-3 head: use method eagle3, which only the native runtime has"
+            if method == "eagle"
+            else f"{source.name!r} is no EAGLE-3 head, having no draft_vocab_size; try method eagle"
+        )
+    own = read_spec(source, architectures=["llama"])  # as in the authors' loader, the name does not matter
+    width = config.get("target_hidden_size", own.hidden_size) if method == "eagle3" else own.hidden_size
+    if (width, own.num_layers) != (spec.hidden_size, 1):
+        raise ConfigError(
+            f"{source.name!r} is no EAGLE head for {target.name!r}: it has {own.num_layers} layers of width "
+            f"{width}, not one of width {spec.hidden_size}"
+        )
+    if own.vocab_size != spec.vocab_size:
+        raise ConfigError(
+            f"the heads {source.name!r} are for a vocabulary of {own.vocab_size}, "
+            f"and {target.name!r} has one of {spec.vocab_size}"
+        )
+    # The authors' code goes on past max_position_embeddings, which they leave at 2,048.
+    return replace(own, max_positions=spec.max_positions)
+
+
+def _token_ids(name: str, config: dict[str, Any], stored: Readers, spec: ModelSpec) -> Ints:
+    size = config.get("draft_vocab_size")
+    if "d2t" not in stored or (size == spec.vocab_size and "specserve" not in config):  # the authors skip it
+        if size not in (None, spec.vocab_size):
+            raise ConfigError(f"the heads {name!r} lack the tensor d2t")
+        return np.arange(spec.vocab_size)
+    offsets = stored["d2t"]()
+    if offsets.ndim == 1 and offsets.dtype.kind == "i" and len(offsets):
+        ids: Ints = np.arange(len(offsets)) + offsets
+        if ids.min() >= 0 and ids.max() < spec.vocab_size and len(np.unique(ids)) == len(ids):
+            return ids
+    raise ConfigError(
+        f"the heads {name!r}: d2t should hold offsets to distinct ids among the target's {spec.vocab_size}"
+    )
+
+
+def _output_names(num_heads: int, num_blocks: int) -> list[str]:
+    return [f"{head}.{num_blocks}.weight" for head in range(num_heads)] if num_blocks else ["lm_head.weight"]
+
+
+def _layer_prefix(method: str) -> str:
+    return "midlayer" if method == "eagle3" else "layers.0"
+
+
+def _medusa_shapes(heads: Heads) -> Shapes:
+    hidden = heads.spec.hidden_size
+    shapes: Shapes = {}
+    for head in range(heads.num_heads):
+        for block in range(heads.num_blocks):
+            shapes[f"{head}.{block}.linear.weight"] = (hidden, hidden)
+            shapes[f"{head}.{block}.linear.bias"] = (hidden,)
+    if heads.output_names:  # the oldest published heads have none
+        names = _output_names(heads.num_heads, heads.num_blocks)
+        shapes |= dict.fromkeys(names, (len(heads.token_ids), hidden))
+    return shapes
+
+
+def _eagle_shapes(heads: Heads) -> Shapes:
+    spec, prefix, is_third = heads.spec, _layer_prefix(heads.method), heads.method == "eagle3"
+    hidden, wide = spec.hidden_size, spec.intermediate_size
+    queries, keys = spec.num_heads * spec.head_dim, spec.num_kv_heads * spec.head_dim
+    read = 2 * hidden if is_third else hidden
+    sizes = [(queries, read), (keys, read), (keys, read), (hidden, queries)]
+    sizes += [(wide, hidden), (wide, hidden), (hidden, wide)]
+    shapes: Shapes = {f"{prefix}.{n}_proj.weight": size for n, size in zip(_PROJECTIONS, sizes, strict=True)}
+    vectors = [f"{prefix}.post_attention_layernorm.weight"]
+    is_narrower = hidden != heads.target_spec.hidden_size
+    if is_third:
+        shapes["fc.weight"] = (hidden, 3 * heads.target_spec.hidden_size)
+        vectors += [f"{prefix}.hidden_norm.weight", f"{prefix}.input_layernorm.weight", "norm.weight"]
+        if heads.output_names or is_narrower or "specserve" not in heads.config:
+            shapes["lm_head.weight"] = (len(heads.token_ids), hidden)
+    else:
+        shapes["fc.weight"] = (hidden, 2 * hidden)
+        vectors += ["fc.bias"] if heads.config.get("bias", True) else []
+    if EMBEDDING in heads.tensors or is_narrower:
+        shapes[EMBEDDING] = (spec.vocab_size, hidden)
+    return shapes | dict.fromkeys(vectors, (hidden,))
+
+
+def _checked(heads: Heads, shapes: Shapes) -> Heads:
+    for name, shape in shapes.items():
+        if name not in heads.tensors:
+            raise ConfigError(f"the heads {heads.name!r} lack the tensor {name}")
+        tensor = heads.tensors[name]()
+        if tensor.shape != shape:
+            raise ConfigError(
+                f"the heads {heads.name!r} do not fit {heads.target.name!r}: "
+                f"{name} is {tensor.shape}, not {shape}"
+            )
+        if tensor.dtype not in FLOAT_TYPES:
+            raise ConfigError(f"the heads {heads.name!r}: {name} is {tensor.dtype}, not a 16 or 32-bit float")
+    spare = [
+        name for name in heads.tensors if name not in shapes and not name.endswith(("d2t", "t2d", "freq"))
+    ]
+    if spare and heads.method != "medusa":  # Medusa's may share a file with a whole model
+        log.warning(
+            "The heads %r hold %s, which method %s does not use.", heads.name, min(spare), heads.method
+        )
+    return replace(heads, tensors={name: heads.tensors[name] for name in shapes}, shapes=shapes)

@@ -1,7 +1,26 @@
 import pytest
 
 from specserve import LLM
-from support import NGRAM, SMALL, drafted_by, save_tiny
+from specserve.engine import load
+from specserve.policy.controller import Controller
+from support import NGRAM, SMALL, FakeClock, FixedCost, drafted_by, save_tiny
+
+
+@pytest.fixture(scope="session", autouse=True)
+def steady_costs():
+    """In process, drafts are planned as for a large target on a quiet CPU, so no test depends on a timing.
+
+    By real timings they would rightly stop: a test's drafter is as slow as its target.
+    """
+
+    def time_passes(passes, row_counts):
+        costs = {name: FixedCost({1: 0.004, 6: 0.01, 12: 0.02}) for name in passes}
+        return costs | {"target": FixedCost({1: 0.1, 4: 0.105, 6: 0.125, 12: 0.245})}
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(load, "time_passes", time_passes)
+        patch.setattr(load, "Controller", lambda policy: Controller(policy, FakeClock()))
+        yield
 
 
 @pytest.fixture(scope="session")

@@ -22,6 +22,7 @@ from specserve.engine.load import load_model
 from specserve.engine.plan import ModelPlan
 from specserve.models.checkpoint import Checkpoint
 from specserve.models.spec import read_spec
+from specserve.policy.cost import PassCost
 
 ROOT = Path(__file__).parents[1]
 SMALL, MEDIUM = "HuggingFaceTB/SmolLM2-135M-Instruct", "HuggingFaceTB/SmolLM2-360M-Instruct"
@@ -33,6 +34,19 @@ EVERY_TOKEN = [3, 17, 8, 3, 17, 21, *range(VOCAB), 30]  # a tiny prompt in which
 
 transformers.logging.set_verbosity_error()
 transformers.logging.disable_progress_bar()
+
+
+class FakeClock:
+    def __init__(self):
+        self.now = 0.0
+
+    def __call__(self):
+        return self.now
+
+
+class FixedCost(PassCost):
+    def observe(self, rows, seconds):
+        pass
 
 
 def drafted_by(model, **settings):

@@ -11,7 +11,7 @@ from typing import Any, Self
 from rich.console import Console
 from rich.progress import track
 
-from specserve.core.config import parse_config
+from specserve.core.config import INTERACTIVE, parse_config
 from specserve.core.errors import ConfigError, InvalidRequest, SpecserveError
 from specserve.core.runtime import FinishReason
 from specserve.engine.load import load_engine
@@ -42,6 +42,7 @@ class SamplingParams:
     return_log_probs: bool = False
     speculation: str = "auto"
     num_draft_tokens: int | None = None
+    workload: str = INTERACTIVE
 
 
 @dataclass(frozen=True)

@@ -9,18 +9,21 @@ import numpy as np
 import pytest
 
 from specserve import LLM, InvalidRequest, SamplingParams, SpecserveError, Unavailable
-from specserve.core.config import DrafterConfig, parse_config
+from specserve.core.config import DrafterConfig, Policy, parse_config
 from specserve.core.draft import Draft
 from specserve.core.runtime import Capabilities, Request, Sampling
 from specserve.core.sampling import Sampler
-from specserve.drafters.base import Ask
 from specserve.drafters.draft_model import ModelDrafter
+from specserve.drafters.tree import Ask, Tree
 from specserve.engine.engine import Engine
 from specserve.engine.load import load_engine
 from specserve.engine.runtime import NativeRuntime
 from specserve.engine.scheduler import Scheduler
-from specserve.engine.speculator import Method, Speculator
-from specserve.policy.length import DrafterProfile, PassCost
+from specserve.engine.speculator import Speculator
+from specserve.policy.acceptance import Acceptance
+from specserve.policy.budget import Budget
+from specserve.policy.controller import Controller, Permit
+from specserve.policy.cost import PassCost
 from support import NGRAM, VOCAB, drafted_by, open_model, save_tiny, words
 
 PROMPT = [5, 9, 14, 3]
@@ -30,21 +33,30 @@ class Scripted:
     """Drafts what `script(tokens so far, length)` returns."""
 
     window = sys.maxsize
-    profile = DrafterProfile(0.0, 0.5)
+    cost = None
 
     def __init__(self, script):
         self.script = script
 
-    def propose(self, asks, budget):
-        return [self.script(list(ask.tokens), len(ask.floors)) if ask.floors else Draft() for ask in asks]
+    def propose(self, asks, budget, catch_up_rows):
+        trees = [Tree(ask) for ask in asks]
+        for tree in trees:
+            draft = (
+                self.script(list(tree.ask.tokens), tree.ask.permit.depth)
+                if tree.ask.permit.depth
+                else Draft()
+            )
+            for parent, token in zip(draft.parents, draft.tokens, strict=True):
+                tree.add(parent, token, 0.5, is_pinned=True)
+        return trees
 
     def release(self, request_id):
         pass
 
 
 def scripted_engine(tiny, script=None, blocks=16, max_num_seqs=4):
-    methods = {"script": Method(Scripted(script), DrafterConfig(method="ngram"))}
-    speculator = Speculator(methods, PassCost({1: 1, 2: 1}))
+    controller = Controller(Policy(drafters={"script": DrafterConfig(method="ngram")}))
+    speculator = Speculator({"script": Scripted(script)}, controller, PassCost({1: 1, 2: 2}))
     return Engine(
         open_model(tiny, "numba"), speculator, Scheduler(blocks, max_num_seqs, 16), Capabilities(512, VOCAB)
     )
@@ -158,13 +170,13 @@ def test_cancelling_frees_everything(tiny, tiny_draft, truth, steps):
     engine.cancel("a")
     assert (events[-1], events.count(None), engine.is_idle) == (None, 1, True)
     assert engine.status().free_blocks == engine.status().total_blocks
-    assert not engine._speculator.methods["draft_model"].drafter._cursors
+    assert not engine._speculator.drafters["draft_model"]._cursors
 
 
 def test_staggered_requests_each_equal_their_solo_run(tiny_llm):
     kinds = [{}, {"temperature": 1.5, "seed": 1}, {"temperature": 0.7, "seed": 2}, {"speculation": "off"}] * 2
     jobs = [
-        (words(range(n, 2 + 6 * n)), SamplingParams(max_tokens=250 + 20 * n, **kind))
+        (words(range(n, 2 + 6 * n)), SamplingParams(max_tokens=250 + 20 * n, num_draft_tokens=2, **kind))
         for n, kind in enumerate(kinds)
     ]
     solo = [tiny_llm.generate(*job)[0] for job in jobs]
@@ -203,11 +215,13 @@ def test_the_target_as_its_own_draft_is_always_right(tiny, options):
 
 def test_a_drafter_that_sat_out_some_steps_keeps_no_wrong_guess(tiny):
     def propose(drafter, tokens):
-        ask = Ask("a", tokens, [0], Sampler(Request(id="a", prompt=PROMPT, max_tokens=9)), floors=(0.0,) * 4)
-        return drafter.propose([ask], budget=16)[0]
+        sampler = Sampler(Request(id="a", prompt=PROMPT, max_tokens=9), VOCAB)
+        ask = Ask("a", tokens, [0], sampler, Permit(4, 4, is_fixed=True), Acceptance(0), slots=40)
+        return drafter.propose([ask], Budget(cost, 1, 1), 16)[0].nodes
 
-    used, fresh = (ModelDrafter(open_model(tiny, "numba"), window=64, pass_seconds=1) for _ in range(2))
-    right, wrong, *_ = propose(used, PROMPT).tokens
+    cost = PassCost({1: 1, 2: 1})
+    used, fresh = (ModelDrafter(open_model(tiny, "numba"), 64, cost) for _ in range(2))
+    right, wrong, *_ = (node.token for node in propose(used, PROMPT))
     text = [*PROMPT, right, (wrong + 1) % VOCAB, 7, 8, 9]
     assert propose(used, text) == propose(fresh, text)
 
@@ -221,12 +235,13 @@ def test_a_drafter_with_a_shorter_window(tmp_path, tiny, truth):
 
 
 def test_load_shuts_the_gate_and_the_drafter_catches_up_afterwards(tiny, truth):
-    drafter = drafted_by(tiny, quantization="none", disable_by_batch_size=1, num_speculative_tokens=3)
+    drafter = drafted_by(tiny, quantization="none", disable_by_batch_size=2, num_speculative_tokens=3)
     engine = load_engine(
         parse_config({"model": str(tiny), "speculative_config": drafter, "max_num_batched_tokens": 16})
     )
     events = add(engine, max_tokens=200, methods=["draft_model"])
     add(engine, "neighbour", max_tokens=60)
+    add(engine, "another", max_tokens=60)
     finish(engine)
     assert PROMPT + ids_of(events) == truth[:204]
     assert (events[59].counts.drafted, events[59].gate_reason) == (0, "load")

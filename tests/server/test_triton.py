@@ -39,10 +39,11 @@ def test_every_method_gives_the_references_ids(server):
         ({"temperature": 1.0, "speculation": "ngram"}, "ngram", ""),
         ({"speculation": "off"}, "off", "requested"),
         ({"num_draft_tokens": 0}, "off", "requested"),
+        ({"workload": "batch"}, "off", "workload"),
     ],
 )
 def test_the_gate_decides_per_request(server, inputs, method, reason):
-    answer = generate(server, text_input=LOOP, max_tokens=6, seed=0, **inputs)
+    answer = generate(server, text_input=LOOP, max_tokens=6, seed=0, **{"num_draft_tokens": 2} | inputs)
     assert (answer["draft_method"], answer["gate_reason"]) == (method, reason)
     assert (answer["total_draft_tokens"] > 0) == (method != "off")
 

@@ -23,6 +23,7 @@ from support import (
     EVERY_TOKEN,
     NGRAM,
     VOCAB,
+    FakeClock,
     assert_greedy_like_reference,
     drafted_by,
     fit_of_tokens_2_and_3,
@@ -36,13 +37,14 @@ class Stack:
     def __init__(self, machine, **settings):
         self.config = load_config(machine.configure(**settings), {})
         build(self.config)
+        self.clock, self.seconds = FakeClock(), {}  # for each response of a kind of call
         self.engines, self.sent, self._stopped = {}, [], set()
         for path in (machine.engines / REPOSITORY).glob("tensorrt_llm_*/config.pbtxt"):
             parsed = text_format.Parse(path.read_bytes(), model_config_pb2.ModelConfig())
             parameters = {key: value.string_value for key, value in parsed.parameters.items()}
             self.engines[parsed.name] = Engine(parameters), {tensor.name for tensor in parsed.input}
         self.target = self.engines["tensorrt_llm_target"][0]
-        self.runtime = TensorRtRuntime(self.config, read_manifest(self.config), self._call)
+        self.runtime = TensorRtRuntime(self.config, read_manifest(self.config), self._call, self.clock)
 
     def _call(self, model, inputs, outputs, request_id):
         engine, declared = self.engines[model]
@@ -54,7 +56,9 @@ class Stack:
         if kind == "stop":
             self._stopped.add(request_id)
         else:
-            yield from engine.respond(inputs, lambda: request_id in self._stopped)
+            for response in engine.respond(inputs, lambda: request_id in self._stopped):
+                self.clock.now += self.seconds.get(kind, 0)
+                yield response
 
     def start(
         self,
@@ -64,9 +68,10 @@ class Stack:
         max_tokens=40,
         stop_ids=(),
         log_probs=False,
+        workload="interactive",
         **options,
     ):
-        wishes = Wishes(method, length, Sampling(**options), log_probs)
+        wishes = Wishes(method, length, Sampling(**options), log_probs, workload)
         self.decision, self.id = decide(self.config, wishes), uuid4().hex
         fields = {"sampling": wishes.sampling, "num_draft_tokens": length, "return_log_probs": log_probs}
         request = Request(
@@ -75,6 +80,9 @@ class Stack:
             max_tokens=max_tokens,
             stop_ids=stop_ids,
             methods=self.decision.methods,
+            overrides=self.decision.overrides,
+            workload=workload,
+            is_background=workload == "batch",
             **fields,
         )
         return self.runtime.submit(request)
@@ -271,6 +279,8 @@ def test_load_counts_across_engines_and_the_queue_has_a_bound(in_machine, tmp_pa
     events = [next(rounds) for _ in range(10)]
     assert (events[-1].gate_reason, events[-1].counts.drafted) == ("load", 0)
     assert list(heads)[-1].counts.accepted > 0  # it keeps drafting, since it is gated only on admission
+    events.append(next(rounds))
+    stack.clock.now += 5  # the calm that reopens a gate at its limit
     events += rounds
     assert ([token for event in events for token in event.token_ids], events[-1].counts.accepted > 0) == (
         plain,

@@ -119,5 +119,5 @@ def test_a_bad_file_names_the_line_and_the_cause(tmp_path, content, message):
 def test_llm_refuses_what_it_would_ignore(tiny):
     with pytest.raises(ConfigError, match="http_port: applies to `specserve serve`"):
         LLM(tiny, http_port=9000)
-    with pytest.raises(ConfigError, match="enforce_eager: unknown key"):
-        LLM(tiny, enforce_eager=True)
+    with pytest.raises(ConfigError, match="swap_space: unknown key"):
+        LLM(tiny, swap_space=4)

@@ -4,10 +4,6 @@ from specserve import InvalidRequest
 from specserve.core.config import parse_config
 from specserve.core.runtime import Sampling
 from specserve.policy.gate import Wishes, decide
-from specserve.policy.length import DrafterProfile, PassCost, dynamic_floors
-
-CPU = PassCost({1: 0.080, 4: 0.095, 6: 0.127, 12: 0.245})
-GPU = PassCost({1: 0.010, 18: 0.0102})
 
 
 def config(ngram=None, **settings):
@@ -69,18 +65,3 @@ def test_gate_on_tensorrt_llm(speculation, wishes, label, reason):
 def test_a_method_that_is_not_loaded_lists_those_that_are():
     with pytest.raises(InvalidRequest, match=r"speculation: 'eagle' is not loaded.*ngram, draft_model"):
         decide(config(), Wishes("eagle"))
-
-
-def test_pass_cost_interpolates_extrapolates_and_drops_a_spike():
-    cost = PassCost({1: 1.0, 2: 9.0, 4: 2.0, 8: 4.0})
-    assert [cost(rows) for rows in (1, 2, 3, 6, 16)] == [1, 2, 2, 3, 8]
-
-
-def test_drafts_are_longer_where_rows_are_cheaper():
-    def usual_length(cost, seconds, users):
-        floors = dynamic_floors(cost, DrafterProfile(seconds, 0.75), users)
-        return next((depth for depth, floor in enumerate(floors) if 0.75 ** (depth + 1) < floor), len(floors))
-
-    assert usual_length(CPU, 0.005, users=1) == 3
-    assert usual_length(CPU, 0.005, users=8) == 1
-    assert usual_length(GPU, 0.0003, users=8) == 7

@@ -10,8 +10,10 @@ from specserve.core.sampling import Sampler, draw
 from specserve.core.verify import verify
 
 
-def sampler(prompt=(0,), **options):
-    return Sampler(Request(id="", prompt=list(prompt), max_tokens=9, sampling=Sampling(**options)))
+def sampler(prompt=(0,), vocab_size=4, **options):
+    return Sampler(
+        Request(id="", prompt=list(prompt), max_tokens=9, sampling=Sampling(**options)), vocab_size
+    )
 
 
 def peaks(*tokens):

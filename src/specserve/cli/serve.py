@@ -11,7 +11,8 @@ from contextlib import suppress
 from rich.console import Console
 
 from specserve.core.config import Config
-from specserve.core.files import load_config
+from specserve.core.files import load_config, read_settings
+from specserve.core.reload import Source
 from specserve.triton.deployment import Deployment, prepare
 from specserve.triton.install import find_install
 from specserve.triton.server import check_ports, launch
@@ -34,6 +35,11 @@ def _serve(options: Namespace) -> None:
         if name in Config.model_fields and value is not None
     }
     config = load_config(options.config, flags)
+    source = (
+        Source(path=options.config, values=read_settings(options.config)[0], flags=flags)
+        if options.config
+        else None
+    )
     install = find_install(config.runtime)
     check_ports(config)
     deployment = prepare(config)
@@ -42,7 +48,7 @@ def _serve(options: Namespace) -> None:
         if is_ours or options.verbose:
             print(line, file=sys.stderr, flush=True)
 
-    with launch(install, config, deployment, report) as server:
+    with launch(install, config, deployment, source, report) as server:
         compiles = config.runtime == "native" and not config.uses_torch
         print(f"Loading {config.model}." + " A first start also compiles the kernels." * compiles, flush=True)
         with Console(stderr=True).status("Starting Triton"):

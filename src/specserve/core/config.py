@@ -21,11 +21,13 @@ DEFAULT_DRAFT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 MAX_DRAFT_TOKENS = 64
 HEADS = ("medusa", "eagle")  # the methods that draft from the target's hidden states
 MAX_TREE_DEPTH = 10
+INTERACTIVE = "interactive"  # the class of a request that names none
 DYNAMIC = -1  # as `num_speculative_tokens`: the length is chosen anew at every step
 
 Positive = Annotated[int, Field(ge=1)]
 Port = Annotated[int, Field(ge=1, le=65535)]
 Name = Annotated[str, Field(min_length=1)]
+ClassName = Annotated[str, Field(pattern=r"^[\w.-]{1,40}$")]  # it becomes a label of the metrics
 Location = tuple[str | int, ...]
 
 _SHARED_KEYS = {"method", "num_speculative_tokens", "disable_by_batch_size", "max_temperature", "enabled"}
@@ -103,6 +105,35 @@ class DrafterConfig(_Section):
         return self
 
 
+class WorkloadConfig(_Section):
+    """One class of traffic."""
+
+    methods: tuple[Name, ...] | None = None  # that `auto` may use, in order of preference; None is all
+    max_temperature: Annotated[float, Field(gt=0)] | None = None  # in place of the methods' own
+    priority: Literal["foreground", "background"] = "foreground"
+    enabled: bool = True  # false switches its speculation off, even for requests that name a method
+
+
+class HealthConfig(_Section):
+    window: Annotated[int, Field(ge=10, le=100_000)] = 1000
+    min_acceptance_rate: Annotated[float, Field(ge=0, le=1)] = 0.6
+    enforce: bool = False
+    probe_seconds: Annotated[float, Field(gt=0)] = 30
+
+
+class Policy(_Section):
+    """What a runtime's controller goes by. It may change while the server runs."""
+
+    drafters: dict[str, DrafterConfig]  # every loaded one
+    workloads: dict[str, WorkloadConfig] = {}
+    health: HealthConfig = HealthConfig()
+    speculation: bool = True
+
+    def is_enabled(self, method: str, workload: str) -> bool:
+        is_class_off = workload in self.workloads and not self.workloads[workload].enabled
+        return self.speculation and self.drafters[method].enabled and not is_class_off
+
+
 class Config(_Section):
     """docs/configuration.md explains every key."""
 
@@ -113,6 +144,9 @@ class Config(_Section):
     default_temperature: Annotated[float, Field(ge=0)] = 0.0
     chat_template: Name | None = None
     allow_request_override: bool = True
+    speculation: bool = True
+    workloads: dict[ClassName, WorkloadConfig] = Field(default={}, validate_default=True)
+    health: HealthConfig = HealthConfig()
 
     device: str = "cpu"
     backend: Literal["auto", "numba", "torch"] = "auto"
@@ -143,6 +177,12 @@ class Config(_Section):
         return {entry.method: entry for entry in self.speculative_config if entry.method != "off"}
 
     @property
+    def policy(self) -> Policy:
+        return Policy(
+            drafters=self.drafters, workloads=self.workloads, health=self.health, speculation=self.speculation
+        )
+
+    @property
     def reachable_host(self) -> str:
         return "127.0.0.1" if self.host == "0.0.0.0" else self.host
 
@@ -170,6 +210,13 @@ class Config(_Section):
         if version != 1:
             raise ValueError(f"this specserve reads version 1 of the format, not {version}")
         return version
+
+    @field_validator("workloads")
+    @classmethod
+    def _add_built_in_classes(cls, classes: dict[str, WorkloadConfig]) -> dict[str, WorkloadConfig]:
+        changes = classes.get("batch", WorkloadConfig()).model_dump(exclude_unset=True)
+        batch = WorkloadConfig.model_validate({"methods": (), "priority": "background"} | changes)
+        return {INTERACTIVE: WorkloadConfig(), **classes, "batch": batch}
 
     @field_validator("device")
     @classmethod
@@ -205,6 +252,9 @@ class Config(_Section):
                     f"draft_tensor_parallel_size: {method} heads share an engine with the target, "
                     "so it must equal tensor_parallel_size"
                 )
+        for name, workload in self.workloads.items():
+            if self.drafters and (missing := set(workload.methods or ()) - set(self.drafters)):
+                raise ValueError(f"workloads.{name}.methods: {min(missing)} is not in speculative_config")
         if self.enforce_eager and self.device == "cpu":
             raise ValueError("enforce_eager: applies only to a cuda device")
         if self.backend == "numba" and self.device != "cpu":
@@ -229,6 +279,13 @@ class Config(_Section):
             raise ValueError(f"quantization: the native runtime does not quantise the target; {_TO_BUILD}")
 
 
+_SECTIONS: dict[str | int, type[_Section]] = {
+    "speculative_config": DrafterConfig,
+    "workloads": WorkloadConfig,
+    "health": HealthConfig,
+}
+
+
 def parse_config(values: Mapping[str, Any], origins: Mapping[Location, str] | None = None) -> Config:
     """`origins` says where keys were written ("file:line"), for the error message."""
     try:
@@ -237,7 +294,8 @@ def parse_config(values: Mapping[str, Any], origins: Mapping[Location, str] | No
         # A misspelt key also makes the right one missing; the misspelling is the cause.
         problem = min(error.errors(), key=lambda found: found["type"] != "extra_forbidden")
         location = problem["loc"]
-        message = explain(problem, (DrafterConfig if len(location) > 1 else Config).model_fields)
+        section = _SECTIONS.get(location[0], Config) if len(location) > 1 else Config
+        message = explain(problem, section.model_fields)
         while location and location not in (origins or {}):
             location = location[:-1]
         raise ConfigError(f"{origins[location]}: {message}" if origins and location else message) from None

@@ -15,13 +15,10 @@ class Draft:
     # For each node, the [vocab] distribution that it was drawn from. Only an independently sampled chain
     # has them, and having them selects rejection sampling.
     probs: tuple[Doubles, ...] = ()
-    confidence: tuple[float, ...] = ()  # for each node, the estimated chance that it is accepted
 
     @classmethod
-    def chain(
-        cls, tokens: Sequence[int], probs: Sequence[Doubles] = (), confidence: Sequence[float] = ()
-    ) -> "Draft":
-        return cls(tuple(tokens), tuple(range(ROOT, len(tokens) - 1)), tuple(probs), tuple(confidence))
+    def chain(cls, tokens: Sequence[int], probs: Sequence[Doubles] = ()) -> "Draft":
+        return cls(tuple(tokens), tuple(range(ROOT, len(tokens) - 1)), tuple(probs))
 
     def __len__(self) -> int:
         return len(self.tokens)

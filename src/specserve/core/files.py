@@ -23,14 +23,17 @@ def read_text(path: Path) -> str:
 
 def load_config(path: Path | None, overrides: Mapping[str, Any]) -> Config:
     """The file's settings, with `overrides` on top."""
-    origins: dict[Location, str] = {}
-    values = _read_yaml(path, origins) if path else {}
+    values, origins = read_settings(path) if path else ({}, {})
     kept = {location: origin for location, origin in origins.items() if location[0] not in overrides}
     return parse_config({**values, **overrides}, kept)
 
 
-def _read_yaml(path: Path, origins: dict[Location, str]) -> dict[str, Any]:
-    """Scalars stay strings and the schema converts them, or YAML would read `method: off` as false."""
+def read_settings(path: Path) -> tuple[dict[str, Any], dict[Location, str]]:
+    """A YAML file's values, and where each was written.
+
+    Scalars stay strings and the schema converts them, or YAML would read `method: off` as false.
+    """
+    origins: dict[Location, str] = {}
 
     def convert(node: yaml.Node, location: Location) -> Any:
         if len(location) > 8:
@@ -59,7 +62,7 @@ def _read_yaml(path: Path, origins: dict[Location, str]) -> dict[str, Any]:
     except yaml.YAMLError as error:
         raise ConfigError(f"{path}: not valid YAML: {one_line(error)}") from None
     if root is None:
-        return {}
+        return {}, {}
     if not isinstance(root, yaml.MappingNode):
         raise ConfigError(f"{path}: should hold `key: value` lines, such as `model: NAME`")
-    return dict(convert(root, ()))
+    return dict(convert(root, ())), origins

@@ -36,3 +36,8 @@ def look_up(tokens: Sequence[int] | Array, shortest: int, longest: int, count: i
         return Match([], 0)
     # A copy that reaches the end of the text runs on into itself, which continues a loop.
     return Match(np.resize(text[ends[-1] + 1 :], count).tolist(), length)
+
+
+def match_confidence(length: int) -> float:
+    """How often the token after a match of this length is right. Fitted to SmolLM2-1.7B's answers."""
+    return 0.88 * (1 - 0.73**length)

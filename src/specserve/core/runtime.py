@@ -2,11 +2,11 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Annotated, Literal, Protocol
+from typing import Annotated, Literal, NamedTuple, Protocol
 
 from pydantic import BaseModel, ConfigDict, Field
 
-from specserve.core.config import MAX_DRAFT_TOKENS
+from specserve.core.config import INTERACTIVE, MAX_DRAFT_TOKENS, Policy
 from specserve.core.errors import InvalidRequest, Unavailable
 
 FinishReason = Literal["", "stop", "length"]
@@ -32,6 +32,14 @@ class Sampling(BaseModel):
         return bool(self.repetition_penalty != 1 or self.presence_penalty or self.frequency_penalty)
 
 
+class Lane(NamedTuple):
+    """What health is measured for, and what the metrics are labelled with."""
+
+    method: str
+    workload: str
+    sampling: Literal["greedy", "sampled"]
+
+
 class Request(BaseModel):
     """Validated on construction, since anyone who can reach Triton can also call the engine model."""
 
@@ -45,6 +53,17 @@ class Request(BaseModel):
     methods: tuple[str, ...] = ()  # the drafters that the gate allowed
     num_draft_tokens: Annotated[int, Field(ge=1, le=MAX_DRAFT_TOKENS)] | None = None
     return_log_probs: bool = False
+    workload: str = INTERACTIVE
+    is_background: bool = False
+    overrides: bool = False  # it named its method, and may therefore draft where that seems not to pay
+
+    @property
+    def is_dictated(self) -> bool:
+        """Whether the client chose how it drafts."""
+        return self.overrides or self.num_draft_tokens is not None
+
+    def lane(self, method: str) -> Lane:
+        return Lane(method, self.workload, "sampled" if self.sampling.temperature else "greedy")
 
 
 @dataclass(frozen=True)
@@ -68,6 +87,7 @@ class StepEvent:
     log_probs: tuple[float, ...] = ()
     gate_reason: str = ""  # why the runtime has withheld drafts that the gate allowed
     finish_reason: FinishReason = ""
+    method: str = ""  # that drafted for this pass
 
 
 @dataclass(frozen=True)
@@ -89,9 +109,30 @@ class Capabilities:
 
 
 @dataclass(frozen=True)
+class HealthFigures:
+    """Over a lane's rolling window. Each is published as the gauge of its name."""
+
+    acceptance_rate: float | None  # None without a draft in the window, as are the next two
+    first_token_acceptance: float | None
+    tokens_per_pass: float | None
+    draft_length: float
+    draft_length_limit: int
+    speculation_gain: float | None
+    speculation_healthy: bool
+    speculation_window_passes: int
+    speculation_window_age_seconds: float
+
+
+class LaneStatus(NamedTuple):
+    lane: Lane
+    figures: HealthFigures
+
+
+@dataclass(frozen=True)
 class Status:
     running: int
     waiting: int
+    lanes: tuple[LaneStatus, ...] = ()
     # Known only where the engine is ours.
     steps: int = 0
     free_blocks: int = 0
@@ -111,6 +152,9 @@ class Runtime(Protocol):
 
     def status(self) -> Status: ...
 
+    def update_policy(self, policy: Policy) -> None:
+        """Applies to running requests too. Raises ConfigError if the engines cannot follow it."""
+
 
 def cut_at_end(tokens: list[int], stop_ids: Sequence[int], remaining: int) -> tuple[list[int], FinishReason]:
     """A step's tokens up to the first EOS, or to the `remaining` that the request may have."""
@@ -120,5 +164,7 @@ def cut_at_end(tokens: list[int], stop_ids: Sequence[int], remaining: int) -> tu
     return tokens[:remaining], "length" if len(tokens) >= remaining else ""
 
 
-def queue_is_full(in_flight: int) -> Unavailable:
-    return Unavailable(f"the queue is full, with {in_flight} requests running or waiting")
+def check_room(request: Request, in_flight: int, places: int) -> None:
+    """Background requests leave a quarter of the places, or a backlog of them would lock the others out."""
+    if in_flight >= places - (places // 4 if request.is_background else 0):
+        raise Unavailable(f"the queue is full, with {in_flight} requests running or waiting")

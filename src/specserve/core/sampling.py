@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from specserve.core.arrays import Array, Doubles, Floats
+from specserve.core.arrays import Array, Doubles, Floats, Ints
 from specserve.core.errors import SpecserveError
 from specserve.core.runtime import Request
 
@@ -16,18 +16,23 @@ class Sampler:
     ancestors. So a node is treated just as it would be had those tokens been decoded one by one.
     """
 
-    def __init__(self, request: Request) -> None:
+    def __init__(self, request: Request, vocab_size: int) -> None:
         self.options = request.sampling
         self.rng = np.random.default_rng()  # fresh entropy; a seeded request never draws from it
+        self._vocab_size = vocab_size
         self._prompt = request.prompt
         self._stop_ids = list(request.stop_ids)
         self._output: list[int] = []
         self._noise: dict[int, Doubles] = {}  # by output position; the drafter and the target share it
 
     @property
-    def is_repeatable(self) -> bool:
-        """Whether `pick` is a function of its arguments, as for greedy and seeded requests."""
-        return self.options.temperature == 0 or self.options.seed is not None
+    def may_draw_ahead(self) -> bool:
+        """Whether a drafter may draw tokens of its own, for rejection sampling.
+
+        Not while noise is outstanding. It has shaped a draft, and so where the last step ended. To drop it
+        would make its use depend on its value, which biases the token.
+        """
+        return self.options.temperature > 0 and self.options.seed is None and not self._noise
 
     def commit(self, tokens: Sequence[int]) -> None:
         self._output += tokens
@@ -40,21 +45,33 @@ class Sampler:
         return self.pick_from(self.probs(logits, branch), branch)
 
     def pick_from(self, probs: Doubles, branch: Sequence[int]) -> int:
-        if self.options.seed is None:
+        if self.options.seed is None and len(self._output) + len(branch) not in self._noise:
             return draw(probs, self.rng)
-        # Gumbel-max, written as a race of exponentials. Philox is a counter-based generator, so an entry
-        # depends on the seed, the position and the token id alone.
-        position = len(self._output) + len(branch)
-        if position not in self._noise:
-            bits = np.random.Philox(key=self.options.seed, counter=[0, position, 0, 0]).random_raw(len(probs))
-            self._noise[position] = -np.log(((bits >> np.uint64(12)) + 0.5) * 2.0**-52)
-        return int(np.argmax(probs / self._noise[position]))
+        return int(np.argmax(probs / self._noise_after(branch)))  # Gumbel-max, as a race of exponentials
+
+    def ranking(self, logits: Floats, branch: Sequence[int], token_ids: Ints | None = None) -> Array:
+        """A drafter's logits, changed so that the best is its guess at what `pick` will give.
+
+        That takes the options and the shared noise. `token_ids` names a trimmed vocabulary's logits.
+        """
+        own = slice(None) if token_ids is None else token_ids
+        if self._changes_logits(branch):
+            whole = np.full(self._vocab_size, -np.inf, np.float32)
+            whole[own] = logits
+            logits = self.scores(whole, branch)[own]
+        options = self.options
+        if options.temperature == 0:
+            return logits
+        # A flat distribution is all noise: past this temperature, more would only overflow.
+        ranks: Array = logits - min(options.temperature, 1e6) * np.log(self._noise_after(branch)[own])
+        if 0 < options.top_k < len(ranks):
+            ranks[logits < np.partition(logits, -options.top_k)[-options.top_k]] = -np.inf
+        return ranks
 
     def scores(self, logits: Floats, branch: Sequence[int]) -> Array:
         """The logits after penalties and `min_tokens`."""
         options = self.options
-        too_short = len(self._output) + len(branch) < options.min_tokens
-        if not (too_short or options.is_penalised):
+        if not self._changes_logits(branch):
             return logits
         scores = logits.astype(np.float64)
         output = np.array([*self._output, *branch], np.int64)
@@ -65,7 +82,7 @@ class Sampler:
             )
         written, counts = np.unique(output, return_counts=True)  # as in OpenAI's API: it does not
         scores[written] -= options.presence_penalty + options.frequency_penalty * counts
-        if too_short:
+        if len(output) < options.min_tokens:
             scores[self._stop_ids] = -np.inf
         return scores
 
@@ -83,6 +100,18 @@ class Sampler:
             weights[weights < options.min_p] = 0  # the best token has weight 1
         weights /= weights.sum()
         return weights
+
+    def _changes_logits(self, branch: Sequence[int]) -> bool:
+        return self.options.is_penalised or len(self._output) + len(branch) < self.options.min_tokens
+
+    def _noise_after(self, branch: Sequence[int]) -> Doubles:
+        """Philox is counter-based, so an entry depends on the key, the position and the id alone."""
+        position = len(self._output) + len(branch)
+        if position not in self._noise:
+            key = self.rng.bit_generator.random_raw() if self.options.seed is None else self.options.seed
+            bits = np.random.Philox(key=key, counter=[0, position, 0, 0]).random_raw(self._vocab_size)
+            self._noise[position] = -np.log(((bits >> np.uint64(12)) + 0.5) * 2.0**-52)
+        return self._noise[position]
 
 
 def draw(weights: Doubles, rng: np.random.Generator) -> int:

@@ -1,33 +1,22 @@
 """The one drafter interface."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import Protocol
 
-from specserve.core.draft import Draft
-from specserve.core.sampling import Sampler
-from specserve.policy.length import DrafterProfile, Floors
-
-
-@dataclass(frozen=True)
-class Ask:
-    """One request, as a drafter sees it in one step."""
-
-    request_id: str
-    tokens: Sequence[int]  # the prompt and the output; from step to step it only grows
-    blocks: Sequence[int]  # the request's KV blocks, which index a drafter's own cache too
-    sampler: Sampler
-    floors: Floors  # empty if no draft is wanted now, but one may be soon
+from specserve.drafters.tree import Ask, Tree
+from specserve.policy.budget import Budget
+from specserve.policy.cost import PassCost
 
 
 class Drafter(Protocol):
     window: int  # the longest sequence that it can draft for
-    profile: DrafterProfile
+    # Of one of its passes. None if drafting is so quick that a draft may be made and thrown away.
+    cost: PassCost | None
 
-    def propose(self, asks: Sequence[Ask], budget: int) -> list[Draft]:
-        """A draft for each ask, of at most `len(ask.floors)` nodes.
+    def lag(self, request_id: str, num_tokens: int) -> int:
+        """How many rows it would have to catch up on, before it could draft for so many tokens."""
 
-        A drafter with a cache may spend `budget` rows on catching up. While it is behind, its draft is empty.
-        """
+    def propose(self, asks: Sequence[Ask], budget: Budget, catch_up_rows: int) -> list[Tree]:
+        """Candidates for each ask. While a drafter is behind, its tree is empty."""
 
     def release(self, request_id: str) -> None: ...

@@ -4,6 +4,7 @@ from dataclasses import replace
 
 from specserve.backends.base import Model, Segment
 from specserve.core.arrays import Floats
+from specserve.core.config import Policy
 from specserve.core.draft import Draft
 from specserve.core.errors import InvalidRequest, SpecserveError
 from specserve.core.runtime import Capabilities, Request, Status, StepEvent, cut_at_end
@@ -11,7 +12,8 @@ from specserve.core.sampling import Sampler, log_prob
 from specserve.core.verify import Verdict, verify
 from specserve.engine.scheduler import Scheduler, Work
 from specserve.engine.sequence import Sequence, Sink
-from specserve.engine.speculator import Speculator
+from specserve.engine.speculator import Proposal, Speculator
+from specserve.policy.budget import spare_rows
 
 
 class Engine:
@@ -24,6 +26,7 @@ class Engine:
         self._scheduler = scheduler
         self._sequences: dict[str, Sequence] = {}
         self._steps = 0
+        self._draft_rows = 0  # in the last step
 
     @property
     def is_idle(self) -> bool:
@@ -32,32 +35,51 @@ class Engine:
     def check(self, request: Request) -> None:
         """Refuses what would fail in a pass that it shares with others. Safe to call from any thread."""
         self.limits.check(request)
-        if unknown := set(request.methods) - set(self._speculator.methods):
+        if unknown := set(request.methods) - set(self._speculator.drafters):
             raise InvalidRequest(f"speculation: {min(unknown)!r} is not loaded")
 
     def add(self, request: Request, sink: Sink) -> None:
         max_length = min(len(request.prompt) + request.max_tokens, self.limits.max_model_len)
-        sequence = Sequence(request, sink, Sampler(request), list(request.prompt), max_length)
+        sampler = Sampler(request, self.limits.vocab_size)
+        sequence = Sequence(request, sink, sampler, list(request.prompt), max_length)
         self._sequences[request.id] = sequence
-        self._scheduler.waiting.append(sequence)
+        self._scheduler.add(sequence)
 
     def step(self) -> None:
-        batch = self._scheduler.schedule()
-        drafts = self._speculator.propose([work.sequence for work in batch], self._scheduler.prefill_budget)
-        segments = [_segment(work, drafts[work.sequence]) for work in batch]
+        speculator, clock = self._speculator, self._speculator.controller.clock
+        batch, load = self._schedule()
+        rows = sum(work.num_tokens for work in batch)
+        proposals = speculator.propose(
+            [work.sequence for work in batch], rows, load, self._scheduler.prefill_budget
+        )
+        segments = [_segment(work, proposals[work.sequence].draft) for work in batch]
+
+        started = clock()
         logits = self._target.forward(segments)
-        self._steps += 1
+        emitted: dict[Sequence, list[int]] = {}
         for (sequence, num_tokens), segment in zip(batch, segments, strict=True):
             own, logits = logits[: segment.num_logits], logits[segment.num_logits :]
+            was_decoding = sequence.is_decoding
             sequence.num_cached += num_tokens
             if not len(own):
                 continue  # more of the prompt is to come
             try:
-                verdict = verify(own, drafts[sequence], sequence.sampler)
+                verdict = verify(own, proposals[sequence].draft, sequence.sampler)
             except SpecserveError as error:
                 self._finish(sequence, error)
-            else:
-                self._commit(sequence, drafts[sequence], verdict, own)
+                continue
+            self._commit(sequence, proposals[sequence], verdict, own)
+            if was_decoding:
+                emitted[sequence] = verdict.tokens
+
+        self._steps += 1
+        self._draft_rows = sum(len(proposal.draft) for proposal in proposals.values())
+        if len(emitted) == len(batch):  # a prompt's rows need no logits, so they would misprice a draft's
+            speculator.cost.observe(rows + self._draft_rows, clock() - started)
+        speculator.learn(proposals, emitted, rows, load)
+
+    def update_policy(self, policy: Policy) -> None:
+        self._speculator.controller.update_policy(policy)
 
     def cancel(self, request_id: str) -> None:
         if sequence := self._sequences.get(request_id):
@@ -73,10 +95,31 @@ class Engine:
 
     def status(self) -> Status:
         scheduler = self._scheduler
-        running, waiting, free = len(scheduler.running), len(scheduler.waiting), len(scheduler.free_blocks)
-        return Status(running, waiting, self._steps, free, scheduler.total_blocks)
+        running, lanes = len(scheduler.running), self._speculator.controller.lanes()
+        return Status(
+            running,
+            scheduler.num_waiting,
+            lanes,
+            self._steps,
+            len(scheduler.free_blocks),
+            scheduler.total_blocks,
+        )
 
-    def _commit(self, sequence: Sequence, draft: Draft, verdict: Verdict, logits: Floats) -> None:
+    def _schedule(self) -> tuple[list[Work], int]:
+        """The pass's work, and the load: the requests that set its pace, which spare rows do not."""
+        scheduler, speculator = self._scheduler, self._speculator
+        for sequence in scheduler.admit():
+            speculator.release(sequence)
+        leading = scheduler.foreground or scheduler.background
+        speculator.controller.note_load(sum(sequence.is_decoding for sequence in leading))
+        batch = scheduler.schedule(leading)
+        if scheduler.foreground and scheduler.background:
+            rows = sum(work.num_tokens for work in batch) + self._draft_rows
+            spare = spare_rows(speculator.cost, rows, scheduler.max_num_seqs + scheduler.prefill_budget)
+            batch += scheduler.schedule(scheduler.background, spare)
+        return batch, len(leading)
+
+    def _commit(self, sequence: Sequence, proposal: Proposal, verdict: Verdict, logits: Floats) -> None:
         tokens, reason = cut_at_end(verdict.tokens, sequence.request.stop_ids, sequence.room + 1)
         path = verdict.path[: len(tokens)]
         if path != list(range(len(path))):
@@ -85,9 +128,9 @@ class Engine:
         sequence.num_cached += len(path)  # later slots hold rejected drafts, and will be written over
         sequence.tokens += tokens
         sequence.sampler.commit(tokens)
-        sequence.counts = sequence.counts.plus(1, draft.depth, len(path))
+        sequence.counts = sequence.counts.plus(1, proposal.draft.depth, len(path))
 
-        event = StepEvent(tuple(tokens), sequence.counts, (), sequence.gate_reason, reason)
+        event = StepEvent(tuple(tokens), sequence.counts, (), sequence.gate_reason, reason, proposal.method)
         if sequence.request.return_log_probs:
             rows = [logits[0], *(logits[node + 1] for node in path)]
             event = replace(event, log_probs=tuple(map(log_prob, rows, tokens)))

@@ -7,8 +7,9 @@ from dataclasses import replace
 from functools import partial
 from queue import Empty, SimpleQueue
 
+from specserve.core.config import Policy
 from specserve.core.errors import InvalidRequest, SpecserveError, Unavailable, one_line
-from specserve.core.runtime import Capabilities, Request, Status, StepEvent, queue_is_full
+from specserve.core.runtime import Capabilities, Request, Status, StepEvent, check_room
 from specserve.engine.engine import Engine
 from specserve.engine.sequence import Sink
 
@@ -64,8 +65,7 @@ class NativeRuntime:
                 raise Unavailable("the engine has shut down")
             if request.id in self._in_flight:
                 raise InvalidRequest(f"id: {request.id!r} is in use")
-            if len(self._in_flight) >= self._max_in_flight:
-                raise queue_is_full(self._max_in_flight)
+            check_room(request, len(self._in_flight), self._max_in_flight)
             self._in_flight.add(request.id)
             self._commands.put(partial(self._engine.add, request, forward))
 
@@ -74,9 +74,11 @@ class NativeRuntime:
 
     def status(self) -> Status:
         status = self._engine.status()
-        return replace(
-            status, waiting=max(0, len(self._in_flight) - status.running)
-        )  # some are still commands
+        waiting = max(0, len(self._in_flight) - status.running)  # some are still commands
+        return replace(status, waiting=waiting)
+
+    def update_policy(self, policy: Policy) -> None:
+        self._engine.update_policy(policy)
 
     def close(self) -> None:
         """Fails what is unfinished, and waits for the step under way."""

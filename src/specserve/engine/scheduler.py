@@ -6,6 +6,8 @@ from typing import NamedTuple
 from specserve.backends.base import blocks_for
 from specserve.engine.sequence import Sequence
 
+_TURN = 8  # admissions after which a waiting background request goes ahead, if none is running
+
 
 class Work(NamedTuple):
     sequence: Sequence
@@ -13,41 +15,76 @@ class Work(NamedTuple):
 
 
 class Scheduler:
-    """First come, first served.
+    """First come, first served, but background requests come after all others.
 
-    A request is admitted with all the blocks that it could need, so a running one never runs out.
+    A request is admitted with all the blocks that it could need, so a running one never runs out. Background
+    requests give up their place when it is needed, and later read their text again. The oldest one never
+    does, and always gets a row, so they are not starved.
     """
 
     def __init__(self, num_blocks: int, max_num_seqs: int, prefill_budget: int) -> None:
-        self.waiting: deque[Sequence] = deque()
-        self.running: list[Sequence] = []
+        self.foreground: list[Sequence] = []
+        self.background: list[Sequence] = []
         self.total_blocks = num_blocks
         self.prefill_budget = prefill_budget
+        self.max_num_seqs = max_num_seqs
         # A stack, so that blocks which already have memory behind them are used again first.
         self.free_blocks = list(reversed(range(num_blocks)))
-        self._max_num_seqs = max_num_seqs
+        self._waiting: dict[bool, deque[Sequence]] = {False: deque(), True: deque()}  # by `is_background`
+        self._passed_over = 0
 
-    def schedule(self) -> list[Work]:
-        self._admit()
-        batch, budget = [], self.prefill_budget
-        for sequence in self.running:
-            if sequence.is_decoding:
-                batch.append(Work(sequence, 1))
-            elif budget:
-                batch.append(Work(sequence, min(budget, len(sequence.tokens) - sequence.num_cached)))
-                budget -= batch[-1].num_tokens
+    @property
+    def running(self) -> list[Sequence]:
+        return self.foreground + self.background
+
+    @property
+    def num_waiting(self) -> int:
+        return sum(map(len, self._waiting.values()))
+
+    def add(self, sequence: Sequence) -> None:
+        self._waiting[sequence.request.is_background].append(sequence)
+
+    def admit(self) -> list[Sequence]:
+        """Returns the requests that had to give way."""
+        preempted = []
+        ahead, behind = self._waiting[False], self._waiting[True]
+        while ahead or behind:
+            is_due = bool(behind) and not self.background and self._passed_over >= _TURN
+            queue = behind if is_due or not ahead else ahead
+            needed = blocks_for(queue[0].max_length)
+            if needed <= len(self.free_blocks) and len(self.running) < self.max_num_seqs:
+                sequence = queue.popleft()
+                sequence.blocks = [self.free_blocks.pop() for _ in range(needed)]
+                self._group(sequence).append(sequence)
+                self._passed_over = self._passed_over + 1 if queue is ahead and behind else 0
+            elif queue is ahead and len(self.background) > 1:
+                preempted.append(sequence := self.background[-1])
+                self.remove(sequence)
+                sequence.num_cached = 0
+                behind.appendleft(sequence)
+            else:
+                break  # nobody overtakes, or a long request could wait for ever
+        return preempted
+
+    def schedule(self, sequences: list[Sequence], most_rows: int | None = None) -> list[Work]:
+        batch, prefill = [], self.prefill_budget
+        rows = len(sequences) + prefill if most_rows is None else most_rows
+        for sequence in sequences:
+            count = min(
+                rows, 1 if sequence.is_decoding else prefill, len(sequence.tokens) - sequence.num_cached
+            )
+            if count:
+                batch.append(Work(sequence, count))
+                rows -= count
+                prefill -= 0 if sequence.is_decoding else count
         return batch
 
     def remove(self, sequence: Sequence) -> None:
-        (self.running if sequence.blocks else self.waiting).remove(sequence)
+        (self._group(sequence) if sequence.blocks else self._waiting[sequence.request.is_background]).remove(
+            sequence
+        )
         self.free_blocks += reversed(sequence.blocks)
         sequence.blocks = []
 
-    def _admit(self) -> None:
-        while self.waiting and len(self.running) < self._max_num_seqs:
-            needed = blocks_for(self.waiting[0].max_length)
-            if needed > len(self.free_blocks):
-                break  # nobody overtakes, or a long request could wait for ever
-            sequence = self.waiting.popleft()
-            sequence.blocks = [self.free_blocks.pop() for _ in range(needed)]
-            self.running.append(sequence)
+    def _group(self, sequence: Sequence) -> list[Sequence]:
+        return self.background if sequence.request.is_background else self.foreground

@@ -25,7 +25,8 @@ class Sequence:
 
     @property
     def is_decoding(self) -> bool:
-        return len(self.tokens) > len(self.request.prompt)
+        """False while it reads its prompt, or reads its whole text again after giving way."""
+        return len(self.request.prompt) <= self.num_cached == len(self.tokens) - 1
 
     @property
     def room(self) -> int:

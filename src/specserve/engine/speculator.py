@@ -1,77 +1,189 @@
-"""Chooses, for each request in each step, which of its allowed drafters proposes and how far."""
+"""Chooses, in each step, which drafter proposes for each request and which candidates get a row."""
 
+from collections import defaultdict
 from collections.abc import Mapping
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from specserve.core.config import DYNAMIC, DrafterConfig
+from specserve.backends.base import BLOCK_SIZE
 from specserve.core.draft import Draft
-from specserve.drafters.base import Ask, Drafter
+from specserve.core.lookup import CONVINCING_MATCH, match_confidence
+from specserve.drafters.base import Drafter
+from specserve.drafters.tree import Ask, Tree
 from specserve.engine.sequence import Sequence
-from specserve.policy.length import Floors, PassCost, dynamic_floors
+from specserve.policy.budget import Budget, Pace, expected_gain
+from specserve.policy.controller import Controller, Permit
+from specserve.policy.cost import PassCost
+from specserve.policy.health import Pass
 
-_CONVINCING = 0.84  # a free draft whose first token is this likely spares the cost of a learned one
+_CONVINCING = match_confidence(CONVINCING_MATCH)
+_LEAST_GAIN = 1.02  # that a learned drafter must promise, to be run at all
+_USUAL_ANSWER = 128  # tokens that an answer is expected to go on for, when weighing a drafter's catch-up
 
 
-class Method(NamedTuple):
-    drafter: Drafter
-    settings: DrafterConfig
+class Attempt(NamedTuple):
+    tree: Tree
+    seconds: float  # this request's share of the drafter's time
 
-    @property
-    def is_free(self) -> bool:
-        return not self.drafter.profile.seconds_per_token
+
+@dataclass
+class Proposal:
+    """One request's draft in one step, and how it came about."""
+
+    draft: Draft = field(default_factory=Draft)
+    method: str = ""
+    attempts: dict[str, Attempt] = field(default_factory=dict)
 
 
 class Speculator:
-    def __init__(self, methods: Mapping[str, Method], cost: PassCost) -> None:
-        self.methods = dict(sorted(methods.items(), key=lambda item: not item[1].is_free))
-        self._cost = cost
+    def __init__(self, drafters: Mapping[str, Drafter], controller: Controller, cost: PassCost) -> None:
+        self.drafters = dict(drafters)
+        self.controller = controller
+        self.cost = cost
+        self._pace = Pace(cost)
 
-    def propose(self, sequences: list[Sequence], budget: int) -> dict[Sequence, Draft]:
-        """Free drafters go first, and the others draft for the requests that they left unconvinced.
+    def propose(
+        self, sequences: list[Sequence], rows: int, load: int, catch_up_rows: int
+    ) -> dict[Sequence, Proposal]:
+        """`rows` are in the pass already. `load` requests are decoding, or soon will be.
 
-        So the choice is made before a learned drafter draws anything, as rejection sampling requires.
+        Free drafters go first, and a learned one drafts for the requests that they left unconvinced. So the
+        choice is made before it draws anything, as rejection sampling requires.
         """
-        drafts = dict.fromkeys(sequences, Draft())
-        settled: set[Sequence] = set()
-        num_decoding = sum(sequence.is_decoding for sequence in sequences)
-        for name, method in self.methods.items():
-            allowed = [
-                each
-                for each in sequences
-                if name in each.request.methods and _is_open(each, method, num_decoding)
-            ]
-            if not allowed:
-                continue
-            floors = dynamic_floors(self._cost, method.drafter.profile, max(1, num_decoding))
-            asks = [_ask(each, method, floors, each.is_decoding and each not in settled) for each in allowed]
-            for sequence, draft in zip(allowed, method.drafter.propose(asks, budget), strict=True):
-                if draft:
-                    drafts[sequence] = draft
-                    if not method.is_free or not draft.confidence or draft.confidence[0] >= _CONVINCING:
-                        settled.add(sequence)
-        return drafts
+        budget = Budget(self.cost, rows, self._pace.rate(load))
+        proposals = {sequence: Proposal() for sequence in sequences}
+        asks = self._plan(sequences, load)
+        for name in sorted(asks, key=lambda name: self.drafters[name].cost is not None):
+            self._run(name, asks[name], proposals, budget, catch_up_rows)
+        counts = budget.allot()
+        for sequence, proposal in proposals.items():
+            if proposal.method:
+                tree = proposal.attempts[proposal.method].tree
+                proposal.draft = tree.prune(counts[sequence.request.id])
+                if not proposal.draft and tree[0].survival > 0.5 and load > 1:
+                    sequence.gate_reason = "load"  # a likely token found no row
+        return proposals
+
+    def learn(
+        self,
+        proposals: Mapping[Sequence, Proposal],
+        emitted: Mapping[Sequence, list[int]],
+        rows: int,
+        load: int,
+    ) -> None:
+        """`emitted` has the tokens of the requests that were decoding. `rows` leaves out the drafts."""
+        nodes = sum(len(proposal.draft) for proposal in proposals.values())
+        plain, verifying = self.cost(load) / load, self.cost(rows + nodes) - self.cost(rows)
+        for sequence, proposal in proposals.items():
+            request, draft, tokens = sequence.request, proposal.draft, emitted.get(sequence)
+            for name, (tree, seconds) in proposal.attempts.items():
+                for outcome in tree.outcomes(tokens or ()):
+                    tree.ask.acceptance.observe(*outcome)
+                if tokens is None:
+                    self.controller.charge(request, name, seconds)
+                elif name == proposal.method or not draft:
+                    extra = seconds + verifying * len(draft) / max(1, nodes)
+                    self.controller.record(request, name, Pass(draft.depth, len(tokens) - 1, plain, extra))
+        if emitted:
+            drafting = sum(seconds for each in emitted for _, seconds in proposals[each].attempts.values())
+            self._pace.observe(load, sum(map(len, emitted.values())), len(emitted), drafting + verifying)
 
     def release(self, sequence: Sequence) -> None:
         for name in sequence.request.methods:
-            self.methods[name].drafter.release(sequence.request.id)
+            self.drafters[name].release(sequence.request.id)
 
+    def _plan(self, sequences: list[Sequence], load: int) -> dict[str, dict[Sequence, Permit]]:
+        """For each method, whom it works for: the free drafters for all, and one learned drafter for each."""
+        plan: dict[str, dict[Sequence, Permit]] = defaultdict(dict)
+        gains: dict[tuple[str, float, int], float] = {}
+        for sequence in sequences:
+            learned: list[tuple[float, str, Permit]] = []
+            for name in sequence.request.methods:
+                permit = self._permit(sequence, name)
+                if permit.depth and self.drafters[name].cost is None:
+                    plan[name][sequence] = permit
+                elif permit.depth:
+                    learned.append((self._saving(sequence, name, permit, load, gains), name, permit))
+            if learned:
+                saving, name, permit = max(learned, key=lambda entry: (entry[2].least > 0, entry[0]))
+                if saving > 0 or permit.least:
+                    plan[name][sequence] = permit
+                elif sequence.is_decoding and (load > 1 or len(learned) == len(sequence.request.methods)):
+                    sequence.gate_reason = (
+                        "load"  # for a lone request, the lookup is merely the better choice
+                    )
+        return plan
 
-def _ask(sequence: Sequence, method: Method, dynamic: Floors, wants_draft: bool) -> Ask:
-    length = sequence.request.num_draft_tokens or method.settings.num_speculative_tokens
-    floors = dynamic if length == DYNAMIC else (0.0,) * length
-    room = min(sequence.room, method.drafter.window - len(sequence.tokens)) if wants_draft else 0
-    return Ask(sequence.request.id, sequence.tokens, sequence.blocks, sequence.sampler, floors[:room])
+    def _permit(self, sequence: Sequence, name: str) -> Permit:
+        """Notes on the sequence why drafts are withheld."""
+        if sequence.room < (1 if sequence.is_decoding else 2):
+            return Permit(0)  # it ends before a draft could be used, so nothing is being withheld
+        room = self.drafters[name].window - len(sequence.tokens)
+        permit = self.controller.permit(sequence.request, name) if room > 0 else Permit(0, reason="context")
+        if permit.reason and (sequence.is_decoding or permit.reason == "context"):
+            sequence.gate_reason = permit.reason
+        return permit.within(max(0, min(room, sequence.room)))
 
+    def _saving(
+        self,
+        sequence: Sequence,
+        name: str,
+        permit: Permit,
+        load: int,
+        gains: dict[tuple[str, float, int], float],
+    ) -> float:
+        """Seconds that a learned drafter should save over the rest of the answer, less its catching up."""
+        drafter = self.drafters[name]
+        assert drafter.cost
+        key = name, self.controller.acceptance(sequence.request, name).usual, permit.depth
+        if key not in gains:
+            gains[key] = expected_gain(self.cost, drafter.cost, key[1], load, permit.depth)
+        written = len(sequence.tokens) - len(sequence.request.prompt)
+        plain_seconds = min(sequence.room, max(_USUAL_ANSWER, written)) * self.cost(load) / load
+        lag = drafter.lag(sequence.request.id, len(sequence.tokens))
+        return plain_seconds * (1 - _LEAST_GAIN / gains[key]) - (drafter.cost(lag) if lag else 0)
 
-def _is_open(sequence: Sequence, method: Method, num_decoding: int) -> bool:
-    """The gate's rules that change as a request decodes. Notes the reason on the sequence."""
-    if sequence.room < (1 if sequence.is_decoding else 2):
-        return False  # it ends before a draft could be used, so nothing is being withheld
-    if len(sequence.tokens) >= method.drafter.window:
-        sequence.gate_reason = "context"
-        return False
-    if num_decoding > method.settings.disable_by_batch_size:
-        if sequence.is_decoding:
-            sequence.gate_reason = "load"
-        return False
-    return True
+    def _run(
+        self,
+        name: str,
+        permits: Mapping[Sequence, Permit],
+        proposals: Mapping[Sequence, Proposal],
+        budget: Budget,
+        catch_up_rows: int,
+    ) -> None:
+        drafter, clock = self.drafters[name], self.controller.clock
+        asks = [
+            self._ask(sequence, name, permit, proposals[sequence], budget)
+            for sequence, permit in permits.items()
+        ]
+        # A request that this drafter takes over gives back its rows, unless nothing comes of it.
+        displaced = {
+            ask.request_id: budget.offers.pop(ask.request_id, None) for ask in asks if ask.permit.depth
+        }
+        started = clock()
+        trees = drafter.propose(asks, budget, catch_up_rows)
+        seconds = (clock() - started) / len(asks)
+        for sequence, tree in zip(permits, trees, strict=True):
+            key, proposal = sequence.request.id, proposals[sequence]
+            proposal.attempts[name] = Attempt(tree, seconds)
+            if tree.nodes:
+                proposal.method, budget.offers[key] = name, tree.offer()
+            elif offer := displaced.get(key):
+                budget.offers[key] = offer
+
+    def _ask(self, sequence: Sequence, name: str, permit: Permit, proposal: Proposal, budget: Budget) -> Ask:
+        request, cost = sequence.request, self.drafters[name].cost
+        acceptance = self.controller.acceptance(request, name)
+        is_settled = False
+        if cost and proposal.method:
+            # Where a lookup matches well, the text is easy for a learned drafter too: halfway to certain.
+            first = proposal.attempts[proposal.method].tree[0]
+            is_settled = (
+                first.confidence >= _CONVINCING
+                if permit.is_fixed  # nothing measured may decide, so that the counts can be repeated
+                else first.survival >= (1 + acceptance.usual) / 2 - budget.rate * cost(1)
+            )
+        if is_settled or not sequence.is_decoding:
+            permit = Permit(0)
+        slots = len(sequence.blocks) * BLOCK_SIZE - len(sequence.tokens)
+        return Ask(request.id, sequence.tokens, sequence.blocks, sequence.sampler, permit, acceptance, slots)

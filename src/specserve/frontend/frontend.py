@@ -19,6 +19,7 @@ class Frontend:
     def __init__(self, config: Config, runtime: Runtime) -> None:
         checkpoint = Checkpoint.open(config.model)
         self.config = config
+        self.has_served = False  # until then the runtime may still be loading
         self._runtime = runtime
         self._tokenizer = Tokenizer(checkpoint, config.chat_template)
         self._eos_ids = checkpoint.eos_ids()
@@ -29,12 +30,22 @@ class Frontend:
         """Asked for at the first request, since Triton allows no BLS call while models load."""
         return self._runtime.capabilities()
 
+    def reconfigure(self, config: Config) -> None:
+        """`config` differs only in the keys that may change while a server runs."""
+        self._runtime.update_policy(config.policy)
+        self.config = config
+
     def start(self, inputs: Inputs) -> Generation:
         """The request has been admitted when this returns."""
         wishes = gate.Wishes(
-            inputs.speculation, inputs.num_draft_tokens, inputs.sampling, inputs.return_log_probs
+            inputs.speculation,
+            inputs.num_draft_tokens,
+            inputs.sampling,
+            inputs.return_log_probs,
+            inputs.workload,
         )
-        decision = gate.decide(self.config, wishes)
+        config = self.config  # which another thread may replace
+        decision = gate.decide(config, wishes)
         request = Request(
             id=uuid.uuid4().hex,
             prompt=self._encode(inputs),
@@ -44,9 +55,13 @@ class Frontend:
             methods=decision.methods,
             num_draft_tokens=inputs.num_draft_tokens or None,
             return_log_probs=inputs.return_log_probs,
+            workload=inputs.workload,
+            is_background=config.workloads[inputs.workload].priority == "background",
+            overrides=decision.overrides,
         )
         self.limits.check(request)
         events = self._runtime.submit(request)
+        self.has_served = True
         return Generation(
             inputs, request, decision, self._tokenizer, events, partial(self._runtime.cancel, request.id)
         )

@@ -26,6 +26,7 @@ class Chunk:
     num_input_tokens: int
     num_output_tokens: int
     counts: DraftCounts
+    method: str = ""  # that drafted for the last pass
 
 
 def join(chunks: Iterable[Chunk]) -> Chunk | None:
@@ -85,6 +86,7 @@ class Generation:
                 num_input_tokens=len(prompt),
                 num_output_tokens=emitted,
                 counts=replace(event.counts, accepted=min(event.counts.accepted, accepted_before + kept)),
+                method=event.method,
             )
             if stops.stopped:
                 return self._drain()

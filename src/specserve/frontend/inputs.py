@@ -5,7 +5,7 @@ from typing import Annotated, Any
 
 from pydantic import Field, ValidationError, field_validator
 
-from specserve.core.config import MAX_DRAFT_TOKENS
+from specserve.core.config import INTERACTIVE, MAX_DRAFT_TOKENS
 from specserve.core.errors import InvalidRequest, explain
 from specserve.core.runtime import Sampling
 
@@ -29,7 +29,6 @@ NEUTRAL: dict[str, Any] = {
     "return_context_logits": False,
     "return_generation_logits": False,
     "use_draft_logits": False,
-    "workload": "interactive",
 }
 # Inputs that every value satisfies: there is never any padding, and the counts are always returned.
 _ALWAYS_MET = ("pad_id", "return_num_input_tokens", "return_num_output_tokens")
@@ -48,6 +47,7 @@ class Inputs(Sampling):
     return_log_probs: bool = False
     return_perf_metrics: bool = False
     speculation: str = "auto"
+    workload: str = INTERACTIVE
     num_draft_tokens: Annotated[int, Field(ge=0, le=MAX_DRAFT_TOKENS)] | None = None
 
     @field_validator("text_input")

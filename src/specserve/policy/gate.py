@@ -1,8 +1,8 @@
-"""The gate's rules that need only the request. The runtime applies `load` and `context` as it decodes."""
+"""The gate's rules that need only the request. The runtime applies the others as it decodes."""
 
 from typing import NamedTuple
 
-from specserve.core.config import HEADS, Config, DrafterConfig
+from specserve.core.config import HEADS, INTERACTIVE, Config, DrafterConfig
 from specserve.core.errors import InvalidRequest
 from specserve.core.runtime import Sampling
 
@@ -10,6 +10,7 @@ from specserve.core.runtime import Sampling
 class Decision(NamedTuple):
     methods: tuple[str, ...]
     reason: str  # why a method was withheld; empty if none was
+    overrides: bool = False
 
     @property
     def label(self) -> str:
@@ -23,6 +24,7 @@ class Wishes(NamedTuple):
     num_draft_tokens: int | None = None
     sampling: Sampling = Sampling()
     return_log_probs: bool = False
+    workload: str = INTERACTIVE
 
 
 def decide(config: Config, wishes: Wishes) -> Decision:
@@ -30,27 +32,35 @@ def decide(config: Config, wishes: Wishes) -> Decision:
     if speculation not in ("auto", "off", *loaded):
         choices = ", ".join(["auto", "off", *loaded])
         raise InvalidRequest(f"speculation: {speculation[:40]!r} is not loaded; this server has {choices}")
+    if wishes.workload not in config.workloads:
+        choices = ", ".join(config.workloads)
+        raise InvalidRequest(f"workload: {wishes.workload[:40]!r} is not a class; this server has {choices}")
     if speculation == "off" or wishes.num_draft_tokens == 0:
         return Decision((), "requested")
     if not loaded:
         return Decision((), "operator")
-    candidates = loaded if speculation == "auto" else [speculation]
-    reasons = {method: _withhold(config, loaded[method], wishes) for method in candidates}
+    overrides = speculation != "auto" and config.allow_request_override
+    # A class without methods is judged on them all, which gives the reason why it has none.
+    candidates = (
+        (config.workloads[wishes.workload].methods or loaded) if speculation == "auto" else [speculation]
+    )
+    reasons = {method: _withhold(config, loaded[method], wishes, overrides) for method in candidates}
     allowed = tuple(method for method, reason in reasons.items() if not reason)
     if config.runtime == "tensorrt_llm" and allowed:
         # Heads live in engines of their own, so the first allowed method decides where the request goes.
         allowed = allowed[:1] if allowed[0] in HEADS else tuple(each for each in allowed if each not in HEADS)
-    return Decision(allowed, next(filter(None, reasons.values()), ""))
+    return Decision(allowed, next(filter(None, reasons.values()), ""), overrides)
 
 
-def _withhold(config: Config, drafter: DrafterConfig, wishes: Wishes) -> str:
-    temperature = wishes.sampling.temperature
-    overrides = wishes.speculation != "auto" and config.allow_request_override
-    if not drafter.enabled:
+def _withhold(config: Config, drafter: DrafterConfig, wishes: Wishes, overrides: bool) -> str:
+    temperature, workload = wishes.sampling.temperature, config.workloads[wishes.workload]
+    if not config.policy.is_enabled(drafter.method, wishes.workload):
         return "operator"
+    if workload.methods is not None and drafter.method not in workload.methods and not overrides:
+        return "workload"
     if drafter.method == "medusa" and temperature > 0:
         return "temperature"
-    if temperature >= drafter.max_temperature and not overrides:
+    if temperature >= (workload.max_temperature or drafter.max_temperature) and not overrides:
         return "temperature"
     if config.runtime == "tensorrt_llm" and not _tensorrt_honours(drafter, wishes):
         return "options"

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 
+from specserve.core.config import Policy
 from specserve.core.runtime import Capabilities, Request, Status, StepEvent
 from specserve.triton.stub import call
 from specserve.triton.tensors import ENGINE, text_array
@@ -26,6 +27,9 @@ class EngineClient:
         assert reply.status is not None
         return reply.status
 
+    def update_policy(self, policy: Policy) -> None:
+        _send(Command(action="configure", policy=policy))
+
 
 def _events(request_id: str) -> Iterator[StepEvent]:
     reply = Reply()
@@ -37,5 +41,7 @@ def _events(request_id: str) -> Iterator[StepEvent]:
 
 
 def _send(command: Command) -> Reply:
-    outputs = call(ENGINE, {"command": text_array(command.model_dump_json())[None]}, ["reply"])
+    outputs = call(
+        ENGINE, {"command": text_array(command.model_dump_json(exclude_unset=True))[None]}, ["reply"]
+    )
     return Reply.model_validate_json(outputs["reply"].item())

@@ -82,6 +82,9 @@ class TritonPythonModel:
         elif command.action == "stop":
             self._runtime.cancel(command.id)
             _send(responder, Reply())
+        elif command.action == "configure" and command.policy:
+            self._runtime.update_policy(command.policy)
+            _send(responder, Reply())
         elif command.action == "inspect":
             _send(responder, Reply(capabilities=self._runtime.capabilities(), status=self._runtime.status()))
         else:
@@ -98,4 +101,4 @@ class TritonPythonModel:
 
 
 def _send(responder: Responder, reply: Reply) -> None:
-    responder.send({"reply": text_array(reply.model_dump_json(exclude_none=True))[None]}, last=True)
+    responder.send({"reply": text_array(reply.model_dump_json())[None]}, last=True)

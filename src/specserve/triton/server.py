@@ -23,9 +23,10 @@ import yaml
 
 from specserve.core.config import Config
 from specserve.core.errors import ConfigError, SpecserveError
+from specserve.core.reload import Source
 from specserve.triton.deployment import Deployment
 from specserve.triton.install import Install
-from specserve.triton.wire import CONFIG_VARIABLE, FATAL_MARK, LOG_MARK, NAME_VARIABLE
+from specserve.triton.wire import CONFIG_VARIABLE, FATAL_MARK, LOG_MARK, NAME_VARIABLE, SOURCE_VARIABLE
 
 _EXIT_SECONDS = 5  # for requests in flight, once asked to stop
 _PR_SET_PDEATHSIG = 1
@@ -115,12 +116,21 @@ class Server:
 
 
 @contextlib.contextmanager
-def launch(install: Install, config: Config, deployment: Deployment, report: Report) -> Iterator[Server]:
+def launch(
+    install: Install, config: Config, deployment: Deployment, source: Source | None, report: Report
+) -> Iterator[Server]:
     prefix = f"specserve_{uuid.uuid4().hex[:12]}_"
     parent = None if tempfile.gettempdir().isascii() else "/tmp"
     with tempfile.TemporaryDirectory(prefix="specserve-", dir=parent) as name:
         folder = Path(name)
         names = _write_config(folder, config, deployment)
+        if source:
+            (link := folder / "source.yaml").symlink_to(
+                source.path.absolute()
+            )  # not resolved: links may change
+            names[str(link)] = str(source.path)
+            linked = source.model_copy(update={"path": link})
+            (folder / "source.json").write_text(linked.model_dump_json(), encoding="utf-8")
         shutil.copytree(deployment.repository, folder / "models")
         (folder / "empty").mkdir()  # the working directory comes first on the stubs' sys.path
         libc = ctypes.CDLL(None)
@@ -132,6 +142,7 @@ def launch(install: Install, config: Config, deployment: Deployment, report: Rep
                 **deployment.environment,
                 NAME_VARIABLE: quote(config.model),
                 CONFIG_VARIABLE: str(folder / "config.yaml"),
+                SOURCE_VARIABLE: str(folder / "source.json") if source else "",
             },
             stdin=subprocess.DEVNULL,
             stdout=subprocess.PIPE,

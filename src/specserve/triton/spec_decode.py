@@ -4,6 +4,7 @@ import json
 import logging
 import os
 import threading
+import time
 from importlib.metadata import version
 from typing import Any
 from urllib.parse import unquote
@@ -15,6 +16,8 @@ from specserve.frontend.generation import Chunk, Generation, join
 from specserve.frontend.inputs import parse_inputs
 from specserve.frontend.outbox import Outbox
 from specserve.triton.engine_client import EngineClient
+from specserve.triton.housekeeping import Housekeeper
+from specserve.triton.metrics import Metrics
 from specserve.triton.stub import Responder, lingering, loading, read_inputs
 from specserve.triton.tensors import text_array, to_arrays, to_values
 from specserve.triton.wire import NAME_VARIABLE
@@ -30,32 +33,38 @@ log = logging.getLogger(__name__)
 class TritonPythonModel:
     def initialize(self, args: dict[str, str]) -> None:
         with loading() as config:
-            self._frontend = Frontend(config, _connect(config))
+            runtime = _connect(config)
+            self._frontend = Frontend(config, runtime)
+            self._metrics = Metrics()
+            housekeeper = Housekeeper(self._frontend, runtime, self._metrics)
         self._active: dict[Responder, Generation] = {}
         self._outbox = Outbox()
         self._closing = threading.Event()
-        self._watcher = threading.Thread(target=self._pass_on_cancellations, daemon=True)
-        self._watcher.start()
+        self._threads = [
+            threading.Thread(target=self._pass_on_cancellations, daemon=True),
+            threading.Thread(target=housekeeper.run, args=(self._closing,), daemon=True),
+        ]
+        for thread in self._threads:
+            thread.start()
 
     def execute(self, requests: list[Any]) -> None:
         for request in requests:
             responder = Responder(request)
             try:
                 values = to_values(read_inputs(request))
-                threading.Thread(
-                    target=self._serve,
-                    args=(values, responder),
-                    daemon=True,
-                ).start()
+                threading.Thread(target=self._serve, args=(values, responder), daemon=True).start()
             except Exception as error:
-                responder.fail(error)
+                self._fail(responder, error)
 
     def finalize(self) -> None:
         self._closing.set()
-        self._watcher.join()
+        for thread in self._threads:
+            thread.join()
+        self._metrics.close()
         lingering.clear()
 
     def _serve(self, values: dict[str, Any], responder: Responder) -> None:
+        arrived = time.monotonic()
         try:
             if values.pop("describe", False):
                 return responder.send({"text_output": text_array(self._describe())}, last=True)
@@ -65,15 +74,20 @@ class TritonPythonModel:
             def send(chunk: Chunk) -> None:
                 responder.send(to_arrays(chunk, inputs), last=bool(chunk.finish_reason))
 
+            chunks = self._metrics.watch(generation, arrived)
             if inputs.stream:
-                self._outbox.stream(generation, send)
-            elif answer := join(generation):
+                self._outbox.stream(chunks, send)
+            elif answer := join(chunks):
                 send(answer)
             responder.end_cancelled()  # does nothing after a last response
         except Exception as error:
-            responder.fail(error)
+            self._fail(responder, error)
         finally:
             self._active.pop(responder, None)
+
+    def _fail(self, responder: Responder, error: Exception) -> None:
+        self._metrics.count_failure(error)
+        responder.fail(error)
 
     def _pass_on_cancellations(self) -> None:
         while not self._closing.wait(_POLL_SECONDS + _POLL_SECONDS_EACH * len(self._active)):
@@ -92,7 +106,10 @@ class TritonPythonModel:
             "runtime": config.runtime,
             "device": config.device if config.runtime == "native" else "cuda",
             "max_model_len": self._frontend.limits.max_model_len,
-            "methods": [method for method, entry in config.drafters.items() if entry.enabled],
+            "methods": [
+                method for method, entry in config.drafters.items() if entry.enabled and config.speculation
+            ],
+            "workloads": list(config.workloads),
         }
         return json.dumps(description)
 

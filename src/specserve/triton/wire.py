@@ -5,10 +5,12 @@ from typing import Literal
 
 from pydantic import BaseModel, ConfigDict, Field
 
+from specserve.core.config import Policy
 from specserve.core.errors import InvalidRequest, SpecserveError, Unavailable, one_line
 from specserve.core.runtime import Capabilities, Request, Status, StepEvent
 
 CONFIG_VARIABLE = "SPECSERVE_CONFIG"  # names the file that the models read
+SOURCE_VARIABLE = "SPECSERVE_SOURCE"  # names a `reload.Source` as JSON, if the user wrote another file
 NAME_VARIABLE = "SPECSERVE_MODEL_NAME"  # the model as the user named it, where that file has a link to it
 # Set by the launcher, which has checked memory. A second check would count what Triton now takes twice.
 PLANNED_VARIABLE = "SPECSERVE_PLANNED"
@@ -35,9 +37,10 @@ class Command(BaseModel):
 
     model_config = ConfigDict(extra="forbid")
 
-    action: Literal["submit", "poll", "stop", "inspect"]
+    action: Literal["submit", "poll", "stop", "inspect", "configure"]
     request: Request | None = None  # to submit
     id: str = ""  # to poll or stop
+    policy: Policy | None = None  # to configure
 
 
 class Reply(BaseModel):

@@ -32,7 +32,7 @@ class Answer:
         return len(self._buffer) - self._length
 
     def extend(
-        self, tokens: list[int], drafted: int = 0, accepted: int = 0, log_probs: Sequence[float] = ()
+        self, tokens: list[int], method: str, drafted: int, accepted: int, log_probs: Sequence[float] = ()
     ) -> StepEvent:
         """The first `accepted` tokens came from the draft. Each of the others took a pass."""
         kept, reason = cut_at_end(tokens, self.request.stop_ids, self.remaining)
@@ -41,4 +41,11 @@ class Answer:
         self.is_finished = bool(reason)
         accepted = min(accepted, len(kept))
         self._counts = self._counts.plus(max(1, len(kept) - accepted), drafted, accepted)
-        return StepEvent(tuple(kept), self._counts, tuple(log_probs[: len(kept)]), self.gate_reason, reason)
+        return StepEvent(
+            tuple(kept),
+            self._counts,
+            tuple(log_probs[: len(kept)]),
+            self.gate_reason,
+            reason,
+            method if drafted else "",
+        )

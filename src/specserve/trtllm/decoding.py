@@ -25,17 +25,22 @@ def plainly(answer: Answer, calls: Calls) -> Iterator[StepEvent]:
         yield from _stream(answer, calls, TARGET, answer.remaining, seed, extra)
 
 
+def opening(answer: Answer, calls: Calls, count: int) -> Iterator[StepEvent]:
+    """The first tokens of an answer that will go on with drafts."""
+    return _stream(answer, calls, TARGET, count)
+
+
 def with_heads(answer: Answer, calls: Calls, engine: str, depth: int) -> Iterator[StepEvent]:
     return _stream(answer, calls, engine, answer.remaining, depth=depth)
 
 
 def in_rounds(answer: Answer, calls: Calls, proposer: Proposer, logits_size: int) -> Iterator[StepEvent]:
     """Verifies a draft while there is one, and streams plainly until there is one again."""
-    if proposer.is_ready():  # the first token does not wait for a draft
-        yield from _stream(answer, calls, TARGET, 1)
+    if not answer.num_output_tokens and proposer.is_ready():  # the first token does not wait for a draft
+        yield from opening(answer, calls, 1)
     options = answer.request.sampling
     while not (answer.is_finished or calls.is_cancelled):
-        draft = proposer.propose(calls)
+        method, draft = proposer.propose(calls)
         if not draft:
             yield from _stream(answer, calls, TARGET, answer.remaining, until=proposer.is_ready)
             continue
@@ -47,8 +52,8 @@ def in_rounds(answer: Answer, calls: Calls, proposer: Proposer, logits_size: int
             return _check_cancelled(calls)
         # The engine may drop drafts to fit a chunk of context, and then decodes plainly. So compare ids.
         accepted = next(at for at, token in enumerate(tokens) if at == len(tokens) - 1 or token != draft[at])
-        proposer.learn(len(draft), accepted)
-        yield answer.extend(tokens, len(draft), accepted)
+        proposer.learn(method, len(draft), accepted)
+        yield answer.extend(tokens, method, len(draft), accepted)
 
 
 def _stream(
@@ -67,12 +72,12 @@ def _stream(
         request.sampling, seed
     )
     inputs |= tensors.single_tokens("stop_words_list", request.stop_ids) | (extra or {})
-    for tokens, log_probs in calls.run(engine, inputs):
+    for index, (tokens, log_probs) in enumerate(calls.run(engine, inputs)):
         if answer.is_finished:
             calls.stop()  # the engine went past an EOS
             continue
-        drafted = depth if answer.num_output_tokens else 0  # the pass that reads the prompt has no tree
-        event = answer.extend(tokens, drafted, min(drafted, len(tokens) - 1), log_probs)
+        drafted = depth if index else 0  # the pass that reads the prompt has no tree
+        event = answer.extend(tokens, engine, drafted, min(drafted, len(tokens) - 1), log_probs)
         if not (answer.is_finished or calls.was_stopped) and until():
             calls.stop()  # tokens that are already on their way are as good as any, and are kept
         yield event

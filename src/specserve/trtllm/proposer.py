@@ -4,99 +4,87 @@ A round is a new request to the target, and costs far more than one more token o
 draft length is fixed, a lookup must be convincing to be worth one.
 """
 
-from collections.abc import Callable
-
-from specserve.core.config import DYNAMIC, DrafterConfig
 from specserve.core.lookup import CONVINCING_MATCH, look_up
 from specserve.core.runtime import Sampling
+from specserve.policy.controller import Controller, Permit
 from specserve.trtllm import tensors
 from specserve.trtllm.answer import Answer
 from specserve.trtllm.calls import Calls
 from specserve.trtllm.manifest import TARGET, Manifest
+from specserve.trtllm.timings import Timings
 
 _WORTHWHILE_MATCH = 3  # the next token is then right about half of the time
-_FIRST_LENGTH, _LEAST_LENGTH = 4, 2  # of the draft engine's drafts
 
 
 class Proposer:
-    """For one request. `count_load` says how many are in flight on all engines.
+    """For one request."""
 
-    Waiting ones count too: each round joins the back of the engine's queue.
-    """
-
-    def __init__(
-        self,
-        answer: Answer,
-        drafters: dict[str, DrafterConfig],
-        manifest: Manifest,
-        count_load: Callable[[], int],
-    ) -> None:
+    def __init__(self, answer: Answer, manifest: Manifest, controller: Controller, timings: Timings) -> None:
         self._answer = answer
-        self._drafters = drafters
         self._manifest = manifest
-        self._count_load = count_load
-        self._longest = manifest.engines[TARGET].max_draft_len
+        self._controller = controller
+        self._timings = timings
         self._needed_match = _WORTHWHILE_MATCH
-        self._model_length = _FIRST_LENGTH
+        self._proposed_at = 0.0
 
     def is_ready(self) -> bool:
         """Whether `propose` would give a draft. Cheap enough to ask after every token."""
-        return bool(self._model_room() or self._look_up(self._needed_match))
+        return bool(self._model_length() or self._look_up(self._needed_match))
 
-    def propose(self, calls: Calls) -> list[int]:
-        count = self._model_room()
+    def propose(self, calls: Calls) -> tuple[str, list[int]]:
+        """The method, and its draft."""
+        count, clock = self._model_length(), self._controller.clock
         draft = self._look_up(CONVINCING_MATCH if count else self._needed_match)
+        self._proposed_at = started = clock()
         if draft or not count:
-            return draft
+            return "ngram", draft
         inputs = tensors.generate(self._answer.tokens, count, streaming=False) | tensors.sampling(Sampling())
         draft = calls.collect("draft_model", inputs)
+        self._proposed_at = clock()
+        self._timings.observe_drafting(count, self._proposed_at - started)
         # The draft model's padding may have no row in the target.
-        return draft[
-            : next((at for at, token in enumerate(draft) if token >= self._manifest.vocab_size), count)
-        ]
+        usable = next((at for at, token in enumerate(draft) if token >= self._manifest.vocab_size), count)
+        return "draft_model", draft[:usable]
 
-    def learn(self, drafted: int, accepted: int) -> None:
-        """Lengthens drafts while they are right, and asks more of a match after one was wrong at once."""
-        change = 2 if accepted == drafted else -1
-        self._model_length = min(max(self._model_length + change, _LEAST_LENGTH), self._longest)
+    def learn(self, method: str, drafted: int, accepted: int) -> None:
+        """After a lookup that was wrong at once, more is asked of the next match."""
+        self._timings.observe_round(drafted, self._controller.clock() - self._proposed_at)
         self._needed_match = _WORTHWHILE_MATCH if accepted else min(self._needed_match + 1, CONVINCING_MATCH)
+        acceptance = self._controller.acceptance(self._answer.request, method)
+        for at in range(min(drafted, accepted + 1)):  # the engine gives no confidence
+            acceptance.observe(acceptance.usual, is_first_choice=True, was_right=at < accepted)
 
     def _look_up(self, needed: int) -> list[int]:
-        length = self._length("ngram")
-        if not length:
+        permit = self._permit("ngram")
+        if not permit.depth:
             return []
-        settings, is_dynamic = self._drafters["ngram"], length == DYNAMIC
-        count = min(self._longest if is_dynamic else length, self._answer.remaining - 1)
-        match = look_up(self._answer.tokens, settings.prompt_lookup_min, settings.prompt_lookup_max, count)
-        if not is_dynamic and "draft_model" not in self._drafters:
-            return match.tokens
-        return match.tokens if match.length >= needed else []
+        settings = self._controller.policy.drafters["ngram"]
+        match = look_up(
+            self._answer.tokens, settings.prompt_lookup_min, settings.prompt_lookup_max, permit.depth
+        )
+        is_sole_and_fixed = permit.is_fixed and "draft_model" not in self._answer.request.methods
+        return match.tokens if is_sole_and_fixed or match.length >= needed else []
 
-    def _model_room(self) -> int:
+    def _model_length(self) -> int:
         """How many tokens the draft engine should propose now."""
-        length = self._length("draft_model")
-        if not length:
+        permit, tokens = self._permit("draft_model"), self._answer.tokens
+        if not permit.depth:
             return 0
-        tokens = self._answer.tokens
         room = self._manifest.engines["draft_model"].max_model_len - len(tokens)
-        if (
-            room < 1 or tokens.max() >= self._manifest.vocab_size
-        ):  # nor may the target's padding have one there
+        # Nor may the target's padding have a row in the draft model.
+        if room < 1 or tokens.max() >= self._manifest.vocab_size:
             self._answer.gate_reason = "context"
             return 0
-        return min(
-            self._model_length if length == DYNAMIC else length,
-            self._longest,
-            room,
-            self._answer.remaining - 1,
-        )
+        longest = min(permit.depth, room)
+        if permit.is_fixed:
+            return longest
+        chance = self._controller.acceptance(self._answer.request, "draft_model").usual
+        return self._timings.best_length(chance, longest)
 
-    def _length(self, method: str) -> int:
-        """The method's setting for this request, or 0 while it may not draft."""
-        settings = self._drafters.get(method)
-        if settings is None or self._answer.remaining < 2:
-            return 0
-        if self._count_load() > settings.disable_by_batch_size:
-            self._answer.gate_reason = "load"
-            return 0
-        return self._answer.request.num_draft_tokens or settings.num_speculative_tokens
+    def _permit(self, method: str) -> Permit:
+        answer = self._answer
+        if method not in answer.request.methods or answer.remaining < 2:
+            return Permit(0)
+        permit = self._controller.permit(answer.request, method)
+        answer.gate_reason = permit.reason or answer.gate_reason
+        return permit.within(min(self._manifest.engines[TARGET].max_draft_len, answer.remaining - 1))

@@ -1,30 +1,37 @@
 """The TensorRT-LLM `Runtime`. The engines batch and queue; a request decodes on its reader's thread."""
 
-import threading
+import time
 import uuid
 from collections.abc import Iterator
 from functools import cached_property
 
-from specserve.core.config import HEADS, Config
-from specserve.core.errors import InvalidRequest
-from specserve.core.runtime import Capabilities, Request, Sampling, Status, StepEvent, queue_is_full
+from specserve.core.config import HEADS, Config, Policy
+from specserve.core.errors import ConfigError, InvalidRequest
+from specserve.core.runtime import Capabilities, DraftCounts, Request, Sampling, Status, StepEvent
+from specserve.policy.controller import Clock, Controller
+from specserve.policy.health import Pass
 from specserve.trtllm import decoding
 from specserve.trtllm.answer import Answer
 from specserve.trtllm.calls import Call, Calls
+from specserve.trtllm.lobby import Lobby
 from specserve.trtllm.manifest import TARGET, Manifest
 from specserve.trtllm.proposer import Proposer
 from specserve.trtllm.tensors import MAX_TOP_K
+from specserve.trtllm.timings import PLAIN_SAMPLE, Timings
+
+_LONG_ANSWER = 48  # tokens; a shorter one is not asked for a plain sample
 
 
 class TensorRtRuntime:
-    def __init__(self, config: Config, manifest: Manifest, call: Call) -> None:
-        self._config = config
-        self._drafters = config.drafters
+    def __init__(
+        self, config: Config, manifest: Manifest, call: Call, clock: Clock = time.perf_counter
+    ) -> None:
+        self._built = config.drafters
         self._manifest = manifest
         self._call = call
-        self._lock = threading.Lock()
-        self._in_flight: dict[str, Calls] = {}
-        self._decoding: set[str] = set()  # those that have their first token
+        self._controller = Controller(config.policy, clock)
+        self._timings = Timings()
+        self._lobby = Lobby(config.max_num_seqs, config.max_queue)
 
     def capabilities(self) -> Capabilities:
         return Capabilities(self._manifest.engines[TARGET].max_model_len, self._manifest.vocab_size)
@@ -32,23 +39,34 @@ class TensorRtRuntime:
     def submit(self, request: Request) -> Iterator[StepEvent]:
         self._check(request)
         answer, calls = Answer(request, self.capabilities().max_model_len), Calls(self._call, request.id)
-        with self._lock:
-            if len(self._in_flight) >= self._config.max_num_seqs + self._config.max_queue:
-                raise queue_is_full(len(self._in_flight))
-            self._in_flight[request.id] = calls
-            return self._track(request.id, self._route(answer, calls))
+        self._lobby.enter(request, calls)
+        self._controller.note_load(self._lobby.load)
+        return self._track(answer, calls)
 
     def cancel(self, request_id: str) -> None:
-        if calls := self._in_flight.get(request_id):
-            calls.cancel()
+        self._lobby.cancel(request_id)
 
     def status(self) -> Status:
-        with self._lock:
-            return Status(running=len(self._decoding), waiting=len(self._in_flight) - len(self._decoding))
+        return Status(*self._lobby.counts(), self._controller.lanes())
+
+    def update_policy(self, policy: Policy) -> None:
+        longest = self._manifest.engines[TARGET].max_draft_len
+        for method, entry in policy.drafters.items():
+            built, key = self._built[method], ""
+            if method not in HEADS:
+                key = "num_speculative_tokens" if entry.num_speculative_tokens > longest else ""
+            elif entry.tree_depth != built.tree_depth:
+                key = "num_speculative_tokens"
+            elif entry.disable_by_batch_size > built.disable_by_batch_size:
+                key = "disable_by_batch_size"
+            if key:
+                raise ConfigError(
+                    f"{method} {key}: the engines were not built for that; run `specserve build`"
+                )
+        self._controller.update_policy(policy)
 
     def _check(self, request: Request) -> None:
         options, longest = request.sampling, self._manifest.engines[TARGET].max_draft_len
-        self.capabilities().check(request)
         if options.min_p:
             raise InvalidRequest(
                 "min_p: TensorRT-LLM's Triton backend has no such input; use the native runtime"
@@ -71,33 +89,60 @@ class TensorRtRuntime:
         events = decoding.plainly(Answer(probe, 5), Calls(self._call, uuid.uuid4().hex))
         return any([value for event in events for value in event.log_probs])  # noqa: C419 (reads to the end)
 
-    def _route(self, answer: Answer, calls: Calls) -> Iterator[StepEvent]:
+    def _decode(self, answer: Answer, calls: Calls) -> Iterator[StepEvent]:
         """The gate has left one kind of heads, or the drafters for rounds, or nothing."""
-        drafters = {method: self._drafters[method] for method in answer.request.methods}
-        if not drafters:
-            return decoding.plainly(answer, calls)
-        method, settings = next(iter(drafters.items()))
-        if method not in HEADS:
-            proposer = Proposer(answer, drafters, self._manifest, self._in_flight.__len__)
-            return decoding.in_rounds(answer, calls, proposer, self._manifest.logits_size)
-        # An engine with heads always drafts, so load counts only now.
-        if len(self._in_flight) > settings.disable_by_batch_size:
-            answer.gate_reason = "load"
-            return decoding.plainly(answer, calls)
-        return decoding.with_heads(answer, calls, method, settings.tree_depth)
+        request, controller = answer.request, self._controller
+        heads = next((method for method in request.methods if method in HEADS), None)
+        # An engine with heads always drafts, and at its built depth, so it is gated only now.
+        if heads and not (permit := controller.permit(request, heads)).depth:
+            answer.gate_reason = permit.reason
+        if not request.methods or answer.gate_reason:
+            yield from decoding.plainly(answer, calls)
+            return
+        may_sample = answer.remaining >= _LONG_ANSWER and not request.is_dictated
+        if may_sample and self._timings.claim_plain_sample(controller.clock()):
+            yield from decoding.opening(answer, calls, 1 + PLAIN_SAMPLE)
+        if not heads:
+            proposer = Proposer(answer, self._manifest, controller, self._timings)
+            yield from decoding.in_rounds(answer, calls, proposer, self._manifest.logits_size)
+        elif not answer.is_finished:
+            yield from decoding.with_heads(answer, calls, heads, self._built[heads].tree_depth)
 
-    def _track(self, request_id: str, events: Iterator[StepEvent]) -> Iterator[StepEvent]:
+    def _track(self, answer: Answer, calls: Calls) -> Iterator[StepEvent]:
+        request = answer.request
         try:
-            for event in events:
+            self._lobby.wait_for_turn(request, calls)
+            self._controller.note_load(self._lobby.load)
+            for event in self._measure(request, self._decode(answer, calls)):
                 if event.finish_reason:
-                    self._forget(request_id)  # before the client hears of it, and sends its next request
+                    self._leave(request.id)  # before the client hears of it, and sends its next request
                 else:
-                    self._decoding.add(request_id)
+                    self._lobby.note_token(request.id)
                 yield event
         finally:
-            self._forget(request_id)
+            self._leave(request.id)
 
-    def _forget(self, request_id: str) -> None:
-        with self._lock:
-            self._in_flight.pop(request_id, None)
-            self._decoding.discard(request_id)
+    def _measure(self, request: Request, events: Iterator[StepEvent]) -> Iterator[StepEvent]:
+        """Times each event from the one before, so a draft's cost includes all that the BLS adds to it."""
+        clock, timings = self._controller.clock, self._timings
+        before, last = DraftCounts(), 0.0
+        plain_tokens, plain_seconds = 0, 0.0
+        for event in events:
+            now, counts = clock(), event.counts
+            if event.method:
+                plain = timings.plain_seconds(self._lobby.load)
+                drafted, accepted = counts.drafted - before.drafted, counts.accepted - before.accepted
+                self._controller.record(
+                    request, event.method, Pass(drafted, accepted, plain, now - last - plain if plain else 0)
+                )
+            elif before.passes:
+                plain_tokens, plain_seconds = plain_tokens + len(event.token_ids), plain_seconds + now - last
+                if plain_tokens >= PLAIN_SAMPLE:
+                    timings.observe_plain(now, self._lobby.load, plain_seconds / plain_tokens)
+                    plain_tokens, plain_seconds = 0, 0.0
+            before, last = counts, now
+            yield event
+
+    def _leave(self, request_id: str) -> None:
+        self._lobby.leave(request_id)
+        self._controller.note_load(self._lobby.load)

@@ -1,0 +1,84 @@
+"""Follows edits to the configuration file while a server runs."""
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from pydantic import BaseModel
+
+from specserve.core.config import Config, DrafterConfig, Location, parse_config
+from specserve.core.errors import ConfigError
+from specserve.core.files import read_settings
+
+LIVE_KEYS = {"speculation", "workloads", "health", "allow_request_override", "default_temperature"}
+LIVE_DRAFTER_KEYS = {"enabled", "num_speculative_tokens", "disable_by_batch_size", "max_temperature"}
+
+
+class Source(BaseModel):
+    """Where a server's settings came from."""
+
+    path: Path
+    values: dict[str, Any]  # the file's, at start
+    flags: dict[str, Any] = {}  # which override them
+
+
+class Reloader:
+    """Reads the file by its path each time, so it may be replaced, or reached through changing links."""
+
+    def __init__(self, source: Source, running: Config, apply: Callable[[Config], None]) -> None:
+        """`apply` raises ConfigError to refuse a change. After any other error it is offered again."""
+        self.error = ""  # why the file as it stands is not in force
+        self._source = source
+        self._started = parse_config(source.values | source.flags)
+        self._running = running  # `_started`, with what the launcher decided
+        self._apply = apply
+        self._seen: dict[str, Any] | str = source.values  # the settings, or why they cannot be read
+        self._handled: dict[str, Any] | str = self._seen
+
+    def check(self) -> bool:
+        """Whether a change was applied or refused. It must be seen twice, or a file could be half written."""
+        before = self._seen
+        origins: dict[Location, str] = {}
+        try:
+            self._seen, origins = read_settings(self._source.path)
+        except ConfigError as error:
+            self._seen = str(error)
+        if self._seen != before or self._seen == self._handled:
+            return False
+        try:
+            if isinstance(self._seen, str):
+                raise ConfigError(self._seen)
+            self._apply(self._edited(self._seen, origins))
+            self.error = ""
+        except ConfigError as error:
+            self.error = str(error)
+        self._handled = self._seen
+        return True
+
+    def _edited(self, values: dict[str, Any], origins: dict[Location, str]) -> Config:
+        source, started = self._source, self._started
+        for key in source.flags:
+            if values.get(key) != source.values.get(key):
+                raise ConfigError(f"{key}: is set by a flag, which overrides the file")
+        edited = parse_config(values | source.flags, origins)
+        _check_unchanged(started, edited, {*LIVE_KEYS, "speculative_config"}, "")
+        entries = []
+        for method, entry in edited.drafters.items():
+            if method not in started.drafters:
+                raise ConfigError(
+                    f"speculative_config: {method} is not loaded, and loading it needs a restart"
+                )
+            _check_unchanged(started.drafters[method], entry, LIVE_DRAFTER_KEYS, f"{method} ")
+            entries.append(entry)
+        unlisted = [entry for method, entry in started.drafters.items() if method not in edited.drafters]
+        entries += [entry.model_copy(update={"enabled": False}) for entry in unlisted]
+        changes = {key: getattr(edited, key) for key in LIVE_KEYS}
+        return self._running.model_copy(update=changes | {"speculative_config": tuple(entries)})
+
+
+def _check_unchanged(
+    before: Config | DrafterConfig, after: Config | DrafterConfig, live: set[str], prefix: str
+) -> None:
+    for key, value in after:
+        if key not in live and value != getattr(before, key):
+            raise ConfigError(f"{prefix}{key}: changing it needs a restart")

@@ -1,0 +1,61 @@
+"""Learns how often the target accepts a drafter's tokens, for one kind of traffic."""
+
+import math
+from dataclasses import dataclass
+
+_USUAL_CHANCE = 0.8  # hopeful, so that a drafter is tried before it is judged
+_PRIOR_WEIGHT = 10  # observations that a drafter's own word is worth
+_MEMORY = 0.99  # for each observation
+_HALF_LIFE_SECONDS = 60  # without this, a drafter that was given up would never be tried again
+_BINS = 8
+
+
+@dataclass
+class _Bias:
+    """The mean of what happened less what was predicted, drawn towards 0 while there is little to go on."""
+
+    total: float = 0.0
+    weight: float = 0.0
+
+    @property
+    def mean(self) -> float:
+        return self.total / (self.weight + _PRIOR_WEIGHT)
+
+    def add(self, error: float) -> None:
+        self.fade(_MEMORY)
+        self.total += error
+        self.weight += 1
+
+    def fade(self, factor: float) -> None:
+        self.total *= factor
+        self.weight *= factor
+
+
+class Acceptance:
+    def __init__(self, now: float) -> None:
+        self._usual = _Bias()
+        self._bins = [_Bias() for _ in range(_BINS + 1)]
+        self._aged_at = now
+
+    @property
+    def usual(self) -> float:
+        """The chance for a drafter's first choice, before it is made."""
+        return _USUAL_CHANCE + self._usual.mean
+
+    def chance(self, confidence: float) -> float:
+        """The chance for a token to which the drafter gave `confidence`, if its parent is accepted."""
+        return min(max(confidence + self._bin(confidence).mean, 0.0), 0.99)
+
+    def observe(self, confidence: float, is_first_choice: bool, was_right: bool) -> None:
+        self._bin(confidence).add(was_right - confidence)
+        if is_first_choice:
+            self._usual.add(was_right - _USUAL_CHANCE)
+
+    def age(self, now: float) -> None:
+        if now - self._aged_at >= 1:
+            for bias in (self._usual, *self._bins):
+                bias.fade(0.5 ** ((now - self._aged_at) / _HALF_LIFE_SECONDS))
+            self._aged_at = now
+
+    def _bin(self, confidence: float) -> _Bias:
+        return self._bins[int(math.sqrt(confidence) * _BINS)]  # narrower where a tree's siblings crowd

@@ -1,0 +1,130 @@
+"""The gate's rules that change while a request decodes: the operator's switch, load and health.
+
+Whoever runs the step loop has one controller, and tells it the load and what each draft came to.
+"""
+
+import threading
+import time
+from collections.abc import Callable
+from typing import NamedTuple
+
+from specserve.core.config import DYNAMIC, Policy
+from specserve.core.errors import ConfigError
+from specserve.core.runtime import Lane, LaneStatus, Request
+from specserve.policy.acceptance import Acceptance
+from specserve.policy.health import Health, Pass
+
+_LONGEST_DYNAMIC = 15
+_CALM_SECONDS = 5  # at the limit or just under it for so long, and a shut gate opens
+
+Clock = Callable[[], float]
+
+
+class Permit(NamedTuple):
+    depth: int  # the deepest draft; 0 if the method is withheld
+    least: int = 0  # levels to draft whatever they cost
+    is_fixed: bool = False  # then `least` is `depth`, and no measurement shapes the draft
+    reason: str = ""  # why it is withheld, or cut short
+
+    def within(self, room: int) -> "Permit":
+        return self._replace(depth=min(self.depth, room), least=min(self.least, room))
+
+
+class LoadGate:
+    """Shuts above the limit. It opens a quarter below, or after a calm, so that it cannot flap."""
+
+    def __init__(self) -> None:
+        self._is_open = True
+        self._calm_since: float | None = None
+
+    def update(self, load: int, limit: int, now: float) -> bool:
+        """Whether it is open."""
+        if load > limit:
+            self._is_open, self._calm_since = False, None
+        elif not self._is_open:
+            self._calm_since = now if self._calm_since is None else self._calm_since
+            self._is_open = load <= limit - max(1, limit // 4) or now - self._calm_since >= _CALM_SECONDS
+        return self._is_open
+
+
+class Controller:
+    """Safe to call from any thread."""
+
+    def __init__(self, policy: Policy, clock: Clock = time.perf_counter) -> None:
+        self.policy = policy
+        self.clock = clock
+        self._lock = threading.Lock()
+        self._gates = {method: LoadGate() for method in policy.drafters}
+        self._load = 0
+        self._health: dict[Lane, Health] = {}
+        self._acceptance: dict[tuple[Lane, bool], Acceptance] = {}
+
+    def update_policy(self, policy: Policy) -> None:
+        """A verdict that was reached under other settings no longer holds, so its window starts afresh."""
+        with self._lock:
+            if set(policy.drafters) != set(self._gates):
+                raise ConfigError(
+                    f"speculative_config: the loaded methods are {', '.join(self._gates) or 'none'}"
+                )
+            old, self.policy = self.policy, policy
+            self._gates |= {
+                method: LoadGate()
+                for method, entry in policy.drafters.items()
+                if entry != old.drafters[method]
+            }
+            for lane in self._health:
+                if (policy.health, policy.drafters[lane.method]) != (old.health, old.drafters[lane.method]):
+                    self._health[lane] = Health(policy.health, self.clock())
+
+    def note_load(self, load: int) -> None:
+        with self._lock:
+            now = self.clock()
+            self._load = load
+            for method in self._gates:
+                self._is_open(method, now)
+
+    def permit(self, request: Request, method: str) -> Permit:
+        with self._lock:
+            if not self.policy.is_enabled(method, request.workload):
+                return Permit(0, reason="operator")
+            if not self._is_open(method, self.clock()):
+                return Permit(0, reason="load")
+            length = request.num_draft_tokens or self.policy.drafters[method].num_speculative_tokens
+            depth = _LONGEST_DYNAMIC if length == DYNAMIC else length
+            limit = depth if request.overrides else min(depth, self._of(request, method).limit(self.clock()))
+            least = int(request.overrides) if length == DYNAMIC else limit
+            return Permit(limit, least, length != DYNAMIC, "health" if limit < depth else "")
+
+    def acceptance(self, request: Request, method: str) -> Acceptance:
+        """Seeded requests are apart, since shared noise is accepted at another rate than free draws."""
+        lane, now = request.lane(method), self.clock()
+        key = lane, lane.sampling == "sampled" and request.sampling.seed is not None
+        with self._lock:
+            if key not in self._acceptance:
+                self._acceptance[key] = Acceptance(now)
+            self._acceptance[key].age(now)
+            return self._acceptance[key]
+
+    def charge(self, request: Request, method: str, seconds: float) -> None:
+        if not request.is_dictated:
+            with self._lock:
+                self._of(request, method).charge(seconds)
+
+    def record(self, request: Request, method: str, one: Pass) -> None:
+        with self._lock:
+            self._of(request, method).record(self.clock(), one, is_evidence=not request.is_dictated)
+
+    def lanes(self) -> tuple[LaneStatus, ...]:
+        with self._lock:
+            now = self.clock()
+            found = ((lane, health.figures(now)) for lane, health in self._health.items())
+            return tuple(LaneStatus(lane, figures) for lane, figures in found if figures)
+
+    def _is_open(self, method: str, now: float) -> bool:
+        return self._gates[method].update(self._load, self.policy.drafters[method].disable_by_batch_size, now)
+
+    def _of(self, request: Request, method: str) -> Health:
+        lane = request.lane(method)
+        if lane not in self._health:
+            self._health[lane] = Health(self.policy.health, self.clock())
+        return self._health[lane]

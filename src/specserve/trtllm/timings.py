@@ -1,0 +1,59 @@
+"""What the engines' calls take, as the BLS sees them. Nothing can be timed before the engines have loaded."""
+
+import math
+from itertools import accumulate
+
+from specserve.policy.cost import PassCost
+
+PLAIN_SAMPLE = 8  # streamed tokens that are timed together, since they may arrive in bursts
+_STALE_SECONDS = 60
+_FIRST_LENGTH = 4
+
+
+class Timings:
+    """Shared by all requests. Threads may race on a curve, which at worst loses one correction."""
+
+    def __init__(self) -> None:
+        self._plain: PassCost | None = None  # a streamed token, by the load
+        self._drafting: PassCost | None = None  # a call to the draft engine, by its tokens
+        self._round: PassCost | None = None  # by the draft's length
+        self._plain_at = -math.inf
+
+    def plain_seconds(self, load: int) -> float:
+        """0 while it is unknown."""
+        return self._plain(load) if self._plain else 0.0
+
+    def claim_plain_sample(self, now: float) -> bool:
+        """Whether the caller should stream a few tokens plainly, as a yardstick for the gain."""
+        is_stale = now - self._plain_at >= _STALE_SECONDS
+        if is_stale:
+            self._plain_at = now
+        return is_stale
+
+    def observe_plain(self, now: float, load: int, seconds: float) -> None:
+        self._plain, self._plain_at = _observe(self._plain, load, seconds, growth=0), now
+
+    def observe_drafting(self, count: int, seconds: float) -> None:
+        self._drafting = _observe(self._drafting, count, seconds, growth=0.5)
+
+    def observe_round(self, count: int, seconds: float) -> None:
+        self._round = _observe(self._round, count, seconds, growth=0)
+
+    def best_length(self, chance: float, longest: int) -> int:
+        """The draft engine's length with the most tokens a second, if each is accepted with `chance`."""
+        drafting, verifying = self._drafting, self._round
+        if not (drafting and verifying):
+            return min(_FIRST_LENGTH, longest)
+        tokens = list(accumulate(chance**depth for depth in range(longest + 1)))
+        return max(
+            range(1, longest + 1), key=lambda count: tokens[count] / (drafting(count) + verifying(count))
+        )
+
+
+def _observe(cost: PassCost | None, count: int, seconds: float, growth: float) -> PassCost:
+    """A new curve passes through the timing, and each further unit adds `growth` of the first one's time."""
+    if cost is None:
+        first = max(seconds, 1e-6) / (1 + growth * (count - 1))
+        return PassCost({1: first, 2: first * (1 + growth)})
+    cost.observe(count, seconds)
+    return cost

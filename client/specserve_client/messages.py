@@ -28,10 +28,11 @@ class Options(TypedDict, total=False):
     return_log_probs: bool | None
     speculation: str | None
     num_draft_tokens: int | None
+    workload: str | None
 
 
 DATATYPES = {
-    **dict.fromkeys(["text_input", "stop_words", "speculation"], "BYTES"),
+    **dict.fromkeys(["text_input", "stop_words", "speculation", "workload"], "BYTES"),
     **dict.fromkeys(["chat", "exclude_input_in_output", "return_log_probs", "stream", "describe"], "BOOL"),
     **dict.fromkeys(["max_tokens", "min_tokens", "top_k", "end_id", "num_draft_tokens"], "INT32"),
     **dict.fromkeys(["temperature", "top_p", "min_p"], "FP32"),

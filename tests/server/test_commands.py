@@ -16,7 +16,7 @@ import pytest
 from specserve import SamplingParams
 from specserve.triton.install import find_install
 from specserve_client import Client, ClientError
-from support import ROOT, SMALL, Served, free_ports, port_flags, save_tiny, specserve, wait_for
+from support import LOOP, ROOT, SMALL, Served, free_ports, port_flags, save_tiny, specserve, wait_for
 
 
 def is_gone(process):
@@ -60,6 +60,20 @@ def test_bench(server, tmp_path):
     assert list(results["overall"]) == ["off", "draft_model", "ngram", "auto", "transformers"]
     assert (results["format_version"], results["differences"]) == (1, [])
     assert results["overall"]["auto"]["tokens_per_pass"] > results["overall"]["off"]["tokens_per_pass"] == 1
+
+
+def test_bench_sweeps(server, tmp_path):
+    (tmp_path / "loop.txt").write_text(LOOP[-76:], encoding="utf-8")
+    flags = "--prompts=loop.txt --raw --max-tokens=7 --methods=ngram --draft-lengths=1,5 --temperatures=0.8"
+    result = specserve("bench", "--url", server.grpc, *flags.split(), "--seed=1", "--json=-", cwd=tmp_path)
+    assert result.returncode == 0, result.stderr
+    results = json.loads(result.stdout)
+    assert (list(results["overall"]), len(results["runs"])) == (["off", "ngram"], 2)
+    rows = {(row["method"], row["num_draft_tokens"], row["temperature"]): row for row in results["sweep"]}
+    assert [key[1:] for key in rows if key[0] == "ngram"] == [(None, 0), (1, 0), (5, 0), (None, 0.8)]
+    assert rows["ngram", 5, 0]["tokens_per_pass"] > rows["ngram", 1, 0]["tokens_per_pass"] > 1
+    assert all(row["differences"] == [] for row in rows.values())
+    assert results["recommendation"]["text"].splitlines()[0] in result.stderr
 
 
 @pytest.mark.parametrize(
@@ -165,6 +179,8 @@ def test_a_wheel_serves_outside_the_checkout(tmp_path, tiny, tiny_llm):
     (site,) = tmp_path.glob("env/lib/*/site-packages")
     (site / "borrowed.pth").write_text(sysconfig.get_path("purelib"), encoding="utf-8")
     assert (site / "specserve/bench/prompts.jsonl").exists()
+    assert (site / "specserve/loadtest/page.html").exists()
+    assert (site / "specserve_client/load/traffic.jsonl").exists()
 
     (tmp_path / "config.yaml").write_text(f"model: {tiny}\nbackend: torch", encoding="utf-8")
     with (

@@ -4,7 +4,7 @@ import pytest
 from rich.console import Console
 
 from specserve import ConfigError
-from specserve.bench import report
+from specserve.bench import report, sweep
 from specserve.bench.prompts import BUILT_IN, Prompt, read_prompts
 from specserve.bench.run import Run, interleave
 from specserve.bench.timing import Timing
@@ -85,3 +85,54 @@ def test_answers_of_one_token_have_no_decode_speed():
     summary = report.summarise([run(Prompt("1", "t", ""), "off", [1], 1, 1, 0)], compare_ids=False)
     assert summary["overall"]["off"]["decode_tokens_per_s"] is None
     assert report.overall_table(summary).row_count == 1
+
+
+def swept(speedups, lengths=(), temperatures=(), undrafted=()):
+    """`speedups` is by variant's name. Plain decoding is slower when it samples."""
+    methods = ["off", *(name for name in speedups if " " not in name)]
+    variants = sweep.variants(methods, 0.0, lengths, temperatures)
+    assert {name for name in variants if not name.startswith("off")} == set(speedups)
+    runs = [
+        run(
+            Prompt("1", "t", ""),
+            name,
+            range(9),
+            passes=9,
+            first=1,
+            decode=(8 + variant.temperature) / speedups.get(name, 1),
+            drafted=4 * (name in speedups and name not in undrafted),
+        )
+        for name, variant in variants.items()
+    ]
+    rows = sweep.summarise(runs, variants, is_seeded=False)
+    assert sweep.table(rows).row_count == len(variants)
+    return rows, sweep.recommend(rows, 0.0)
+
+
+@pytest.mark.parametrize(("fixed", "length"), [(2.04, None), (2.2, 4)])
+def test_a_fixed_length_is_recommended_only_if_it_clearly_beats_the_dynamic_one(fixed, length):
+    rows, advice = swept({"ngram": 2, "ngram at length 2": 1.5, "ngram at length 4": fixed}, lengths=[2, 4])
+    assert [row["num_draft_tokens"] for row in rows] == [None, None, 2, 4]
+    assert [row["speedup"] for row in rows] == pytest.approx([1, 2, 1.5, fixed])
+    assert (advice["method"], advice["num_speculative_tokens"]) == ("ngram", length)
+
+
+def test_max_temperature_is_where_a_method_stops_paying():
+    speedups = {"auto": 1.98}
+    for method, curve in {
+        "a": (2, 1.2, 0.7),
+        "b": (1.5, 1.3, 1.1),
+        "c": (0.9, 1.1, 1),
+        "d": (2, 1.1, 1.1),
+    }.items():
+        names = [method, f"{method} at temperature 0.5", f"{method} at temperature 1"]
+        speedups |= dict(zip(names, curve, strict=True))
+    rows, advice = swept(speedups, temperatures=[0, 0.5, 1], undrafted=["d at temperature 0.5"])
+    assert advice["max_temperature"] == {"a": 0.7, "b": 1.01, "c": None, "d": 0.01}
+    assert advice["method"] == "auto"
+    assert all((row["differences"] is None) == (row["temperature"] > 0) for row in rows)
+
+
+def test_no_method_is_recommended_on_noise():
+    assert swept({"ngram": 1.02})[1]["method"] == "off"
+    assert swept({"ngram": 1.5}, undrafted=["ngram"])[1]["method"] is None

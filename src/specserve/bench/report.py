@@ -10,6 +10,7 @@ from rich.table import Table
 from rich.text import Text
 
 from specserve.bench.run import Run
+from specserve_client.load.figures import ratio, show
 
 FORMAT_VERSION = 1
 PLAIN, TRANSFORMERS = "off", "transformers"
@@ -20,15 +21,15 @@ Figures = dict[str, Any]
 def summarise(runs: Sequence[Run], compare_ids: bool) -> Figures:
     tasks = dict.fromkeys(run.prompt.task for run in runs)
     return {
-        "overall": _by_method(runs),
-        "tasks": {task: _by_method([run for run in runs if run.prompt.task == task]) for task in tasks},
-        "differences": _differences(runs) if compare_ids else None,
-        "runs": [_record(run) for run in runs],
+        "overall": by_method(runs),
+        "tasks": {task: by_method([run for run in runs if run.prompt.task == task]) for task in tasks},
+        "differences": differences(runs) if compare_ids else None,
+        "runs": [record(run) for run in runs],
     }
 
 
 def overall_table(summary: Figures) -> Table:
-    table = _table(
+    table = new_table(
         "method",
         "tokens/s",
         "speed-up",
@@ -41,38 +42,44 @@ def overall_table(summary: Figures) -> Table:
         first, each = figures["time_to_first_token_s"], figures["time_per_token_ms"]
         table.add_row(
             method,
-            _show(figures["decode_tokens_per_s"], "{:.1f}"),
-            _show(figures["speedup"], "{:.2f}x"),
-            _show(figures["tokens_per_pass"], "{:.2f}"),
-            _show(figures["acceptance_rate"], "{:.0%}"),
-            " / ".join(_show(value, "{:.2f}") for value in first.values()),
-            " / ".join(_show(value, "{:.1f}") for value in each.values()),
+            *speed_cells(figures),
+            " / ".join(show(value, "{:.2f}") for value in first.values()),
+            " / ".join(show(value, "{:.1f}") for value in each.values()),
         )
     return table
 
 
+def speed_cells(figures: Figures) -> list[str]:
+    return [
+        show(figures["decode_tokens_per_s"], "{:.1f}"),
+        show(figures["speedup"], "{:.2f}x"),
+        show(figures["tokens_per_pass"], "{:.2f}"),
+        show(figures["acceptance_rate"], "{:.0%}"),
+    ]
+
+
 def task_table(summary: Figures) -> Table:
     others = [method for method in summary["overall"] if method not in (PLAIN, TRANSFORMERS)]
-    table = _table("task", f"{PLAIN}\ntokens/s", *(f"{method}\nspeed-up (per pass)" for method in others))
+    table = new_table("task", f"{PLAIN}\ntokens/s", *(f"{method}\nspeed-up (per pass)" for method in others))
     for task, methods in summary["tasks"].items():
         cells = [
-            f"{_show(methods[each]['speedup'], '{:.2f}x')} ({methods[each]['tokens_per_pass']:.2f})"
+            f"{show(methods[each]['speedup'], '{:.2f}x')} ({methods[each]['tokens_per_pass']:.2f})"
             for each in others
         ]
         table.add_row(
-            Text(task), _show(methods[PLAIN]["decode_tokens_per_s"], "{:.1f}"), *cells
+            Text(task), show(methods[PLAIN]["decode_tokens_per_s"], "{:.1f}"), *cells
         )  # Text: not markup
     return table
 
 
-def _by_method(runs: Sequence[Run]) -> dict[str, Figures]:
+def by_method(runs: Sequence[Run]) -> dict[str, Figures]:
     methods = sorted(
         {run.method for run in runs},
         key=lambda name: (name != PLAIN, name == TRANSFORMERS, name == "auto", name),
     )
     figures = {method: _figures([run for run in runs if run.method == method]) for method in methods}
     for each in figures.values():
-        each["speedup"] = _ratio(each["decode_tokens_per_s"], figures[PLAIN]["decode_tokens_per_s"])
+        each["speedup"] = ratio(each["decode_tokens_per_s"], figures[PLAIN]["decode_tokens_per_s"])
     return figures
 
 
@@ -84,11 +91,11 @@ def _figures(runs: Sequence[Run]) -> Figures:
     return {
         "requests": len(runs),
         "output_tokens": tokens,
-        "decode_tokens_per_s": _ratio(
+        "decode_tokens_per_s": ratio(
             sum(t.decode_tokens for t in timings), sum(t.decode_seconds for t in timings)
         ),
-        "tokens_per_pass": _ratio(tokens, sum(answer.num_target_passes for answer in answers)),
-        "acceptance_rate": _ratio(sum(answer.total_accepted_draft_tokens for answer in answers), drafted),
+        "tokens_per_pass": ratio(tokens, sum(answer.num_target_passes for answer in answers)),
+        "acceptance_rate": ratio(sum(answer.total_accepted_draft_tokens for answer in answers), drafted),
         "time_to_first_token_s": _percentiles(t.first_token_seconds for t in timings),
         "time_per_token_ms": _percentiles(
             1e3 * t.decode_seconds / t.decode_tokens for t in timings if t.decode_tokens
@@ -98,7 +105,7 @@ def _figures(runs: Sequence[Run]) -> Figures:
     }
 
 
-def _differences(runs: Sequence[Run]) -> list[Figures]:
+def differences(runs: Sequence[Run]) -> list[Figures]:
     """Where a run's ids first leave those of plain decoding's first round."""
     plain = {run.prompt: run.timing.answer.token_ids for run in reversed(runs) if run.method == PLAIN}
     found = []
@@ -112,7 +119,7 @@ def _differences(runs: Sequence[Run]) -> list[Figures]:
     return found
 
 
-def _record(run: Run) -> Figures:
+def record(run: Run) -> Figures:
     timing, answer = run.timing, run.timing.answer
     return {
         "prompt": run.prompt.id,
@@ -134,15 +141,7 @@ def _percentiles(values: Iterable[float]) -> dict[str, float | None]:
     return {f"p{rank}": float(np.percentile(sample, rank)) if sample else None for rank in (50, 99)}
 
 
-def _ratio(numerator: float | None, denominator: float | None) -> float | None:
-    return numerator / denominator if numerator is not None and denominator else None
-
-
-def _show(value: float | None, form: str) -> str:
-    return "-" if value is None else form.format(value)
-
-
-def _table(first: str, *figures: str) -> Table:
+def new_table(first: str, *figures: str) -> Table:
     table = Table(first, box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
     for header in figures:
         table.add_column(header, justify="right")

@@ -1,26 +1,22 @@
 """`specserve bench`: one user against a running server. Exits with 1 if speculation changed any ids."""
 
 import json
-import os
-import platform
-import re
 from argparse import Namespace
-from contextlib import suppress
-from dataclasses import asdict
-from datetime import UTC, datetime
 from functools import partial
 from pathlib import Path
 
 from rich.console import Console
 from rich.progress import track
 
-from specserve.bench import report
+from specserve.bench import report, sweep
+from specserve.bench.output import check_writable, heading, write_json
 from specserve.bench.prompts import BUILT_IN, read_prompts
 from specserve.bench.report import PLAIN, TRANSFORMERS, Figures
 from specserve.bench.run import Runner, interleave
 from specserve.bench.timing import Timing, timed
 from specserve.core.errors import ConfigError
 from specserve_client import Client, Options
+from specserve_client.load.options import items, number, whole
 
 _TABLE_WIDTH = 120  # at least, or rich would fold the cells of a table with many methods
 
@@ -28,12 +24,9 @@ _TABLE_WIDTH = 120  # at least, or rich would fold the cells of a table with man
 def run(options: Namespace) -> int:
     prompts = read_prompts(options.prompts or BUILT_IN, options.ids)
     to_stdout = options.json == Path("-")
-    if (
-        options.json
-        and not to_stdout
-        and (options.json.is_dir() or not os.access(options.json.parent, os.W_OK))
-    ):
-        raise ConfigError(f"--json: cannot write {options.json}")
+    if options.json and not to_stdout:
+        check_writable("--json", options.json)
+    lengths, temperatures = _read_sweep(options)
     if options.transformers and options.temperature:
         raise ConfigError("--transformers is timed greedily, so it does not go with --temperature")
     request: Options = {
@@ -48,18 +41,20 @@ def run(options: Namespace) -> int:
         server = client.info()
         usual = [*server.methods, "auto"] if len(server.methods) > 1 else server.methods
         methods = dict.fromkeys([PLAIN, *(options.methods or usual)])
-        runners: dict[str, Runner] = {
-            method: partial(_ask, client, {**request, "speculation": method}) for method in methods
-        }
-        for method in methods:  # warms each up, and finds a bad setting before the long part
-            _ask(
-                client, {**request, "speculation": method, "max_tokens": min(4, options.max_tokens)}, "Hello"
-            )
+        variants = sweep.variants(list(methods), options.temperature or 0.0, lengths, temperatures)
+        runners: dict[str, Runner] = {}
+        for name, variant in variants.items():
+            asked: Options = {**request, **variant.inputs}
+            runners[name] = partial(_ask, client, asked)
+            # Warms each up, and finds a bad setting before the long part.
+            _ask(client, {**asked, "max_tokens": min(4, options.max_tokens)}, "Hello")
         settings = {
             "url": options.url,
             "prompts": str(options.prompts or "built-in"),
             "repeat": options.repeat,
             **request,
+            "draft_lengths": lengths,
+            "temperatures": temperatures,
         }
         if options.transformers:
             from specserve.bench.baseline import Baseline
@@ -82,13 +77,14 @@ def run(options: Namespace) -> int:
             )
         )
 
+    is_seeded = options.seed is not None
+    usual_runs = [each for each in runs if each.method in (*methods, TRANSFORMERS)]
+    swept = sweep.summarise(runs, variants, is_seeded)
     results = {
-        "format_version": report.FORMAT_VERSION,
-        "date": datetime.now(UTC).isoformat(timespec="seconds"),
-        "server": asdict(server),
-        "client_machine": {"cpu": _cpu_name(), "cores": os.cpu_count()},
-        "settings": settings,
-        **report.summarise(runs, compare_ids=not options.temperature or options.seed is not None),
+        **heading(report.FORMAT_VERSION, server, settings),
+        **report.summarise(usual_runs, compare_ids=not options.temperature or is_seeded),
+        "sweep": swept if lengths or temperatures else None,
+        "recommendation": sweep.recommend(swept, options.temperature or 0.0),
     }
     width = max(console.width, _TABLE_WIDTH)
     exact = _print(
@@ -97,8 +93,21 @@ def run(options: Namespace) -> int:
     if to_stdout:
         print(json.dumps(results, indent=1))
     elif options.json:
-        options.json.write_text(json.dumps(results, indent=1) + "\n", encoding="utf-8")
+        write_json(options.json, results)
     return 0 if exact else 1
+
+
+def _read_sweep(options: Namespace) -> tuple[list[int], list[float]]:
+    lengths: set[int] = set()
+    temperatures: set[float] = set()
+    if options.draft_lengths is not None:
+        if options.num_draft_tokens is not None:
+            raise ConfigError("--draft-lengths does not go with --num-draft-tokens")
+        lengths = {whole("--draft-lengths", text) for text in items("--draft-lengths", options.draft_lengths)}
+    if options.temperatures is not None:
+        texts = items("--temperatures", options.temperatures)
+        temperatures = {number("--temperatures", text, may_be_zero=True) for text in texts}
+    return sorted(lengths), sorted(temperatures)
 
 
 def _ask(client: Client, request: Options, text: str) -> Timing:
@@ -110,26 +119,29 @@ def _print(results: Figures, console: Console) -> bool:
     console.print(f"{results['server']['model']} on {results['server']['device']}")
     console.print(report.overall_table(results))
     console.print(report.task_table(results))
+    if results["sweep"]:
+        console.print(sweep.table(results["sweep"]))
     for method, figures in results["overall"].items():
         if figures["gate_reasons"]:
             console.print(f"The gate withheld drafts from {method}: {', '.join(figures['gate_reasons'])}.")
     if (baseline := results["overall"].get(TRANSFORMERS)) and baseline["speedup"]:
         dtype = results["settings"]["transformers_dtype"]
         console.print(f"{PLAIN} decodes {1 / baseline['speedup']:.2f}x as fast as transformers in {dtype}.")
-    if results["differences"] is None:
-        console.print("Ids were not compared: sampling is repeatable only with --seed.")
-        return True
-    for difference in results["differences"]:
-        console.print(
-            "Prompt {prompt}: {method} differs from off at output token {position}.".format(**difference)
-        )
-    exact = all(difference["method"] == TRANSFORMERS for difference in results["differences"])
-    console.print("Every method gave the same ids as off." if exact else "Speculation changed the ids.")
+    console.print(results["recommendation"]["text"])
+    # The sweep's rows include the usual ones, which are listed once.
+    compared = [results["differences"], *(row["differences"] for row in results["sweep"] or [])]
+    lines = {
+        "Prompt {prompt}: {method} differs from off at output token {position}.".format(**each): each[
+            "method"
+        ]
+        for differences in compared
+        for each in differences or []
+    }
+    for line in lines:
+        console.print(line)
+    exact = all(method == TRANSFORMERS for method in lines.values())
+    if any(differences is not None for differences in compared):
+        console.print("Every method gave the same ids as off." if exact else "Speculation changed the ids.")
+    if None in compared:
+        console.print("Sampled ids were not compared: sampling is repeatable only with --seed.")
     return exact
-
-
-def _cpu_name() -> str:
-    with suppress(OSError):
-        if found := re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text(encoding="utf-8")):
-            return found[1]
-    return platform.processor() or platform.machine()

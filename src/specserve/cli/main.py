@@ -13,6 +13,7 @@ from typing import Any, NoReturn
 
 from specserve.core.errors import SpecserveError
 from specserve_client import ClientError
+from specserve_client.load.options import add_traffic_options
 
 
 class _Parser(argparse.ArgumentParser):
@@ -95,6 +96,12 @@ def _parser() -> argparse.ArgumentParser:
     bench.add_argument("--methods", type=_words, metavar="A,B", help="default: each loaded method, and auto")
     _add_request_flags(bench, max_tokens=96)
     bench.add_argument(
+        "--draft-lengths", metavar="N,N", help="also time each method at these fixed lengths, beside its own"
+    )
+    bench.add_argument(
+        "--temperatures", metavar="T,T", help="also time each method at these, to recommend max_temperature"
+    )
+    bench.add_argument(
         "--repeat", type=_positive, default=1, metavar="N", help="rounds over the prompts (default: 1)"
     )
     bench.add_argument(
@@ -105,15 +112,54 @@ def _parser() -> argparse.ArgumentParser:
     bench.add_argument(
         "--json", type=Path, metavar="FILE", help="also write the results as JSON; - is standard output"
     )
+
+    _add_loadtest_flags(command("loadtest", "Compare goodput with speculation on and off, at several loads."))
     return parser
 
 
-def _add_request_flags(parser: argparse.ArgumentParser, max_tokens: int) -> None:
+def _add_loadtest_flags(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    _add_url(parser)
+    add("--prompts", type=Path, metavar="FILE", help="as for bench (default: built-in traffic)")
+    loads = parser.add_mutually_exclusive_group()
+    loads.add_argument("--users", default="1,2,4,8", metavar="N,N", help="the loads (default: %(default)s)")
+    loads.add_argument("--rates", metavar="R,R", help="or loads as arrivals a second")
+    add("--seconds", metavar="S", help="each run scores the requests that start within this (default: 20)")
+    add("--repeat", type=_positive, default=3, metavar="N", help="runs of each arm at each load (default: 3)")
+    add("--ttft", default="5s", metavar="TIME", help="the target for the first token (default: %(default)s)")
+    add(
+        "--tpot",
+        default="0.7x,1.1x,2x",
+        metavar="TIME,TIME",
+        help="targets for each further token: 80ms, or a multiple of one user's plain decoding "
+        "(default: %(default)s)",
+    )
+    add(
+        "--arm",
+        action="append",
+        metavar="NAME[:K=V,...]",
+        help="what to compare with off: auto (default), a method, or five:speculation=draft_model,"
+        "num_draft_tokens=5; may be repeated, and the first is judged",
+    )
+    add(
+        "--tolerance", default="0.05", metavar="SHARE", help="the loss of goodput that passes (default: 0.05)"
+    )
+    add_traffic_options(parser)
+    add("--html", type=Path, default=Path("loadtest.html"), metavar="FILE", help="default: %(default)s")
+    add("--json", type=Path, default=Path("loadtest.json"), metavar="FILE", help="default: %(default)s")
+    add("--plot", type=Path, metavar="FILE", help="also write the goodput plot, as .png, .svg or .pdf")
+
+
+def _add_url(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--url",
         default="127.0.0.1:8001",
         help="HOST:PORT for gRPC (default: %(default)s), or http://HOST:PORT",
     )
+
+
+def _add_request_flags(parser: argparse.ArgumentParser, max_tokens: int) -> None:
+    _add_url(parser)
     parser.add_argument(
         "--raw", action="store_true", help="send the text as it is, without the chat template"
     )

@@ -1,0 +1,116 @@
+"""Options that the locust file and `specserve loadtest` share. All are text, as locust's page sends them."""
+
+import math
+import re
+from argparse import ArgumentParser, Namespace
+from collections import Counter
+from typing import NamedTuple
+
+from specserve_client.load import BadSetting
+from specserve_client.load.prompts import Prompt
+from specserve_client.load.traffic import BATCH, BUILT_IN_MIX, Traffic
+from specserve_client.messages import Options
+
+
+class Limit(NamedTuple):
+    value: float
+    is_relative: bool  # a multiple of one user's plain decoding; otherwise milliseconds
+
+    @property
+    def label(self) -> str:
+        return f"{self.value:g}{'x' if self.is_relative else 'ms'}"
+
+
+def add_traffic_options(parser: ArgumentParser) -> None:
+    def add(flag: str, default: str, metavar: str, purpose: str) -> None:
+        note = f" (default: {default})" if default else ""
+        parser.add_argument(flag, default=default, metavar=metavar, help=purpose + note)
+
+    add(
+        "--mix",
+        "",
+        "TASK=W,...",
+        f"weights of the prompts' tasks (default: {BUILT_IN_MIX}, or as in the file)",
+    )
+    add("--temperatures", "0=3,0.7=1", "T=W,...", "temperatures and their weights")
+    add("--max-tokens", "96", "N", "the longest answer")
+    add("--requests", "", "N", "fixed work: each user sends exactly this many requests")
+    add("--traffic-seed", "0", "SEED", "fixes the order of the prompts and the arrival times")
+    add("--timeout", "120", "SECONDS", "an answer that takes longer is an error")
+    parser.add_argument("--raw", action="store_true", help="send the text without the chat template")
+    parser.add_argument(
+        "--no-prefix",
+        action="store_true",
+        help="put no random number before each prompt; only for a server without a prefix cache",
+    )
+
+
+def read_traffic(options: Namespace, prompts: list[Prompt], is_built_in: bool) -> Traffic:
+    counts = Counter(prompt.task for prompt in prompts)
+    mix = {task: float(count) for task, count in counts.items()}
+    if options.mix or is_built_in:
+        mix = _weights("--mix", options.mix or BUILT_IN_MIX)
+    if unknown := set(mix) - {*counts, BATCH}:
+        raise BadSetting(f"--mix: no prompt has the task {min(unknown)!r}; there are {', '.join(counts)}")
+    temperatures: dict[float, float] = {}
+    for text, weight in _weights("--temperatures", options.temperatures).items():
+        temperature = number("--temperatures", text, may_be_zero=True)
+        temperatures[temperature] = temperatures.get(temperature, 0) + weight
+    max_tokens = whole("--max-tokens", options.max_tokens)
+    return Traffic(prompts, mix, temperatures, max_tokens, not options.raw, not options.no_prefix)
+
+
+def read_inputs(flag: str, text: str) -> Options:
+    """Such as `speculation=draft_model,num_draft_tokens=5`."""
+    inputs: Options = {}
+    for item in items(flag, text) if text else []:
+        name, _, value = (part.strip() for part in item.partition("="))
+        if name == "speculation" and value:
+            inputs["speculation"] = value
+        elif name == "workload" and value:
+            inputs["workload"] = value
+        elif name == "num_draft_tokens":
+            inputs["num_draft_tokens"] = whole(f"{flag}: {name}", value)
+        else:
+            raise BadSetting(f"{flag}: takes speculation=, num_draft_tokens= and workload=, not {item!r}")
+    return inputs
+
+
+def limit(flag: str, text: str) -> Limit:
+    if not (found := re.fullmatch(r"(.+?)\s*(ms|s|x)", text.strip())):
+        raise BadSetting(f"{flag}: needs a number and a unit, as in 80ms or 2s, not {text!r}")
+    return Limit(number(flag, found[1]) * (1e3 if found[2] == "s" else 1), found[2] == "x")
+
+
+def items(flag: str, text: str) -> list[str]:
+    if not (found := [item.strip() for item in text.split(",") if item.strip()]):
+        raise BadSetting(f"{flag}: is empty")
+    return found
+
+
+def number(flag: str, text: str, may_be_zero: bool = False) -> float:
+    try:
+        value = float(text)
+    except ValueError:
+        value = math.nan
+    if not (0 < value < math.inf or (may_be_zero and value == 0)):
+        raise BadSetting(f"{flag}: should be a number {'from' if may_be_zero else 'above'} 0, not {text!r}")
+    return value
+
+
+def whole(flag: str, text: str) -> int:
+    if not text.strip().isdecimal() or int(text) < 1:
+        raise BadSetting(f"{flag}: should be a whole number above 0, not {text!r}")
+    return int(text)
+
+
+def _weights(flag: str, text: str) -> dict[str, float]:
+    weights: dict[str, float] = {}
+    for item in items(flag, text):
+        name, has_weight, weight = (part.strip() for part in item.partition("="))
+        if name in weights:
+            raise BadSetting(f"{flag}: {name} is listed twice")
+        weights[name] = number(flag, weight, may_be_zero=True) if has_weight else 1.0
+    if not any(weights.values()):
+        raise BadSetting(f"{flag}: every weight is 0")
+    return {name: weight for name, weight in weights.items() if weight}

@@ -1,0 +1,201 @@
+"""One load, from its first request to its result.
+
+An answer may take as long as the window that measures it, so counting the answers that end inside would lose
+the slow ones. Instead a request is scored if it *starts* inside, and is followed to its end, while unscored
+requests before and after keep up the load. The threads here are greenlets under locust.
+"""
+
+import itertools
+import math
+import threading
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+from specserve_client.client import Client, Stream
+from specserve_client.errors import ClientError
+from specserve_client.load.figures import UNFINISHED, Result, Sample, Target
+from specserve_client.load.traffic import Request, Script, Traffic, arrivals
+from specserve_client.messages import Options
+
+_PAUSE_AFTER_ERROR = 0.5  # seconds, or a user would hammer a server that refuses at once
+_RATE_LEAD_IN = 0.25  # of the window
+
+
+@dataclass(frozen=True)
+class Load:
+    """With neither `seconds` nor `requests`, it lasts until it is stopped."""
+
+    users: int = 0  # each sends a request as soon as the last has ended; 0 is however many locust runs
+    rate: float = 0.0  # or arrivals a second, whatever the server does
+    seconds: float | None = None
+    requests: int | None = None  # from each user, and no others
+    inputs: Options = field(default_factory=Options)
+    seed: str = "0"
+
+    @property
+    def label(self) -> str:
+        return f"{self.rate:g} requests/s" if self.rate else f"{self.users} user{'s' * (self.users != 1)}"
+
+
+class Step:
+    def __init__(
+        self, client: Client, traffic: Traffic, load: Load, on_sample: Callable[[Sample], object] = id
+    ) -> None:
+        self.load = load
+        self.done = threading.Event()  # every scored request has ended
+        self.has_heard = False  # any token at all
+        self._client, self._traffic, self._on_sample = client, traffic, on_sample
+        self._script = Script(traffic, load.seed)
+        self._began = time.perf_counter()
+        self._stopping = threading.Event()
+        self._seats, self._shared_turns, self._finished = (itertools.count() for _ in range(3))
+        self._stays: list[list[float]] = []  # when each user came and left
+        self._streams: set[Stream] = set()
+        self._samples: list[Sample] = []
+        self._window = (0.0, math.inf)  # in which tokens are counted as they come
+        self._window_tokens = 0
+
+    def play(self) -> None:
+        """One user's whole part. With a rate, one user makes all the arrivals."""
+        seat = next(self._seats)
+        if seat >= (1 if self.load.rate else self.load.users or math.inf):
+            return  # added from locust's page, to a step whose load is set
+        self._stays.append(stay := [self._now(), math.inf])
+        try:
+            if self.load.rate:
+                self._arrive()
+            else:
+                self._take_turns(seat)
+        finally:
+            stay[1] = self._now()
+
+    def stop(self) -> None:
+        """No more is sent."""
+        self._stopping.set()
+
+    def close(self, target: Target) -> Result:
+        """Cancels what is open. That includes scored requests only if the step was cut short."""
+        self.stop()
+        now = self._now()
+        for sample in self._samples:
+            sample.total_ms = sample.total_ms or _ms(now - sample.start_s)
+        kept = [
+            each
+            for each in self._samples
+            if each.error != UNFINISHED or each.is_late(target, self._traffic.max_tokens)
+        ]
+        opened, shut = self._window
+        seconds = max(min(now, shut) - opened, 1e-9)
+        tokens_per_s = self._window_tokens / seconds
+        if self.load.rate:
+            seconds *= len(kept) / max(len(self._samples), 1)
+        elif not self.load.requests and kept:
+            # Little's law: users are never idle, so these requests took up this much of all users' time.
+            users = sum(min(left, now) - came for came, left in self._stays) / now
+            pauses = _PAUSE_AFTER_ERROR * sum(each.error not in ("", UNFINISHED) for each in kept)
+            seconds = (sum(each.total_ms for each in kept) / 1e3 + pauses) / users
+            if self.done.is_set():
+                tokens_per_s = sum(each.output_tokens for each in kept) / seconds
+        for stream in list(self._streams):
+            stream.cancel()
+        return Result(seconds, tokens_per_s, kept, len(self._samples) - len(kept))
+
+    def _take_turns(self, seat: int) -> None:
+        load = self.load
+        turns = itertools.count(seat, load.users) if load.users else self._shared_turns
+        if load.seconds and load.users > 1:
+            # Users that start together would stay in step, and their prompts would never hold up an answer.
+            self._send(self._script[seat], max_tokens=1 + self._traffic.max_tokens * seat // load.users)
+            next(turns)
+        for index in itertools.islice(turns, load.requests):
+            if self._stopping.is_set():
+                return
+            self._send(self._script[index], is_scored=True)
+            if self._now() >= (load.seconds or math.inf):
+                break
+        if next(self._finished) == load.users - 1:
+            self.done.set()
+        while load.seconds and not (self.done.is_set() or self._stopping.is_set()):
+            self._send(self._script[next(turns)])
+
+    def _arrive(self) -> None:
+        rate, seconds = self.load.rate, self.load.seconds
+        count = max(1, round(rate * seconds)) if seconds else 100
+        span = count / rate if seconds else math.inf
+        lead_in = _RATE_LEAD_IN * span if seconds else 0.0
+        self._window = (lead_in, lead_in + span)
+        scored: list[threading.Thread] = []
+
+        def finish() -> None:
+            for thread in scored:
+                thread.join()
+            self.done.set()
+
+        times = (at for at in arrivals(rate, count, self.load.seed) if at >= -lead_in)
+        is_finishing = False
+        for index, at in enumerate(times):
+            if at >= span and not is_finishing:
+                is_finishing = True
+                ending = threading.Timer(lead_in + span - self._now(), finish)
+                ending.daemon = True
+                ending.start()
+            if self._stopping.wait(max(lead_in + at - self._now(), 0)):
+                break
+            thread = threading.Thread(
+                target=self._send, args=(self._script[index], 0 <= at < span), daemon=True
+            )
+            thread.start()
+            if 0 <= at < span:
+                scored.append(thread)
+        for thread in scored:  # for as long as locust's --stop-timeout allows
+            thread.join()
+
+    def _send(self, request: Request, is_scored: bool = False, max_tokens: int | None = None) -> None:
+        options: Options = {**self.load.inputs, **request.options}
+        options["max_tokens"] = max_tokens or options["max_tokens"]
+        sample = Sample(request.prompt.id, request.task, options["temperature"] or 0.0, self._now())
+        if is_scored:
+            self._samples.append(sample)
+        try:
+            with self._client.stream(request.text, **options) as stream:
+                self._streams.add(stream)
+                try:
+                    if is_scored or not self._stopping.is_set():
+                        self._read(stream, sample)
+                finally:
+                    self._streams.discard(stream)
+        except ClientError as error:
+            sample.error = f"{type(error).__name__}: {error}"
+        finally:
+            sample.total_ms = sample.total_ms or _ms(self._now() - sample.start_s)
+        if is_scored and sample.error != UNFINISHED:
+            self._on_sample(sample)
+        if sample.error and not self.load.rate:
+            self._stopping.wait(_PAUSE_AFTER_ERROR)
+
+    def _read(self, stream: Stream, sample: Sample) -> None:
+        last = sample.start_s
+        for chunk in stream:
+            now, tokens = self._now(), len(chunk.token_ids)
+            if sample.ttft_ms is None:
+                sample.ttft_ms = _ms(now - last)
+            else:
+                sample.gaps_ms.append(_ms(now - last))
+                sample.decode_tokens += tokens
+            last, self.has_heard = now, True
+            if self._window[0] <= now < self._window[1]:
+                self._window_tokens += tokens
+            sample.output_tokens, sample.target_passes = chunk.num_output_tokens, chunk.num_target_passes
+            sample.draft_tokens = chunk.total_draft_tokens
+            sample.accepted_draft_tokens = chunk.total_accepted_draft_tokens
+            sample.gate_reason = chunk.gate_reason or sample.gate_reason
+            if chunk.finish_reason:
+                sample.error = ""
+
+    def _now(self) -> float:
+        return time.perf_counter() - self._began
+
+
+def _ms(seconds: float) -> float:
+    return round(1e3 * seconds, 3)

@@ -1,0 +1,91 @@
+"""What is sent, and when. A seed fixes both; the requests themselves carry none."""
+
+import itertools
+import random
+import secrets
+from bisect import bisect
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NamedTuple, Self, TypeVar
+
+from specserve_client.load.prompts import Prompt
+from specserve_client.messages import Options
+
+BUILT_IN = Path(__file__).with_name("traffic.jsonl")
+BUILT_IN_MIX = "chat=5,summarization=2,rag=2,batch=1"
+BATCH = "batch"  # the task whose requests are sent with this workload, and have no latency target
+
+_Key = TypeVar("_Key")
+
+
+@dataclass(frozen=True)
+class Traffic:
+    prompts: list[Prompt]
+    mix: dict[str, float]  # weights by task
+    temperatures: dict[float, float]  # weights by temperature
+    max_tokens: int
+    chat: bool = True
+    prefix: bool = True
+
+    @classmethod
+    def from_json(cls, values: Mapping[str, Any]) -> Self:
+        converted = {
+            "prompts": [Prompt(**prompt) for prompt in values["prompts"]],
+            "temperatures": {float(key): weight for key, weight in values["temperatures"].items()},
+        }
+        return cls(**{**values, **converted})
+
+
+class Request(NamedTuple):
+    prompt: Prompt
+    task: str
+    text: str
+    options: Options
+
+
+class Script:
+    """An endless list of requests, in which even a short stretch is close to the mix."""
+
+    def __init__(self, traffic: Traffic, seed: str) -> None:
+        self._traffic = traffic
+        rng = random.Random(seed)
+        self._decks = {}
+        for task in traffic.mix:
+            # Any prompt will do as batch work, in a file that marks none as such.
+            prompts = [each for each in traffic.prompts if each.task == task] or traffic.prompts
+            self._decks[task] = itertools.cycle(rng.sample(prompts, len(prompts)))
+        self._tasks = _evenly(traffic.mix, rng.random(), stride=(5**0.5 - 1) / 2)
+        self._temperatures = _evenly(traffic.temperatures, rng.random(), stride=2**0.5 - 1)
+        self._drawn: list[tuple[Prompt, str, float]] = []
+
+    def __getitem__(self, index: int) -> Request:
+        while len(self._drawn) <= index:
+            task = next(self._tasks)
+            self._drawn.append((next(self._decks[task]), task, next(self._temperatures)))
+        prompt, task, temperature = self._drawn[index]
+        traffic = self._traffic
+        options: Options = {
+            "chat": traffic.chat,
+            "max_tokens": traffic.max_tokens,
+            "temperature": temperature,
+        }
+        if task == BATCH:
+            options["workload"] = BATCH
+        # Never seeded: a prefix cache must not know the prompt from an earlier request, run or test.
+        prefix = f"[{secrets.randbelow(10**6):06}] " if traffic.prefix else ""
+        return Request(prompt, task, prefix + prompt.text, options)
+
+
+def arrivals(rate: float, count: int, seed: str) -> Iterator[float]:
+    """Poisson times, given that every `count / rate` seconds hold `count`. The first such span ends at 0."""
+    rng, span = random.Random(seed), count / rate
+    for number in itertools.count(-1):
+        yield from sorted((number + rng.random()) * span for _ in range(count))
+
+
+def _evenly(weights: Mapping[_Key, float], start: float, stride: float) -> Iterator[_Key]:
+    """Steps round a circle by an irrational stride, which covers it more evenly than random draws."""
+    keys, edges = list(weights), list(itertools.accumulate(weights.values()))
+    for number in itertools.count():
+        yield keys[bisect(edges[:-1], (start + number * stride) % 1 * edges[-1])]

@@ -1,0 +1,225 @@
+"""The locust file. Importing it lets gevent patch the process, so nothing else in the package does."""
+
+# locust comes first, so that the client is made of patched sockets and threads.
+import locust  # isort: skip
+
+import json
+import logging
+from argparse import SUPPRESS, Namespace
+from contextlib import suppress
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any, cast
+
+import gevent.event
+import grpc.experimental.gevent
+from locust.env import Environment
+from locust.runners import LocalRunner
+
+from specserve_client import Client, ClientError
+from specserve_client.load import BadSetting
+from specserve_client.load.figures import (
+    Figures,
+    Result,
+    Sample,
+    goodput,
+    show,
+    show_counts,
+    show_percentiles,
+    summarise,
+)
+from specserve_client.load.plan import Plan, add_options, read_plan, read_target
+from specserve_client.load.prompts import load_prompts
+from specserve_client.load.step import Load, Step
+from specserve_client.load.traffic import BUILT_IN
+
+FORMAT_VERSION = 1
+_DEFAULT_HOST = "127.0.0.1:8001"
+_SPAWN_RATE = 100  # the most that locust takes without a warning
+
+log = logging.getLogger("specserve")
+_events: Any = locust.events  # its hooks have no types
+
+grpc.experimental.gevent.init_gevent()  # or a user that waits for a chunk would hold up all the others
+
+
+class StreamingUser(locust.User):
+    """Streams over gRPC if the host is HOST:PORT, and over HTTP if it is http://HOST:PORT."""
+
+    host = _DEFAULT_HOST
+    director: "Director"
+
+    @locust.task
+    def stream(self) -> None:
+        step = self.director.step
+        if step is not None and step is not getattr(self, "_played", None):
+            self._played = step
+            step.play()
+        else:
+            self.director.changed.wait(0.5)
+
+
+class Director:
+    """Takes the users through a test's steps, and keeps the figures."""
+
+    def __init__(self, environment: Environment, runner: LocalRunner) -> None:
+        self.step: Step | None = None
+        self.changed = gevent.event.Event()
+        self._environment, self._runner = environment, runner
+        self._options = cast(Namespace, environment.parsed_options)
+        # Read once, from the command line: the web page must not be able to name files.
+        self._prompts_file, self._plan_file = self._options.prompts, self._options.plan
+        self._figures_file = self._options.figures
+        self._conducting: Any = None
+        self._client: Client | None = None
+        self._steps: list[Figures] = []
+
+    def start(self, **_: object) -> None:
+        self._environment.process_exit_code = None
+        self._conducting = gevent.spawn(self._conduct)
+
+    def stopping(self, **_: object) -> None:
+        if self._conducting not in (None, gevent.getcurrent()):
+            self._conducting.kill()
+        if self.step:
+            self.step.stop()
+
+    def stopped(self, **_: object) -> None:
+        if self.step:
+            self._close(self.step)
+        if self._client:
+            self._client.close()
+            self._client = None
+
+    def _conduct(self) -> None:
+        try:
+            self._run_steps()
+        except (ClientError, OSError) as error:
+            log.error("%s", error)
+            self._environment.process_exit_code = 1
+        except Exception:  # the users would otherwise wait for ever
+            log.exception("the test failed")
+            self._environment.process_exit_code = 1
+        self._runner.quit() if self._options.headless else self._runner.stop()
+
+    def _run_steps(self) -> None:
+        self._target = read_target(self._options)
+        if self._plan_file:
+            plan = Plan.from_json(self._plan_file.read_text(encoding="utf-8"))
+        else:
+            prompts = load_prompts(self._prompts_file or BUILT_IN)
+            plan = read_plan(self._options, prompts, is_built_in=not self._prompts_file)
+        self._steps = []
+        self._write_figures()
+        host = self._environment.host or _DEFAULT_HOST
+        self._protocol = "HTTP" if host.startswith(("http://", "https://")) else "gRPC"
+        # One channel for all: under gevent each channel takes a thread, from a pool of ten.
+        client = self._client = Client(host, timeout=plan.timeout)
+        client.info(timeout=min(plan.timeout, 10))
+        for load in plan.loads:
+            if load.users or load.rate:
+                self._runner.start(load.users or 1, _SPAWN_RATE)
+                assert self._runner.spawning_greenlet is not None
+                self._runner.spawning_greenlet.join()
+            if self._steps:
+                with suppress(ClientError):  # by its end, the server has dropped the last step's requests
+                    client.generate("Hello", max_tokens=1, speculation="off")
+            step = self.step = Step(client, plan.traffic, load, self._record)
+            self.changed.set()
+            self.changed = gevent.event.Event()
+            step.done.wait()
+            self._close(step)
+
+    def _record(self, sample: Sample) -> None:
+        _events.request.fire(
+            request_type=self._protocol,
+            name=sample.task,
+            response_time=sample.total_ms,
+            response_length=sample.output_tokens,
+            exception=ClientError(sample.error) if sample.error else None,
+        )
+        if sample.error:
+            return
+        # Straight into rows of their own, so that locust's totals and charts count only requests.
+        acceptance = [100 * sample.accepted_draft_tokens / sample.draft_tokens] if sample.draft_tokens else []
+        rows: dict[tuple[str, str], list[Any]] = {
+            ("time to first token", "ms"): [sample.ttft_ms],
+            ("time per output token", "ms"): [sample.tpot_ms] if sample.decode_tokens else [],
+            ("gap between chunks", "ms"): sample.gaps_ms,
+            ("acceptance", "%"): acceptance,
+            ("goodput", "count"): [sample.total_ms] * sample.meets(self._target),
+            ("output tokens", "count"): [None] * sample.output_tokens,
+        }
+        for (name, unit), values in rows.items():
+            for value in values:
+                self._runner.stats.get(name, unit).log(value, 0)
+
+    def _close(self, step: Step) -> None:
+        self.step = None
+        result = step.close(self._target)
+        figures = {**summarise([result]), **goodput([result], self._target)}
+        self._steps.append({"load": asdict(step.load), **figures})
+        if self._plan_file:
+            print(json.dumps(asdict(result)), flush=True)
+            return
+        _log_figures(step.load, figures, result)
+        self._write_figures()
+        if len(self._steps) == 1 and not step.has_heard:
+            log.error("no token came from the server")
+            self._environment.process_exit_code = 1
+
+    def _write_figures(self) -> None:
+        if self._figures_file:
+            figures = {
+                "format_version": FORMAT_VERSION,
+                "target": self._target._asdict(),
+                "steps": self._steps,
+            }
+            try:
+                self._figures_file.write_text(json.dumps(figures, indent=1) + "\n", encoding="utf-8")
+            except OSError as error:
+                raise BadSetting(f"--figures: cannot write {self._figures_file}: {error.strerror}") from None
+
+
+def _log_figures(load: Load, figures: Figures, result: Result) -> None:
+    lines = {
+        "goodput": f"{figures['goodput_per_s']:.3g} requests/s; {figures['met_share']:.0%} met the targets",
+        "tokens/s": f"{figures['tokens_per_s']:.1f}",
+        "time to first token": show_percentiles(figures["ttft_ms"]),
+        "time per output token": show_percentiles(figures["tpot_ms"]),
+        "gap between chunks": show_percentiles(figures["gap_ms"]),
+        "total latency": show_percentiles(figures["total_ms"]),
+        "acceptance": show(figures["acceptance_rate"], "{:.0%}"),
+        "drafted": f"{figures['drafted_share']:.0%}; the others: {show_counts(figures['not_drafted'])}",
+        "errors": show_counts(figures["errors"]),
+        "open at the stop, left out": str(result.left_out),
+    }
+    log.info(
+        "%s: %d requests; times are p50 / p95 / p99 in ms\n%s",
+        load.label if load.users or load.rate else "Whole test",
+        figures["requests"],
+        "\n".join(f"  {name:28}{value}" for name, value in lines.items()),
+    )
+
+
+def _add_options(parser: Any) -> None:
+    add_options(parser)
+    for flag, purpose in {
+        "--prompts": "plain text, JSON Lines or Spec-Bench's format (default: built-in)",
+        "--figures": "write each step's figures as JSON",
+        "--plan": SUPPRESS,  # from `specserve loadtest`, which reads each step's samples from standard output
+    }.items():
+        parser.add_argument(flag, type=Path, metavar="FILE", help=purpose, include_in_web_ui=False)
+
+
+def _install(environment: Environment, runner: object, **_: object) -> None:
+    if not isinstance(runner, LocalRunner):
+        raise SystemExit("this locust file runs in one process, without --master, --worker or --processes")
+    director = StreamingUser.director = Director(environment, runner)
+    _events.test_start.add_listener(director.start)
+    _events.test_stopping.add_listener(director.stopping)
+    _events.test_stop.add_listener(director.stopped)
+
+
+_events.init_command_line_parser.add_listener(_add_options)
+_events.init.add_listener(_install)

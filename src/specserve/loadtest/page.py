@@ -1,0 +1,50 @@
+"""The HTML report: one file, with no script and nothing to fetch."""
+
+import base64
+import io
+from pathlib import Path
+
+import jinja2
+from matplotlib.figure import Figure
+
+from specserve.loadtest import plots, report
+from specserve.loadtest.verdict import configuration_line
+from specserve_client.load.figures import Figures, show, show_counts
+
+_REASONS = {
+    "no_proposal": "the gate was open, but no drafter had a guess worth checking",
+    "error": "the request failed",
+    "operator": "the method or class is switched off, or no drafter is loaded",
+    "temperature": "the request was at or above max_temperature",
+    "workload": "its workload class does not speculate",
+    "health": "recent drafts lost time",
+    "load": "the batch was above disable_by_batch_size, or drafts could not pay at its size",
+    "context": "the sequence outgrew the drafter's window",
+    "options": "the engine could not honour an option while drafting",
+}
+
+
+def render(results: Figures) -> str:
+    source = Path(__file__).with_name("page.html").read_text(encoding="utf-8")
+    template = jinja2.Template(source, autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True)
+    cells = [(load["label"], arm, cell) for load in results["loads"] for arm, cell in load["arms"].items()]
+    seen = {reason for *_, cell in cells for reason in (*cell["not_drafted"], *cell["partly_gated"])}
+    page: str = template.render(
+        **results,
+        cells=cells,
+        overview=report.overview(results),
+        configuration=configuration_line(results["verdict"]),
+        reasons={reason: meaning for reason, meaning in _REASONS.items() if reason in seen},
+        plots={
+            plot.__name__: _embed(plot(results)) for plot in (plots.goodput, plots.throughput, plots.latency)
+        },
+        latency_cells=report.latency_cells,
+        show=show,
+        show_counts=show_counts,
+    )
+    return page
+
+
+def _embed(figure: Figure) -> str:
+    figure.savefig(image := io.BytesIO(), format="svg")
+    return "data:image/svg+xml;base64," + base64.b64encode(image.getvalue()).decode()

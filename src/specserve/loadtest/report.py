@@ -1,0 +1,119 @@
+"""From runs to figures by load and arm. docs/loadtest.md defines each figure and the format."""
+
+from collections.abc import Sequence
+from dataclasses import asdict
+from statistics import median
+
+from specserve.bench.report import PLAIN
+from specserve.loadtest.run import Run
+from specserve_client.load import figures
+from specserve_client.load.figures import Figures, Result, Target, ratio, show, show_percentiles
+from specserve_client.load.options import Limit
+from specserve_client.load.step import Load
+
+FORMAT_VERSION = 1
+
+
+def summarise(
+    runs: Sequence[Run], loads: Sequence[Load], arms: Sequence[str], ttft: Limit, tpots: Sequence[Limit]
+) -> Figures:
+    baseline = _baseline(runs)
+    first_token = _milliseconds(ttft, baseline["ttft_ms"])
+    targets = {}
+    for tpot in tpots:
+        each_token = _milliseconds(tpot, baseline["tpot_ms"])
+        if first_token and each_token:  # a multiple of nothing is no target
+            targets[tpot.label] = Target(first_token, each_token)
+    rows = []
+    for load in loads:
+        here = [run for run in runs if run.slot.load.label == load.label]
+        results = {arm: [run.result for run in here if run.slot.arm == arm] for arm in arms}  # by round
+        cells = {arm: _cell(results[arm], results[PLAIN], targets, bool(load.rate)) for arm in arms}
+        rows.append(
+            {"label": load.label, "users": load.users or None, "rate": load.rate or None, "arms": cells}
+        )
+    return {
+        "baseline": baseline,
+        "targets": {label: target._asdict() for label, target in targets.items()},
+        "loads": rows,
+    }
+
+
+def record(run: Run) -> Figures:
+    arm, number, load = run.slot
+    return {"arm": arm, "round": number, "users": load.users or None, "rate": load.rate or None} | asdict(
+        run.result
+    )
+
+
+def overview(results: Figures) -> tuple[list[str], list[list[str]]]:
+    """The main table's headers and rows, for the terminal and the page."""
+    headers = ["load", "arm", "tokens/s", "gain\n(range of repeats)", "drafted", "errors"]
+    headers += [f"goodput at {label}\nrequests/s (met)" for label in results["targets"]]
+    rows = []
+    for load in results["loads"]:
+        for arm, cell in load["arms"].items():
+            gains = [each for each in cell["gain_by_round"] if each is not None]
+            spread = f" ({min(gains):.2f} to {max(gains):.2f})" if len(gains) > 1 else ""
+            rows.append(
+                [
+                    load["label"] if arm == PLAIN else "",
+                    arm,
+                    f"{cell['tokens_per_s']:.1f}",
+                    "" if arm == PLAIN else show(cell["gain"], "{:.3f}x") + spread,
+                    "" if arm == PLAIN else f"{cell['drafted_share']:.0%}",
+                    f"{sum(cell['errors'].values())} of {cell['requests']}",
+                    *(
+                        f"{each['goodput_per_s']:.3f} ({each['met_share']:.0%})"
+                        for each in cell["goodput"].values()
+                    ),
+                ]
+            )
+    return headers, rows
+
+
+def latency_cells(cell: Figures) -> list[str]:
+    return [show_percentiles(cell[name]) for name in ("ttft_ms", "tpot_ms", "gap_ms", "total_ms")]
+
+
+def _baseline(runs: Sequence[Run]) -> dict[str, float | None]:
+    alone = [run.result for run in runs if run.slot.arm == PLAIN and run.slot.load.users == 1]
+    answered = [sample for result in alone for sample in result.samples if not sample.error]
+    values = {
+        name: [value for sample in answered if (value := getattr(sample, name)) is not None]
+        for name in ("ttft_ms", "tpot_ms")
+    }
+    return {name: median(found) if found else None for name, found in values.items()}
+
+
+def _milliseconds(limit: Limit, baseline: float | None) -> float | None:
+    return (baseline and baseline * limit.value) if limit.is_relative else limit.value
+
+
+def _cell(
+    own: Sequence[Result], plain: Sequence[Result], targets: dict[str, Target], is_open: bool
+) -> Figures:
+    def gain(own: Sequence[Result], plain: Sequence[Result]) -> float | None:
+        return ratio(_speed(own, is_open), _speed(plain, is_open))
+
+    cell = figures.summarise(own)
+    cell["tokens_per_s_by_round"] = [result.tokens_per_s for result in own]
+    cell["gain"] = gain(own, plain)
+    cell["gain_by_round"] = [gain([ours], [theirs]) for ours, theirs in zip(own, plain, strict=True)]
+    cell["goodput"] = {}
+    for label, target in targets.items():
+        pooled = figures.goodput(own, target)
+        cell["goodput"][label] = {
+            **pooled,
+            "ratio": ratio(pooled["goodput_per_s"], figures.goodput(plain, target)["goodput_per_s"]),
+            "by_round": [figures.goodput([result], target)["goodput_per_s"] for result in own],
+        }
+    return cell
+
+
+def _speed(results: Sequence[Result], is_open: bool) -> float | None:
+    """At a fixed arrival rate the load sets the throughput, so the speed is that of the single answers."""
+    if not is_open:
+        return float(figures.summarise(results)["tokens_per_s"])
+    samples = [sample for result in results for sample in result.samples]
+    return ratio(sum(each.output_tokens for each in samples), sum(each.total_ms for each in samples))

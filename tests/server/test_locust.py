@@ -75,21 +75,27 @@ def test_the_web_page_runs_steps_and_then_a_rate(server, folder):
             data = urlencode(form).encode() or None
             return json.load(opener.open(f"http://127.0.0.1:{port}/{path}", data, timeout=30))
 
-    def swarm(steps_expected, **form):
-        (folder / "figures.json").unlink(missing_ok=True)
+    def swarm(counts, **form):
+        (figures := folder / "figures.json").unlink(missing_ok=True)
         assert call("swarm", user_count=1, spawn_rate=1, **form)["success"]
-        wait_for(lambda: (folder / "figures.json").exists() and call("stats/requests")["state"] == "stopped")
-        steps = read(folder / "figures.json")["steps"]
-        assert [(step["requests"], step["met_share"]) for step in steps] == steps_expected
+        wait_for(lambda: figures.exists() and figures.read_bytes().count(b'"met_share"') == len(counts))
+        steps = read(figures)["steps"]
+        assert [(step["requests"], step["met_share"]) for step in steps] == [(each, 1) for each in counts]
         return steps
+
+    def table(protocol):
+        """Once a test over this protocol has stopped. Locust keeps its answer for a while."""
+        stats = call("stats/requests")
+        rows = {(row["method"], row["name"]): row["num_requests"] for row in stats["stats"]}
+        return stats["state"] == "stopped" and any(method == protocol for method, _ in rows) and rows
 
     flags = f"--web-host=127.0.0.1 --web-port={port} --prompts=short.txt --raw --no-prefix --max-tokens=3"
     with locust(server.grpc, flags + " --ttft=99s --tpot=99s --temperatures=0"):
         wait_for(lambda: call("stats/requests"))
-        swarm([(1, 1), (3, 1)], steps="1,3", requests="1", prompts="ignored.txt")
-        form = {"steps": "", "requests": "", "mix": "", "host": f"http://{server.http}"}
-        swarm([(2, 1)], rate="4", step_time="0.5", **form)
-        rows = {(row["method"], row["name"]): row["num_requests"] for row in call("stats/requests")["stats"]}
+        swarm([1, 3], steps="1,3", requests="1", prompts="ignored.txt")
+        wait_for(lambda: table("gRPC"))
+        swarm([2], rate="4", step_time="0.5", steps="", requests="", mix="", host=f"http://{server.http}")
+        rows = wait_for(lambda: table("HTTP"))
     assert rows["HTTP", "prompts"] == rows["count", "goodput"] == rows["ms", "time to first token"] == 2
     assert (rows["count", "output tokens"], rows["", "Aggregated"]) == (6, 2)
 

@@ -84,7 +84,7 @@ def test_at_an_arrival_rate_the_limit_is_the_number_decoding():
     [
         ({"tpots": [Limit(1, False)]}, "hardly any request met"),
         ({"error": "ServerError: no"}, "every request of auto failed: ServerError: no (20)"),
-        ({"error": "Unavailable: no gRPC server answers"}, "could not be reached"),
+        ({"error": "Unavailable: no gRPC server answers"}, "out of order"),
     ],
 )
 def test_a_test_that_proves_nothing_has_no_verdict(changes, words):

@@ -49,7 +49,7 @@ def judge(summary: Figures, arm: str, tolerance: float) -> Figures:
         )
     fewest = min(load["arms"][name]["requests"] for load in loads for name in (arm, PLAIN))
     if fewest < _FEW_REQUESTS:
-        lines.append(f"Some figures rest on as few as {fewest} requests; a longer test gives steadier ones.")
+        lines.append(f"Some figures rest on few requests ({fewest}); a longer test gives steadier ones.")
     pays_up_to, configuration, advice = _advise(loads, arm, list(verdict["by_load"].values()))
     return verdict | {"pays_up_to": pays_up_to, "configuration": configuration, "text": [*lines, advice]}
 
@@ -75,9 +75,10 @@ def _why_none(loads: Sequence[Figures], arm: str) -> str:
     cells = [load["arms"][arm] for load in loads]
     for name in (PLAIN, arm):
         errors = sum((Counter(load["arms"][name]["errors"]) for load in loads), Counter[str]())
-        # A full queue is a miss like any other. A server that is away would flatter the other arm.
-        if lost := [error for error in errors if error.startswith("Unavailable") and "queue" not in error]:
-            return f"the server could not be reached for part of the test. {lost[0]}"
+        # A full queue is only a miss. A server that is away, or fails off, spoils the comparison.
+        kinds = ("Unavailable", "ServerError") if name == PLAIN else "Unavailable"
+        if lost := [error for error in errors if error.startswith(kinds) and "queue" not in error]:
+            return f"the server was out of order for part of the test. {lost[0]}"
         if errors.total() == sum(load["arms"][name]["requests"] for load in loads):
             return f"every request of {name} failed: {show_counts(errors)}"
     if all(cell["drafted_share"] < _TELLING_SHARE for cell in cells):

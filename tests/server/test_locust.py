@@ -92,7 +92,8 @@ def test_the_web_page_runs_steps_and_then_a_rate(server, folder):
     flags = f"--web-host=127.0.0.1 --web-port={port} --prompts=short.txt --raw --no-prefix --max-tokens=3"
     with locust(server.grpc, flags + " --ttft=99s --tpot=99s --temperatures=0"):
         wait_for(lambda: call("stats/requests"))
-        swarm([1, 3], steps="1,3", requests="1", prompts="ignored.txt")
+        steps = swarm([1, 3], steps="1,3", requests="1", mix="batch", prompts="ignored.txt")
+        assert steps[1]["not_drafted"] == {"workload": 3}
         wait_for(lambda: table("gRPC"))
         swarm([2], rate="4", step_time="0.5", steps="", requests="", mix="", host=f"http://{server.http}")
         rows = wait_for(lambda: table("HTTP"))

@@ -5,7 +5,6 @@ by their likeliest children, and in the end the likeliest nodes of all are kept.
 """
 
 import math
-import time
 from collections.abc import Callable, Mapping, Sequence
 
 import numpy as np
@@ -28,7 +27,7 @@ def grow(
     """`token_ids` says which token each logit is for, if the drafter's vocabulary is trimmed."""
     frontier = {tree: [ROOT] for tree in trees}
     while chosen := _choose(frontier, cost, budget):
-        started = time.perf_counter()
+        started = budget.clock()
         logits = iter(expand(chosen))
         frontier = {}
         for tree, parents in chosen.items():
@@ -39,7 +38,7 @@ def grow(
             budget.offers[tree.ask.request_id] = tree.offer()
             if tree[parents[0]].depth + 1 < tree.ask.permit.depth:
                 frontier[tree] = list(range(first, len(tree.nodes)))
-        cost.observe(sum(map(len, chosen.values())), time.perf_counter() - started)
+        cost.observe(sum(map(len, chosen.values())), budget.clock() - started)
 
 
 def _choose(frontier: Mapping[Tree, list[int]], cost: PassCost, budget: Budget) -> dict[Tree, list[int]]:

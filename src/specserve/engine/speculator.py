@@ -1,6 +1,5 @@
 """Chooses, in each step, which drafter proposes for each request and which candidates get a row."""
 
-from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -10,15 +9,14 @@ from specserve.core.draft import Draft
 from specserve.core.lookup import CONVINCING_MATCH, match_confidence
 from specserve.drafters.base import Drafter
 from specserve.drafters.tree import Ask, Tree
+from specserve.engine.assignment import assign
 from specserve.engine.sequence import Sequence
-from specserve.policy.budget import Budget, Pace, expected_gain
+from specserve.policy.budget import Budget, Pace
 from specserve.policy.controller import Controller, Permit
 from specserve.policy.cost import PassCost
 from specserve.policy.health import Pass
 
 _CONVINCING = match_confidence(CONVINCING_MATCH)
-_LEAST_GAIN = 1.02  # that a learned drafter must promise, to be run at all
-_USUAL_ANSWER = 128  # tokens that an answer is expected to go on for, when weighing a drafter's catch-up
 
 
 class Attempt(NamedTuple):
@@ -50,9 +48,9 @@ class Speculator:
         Free drafters go first, and a learned one drafts for the requests that they left unconvinced. So the
         choice is made before it draws anything, as rejection sampling requires.
         """
-        budget = Budget(self.cost, rows, self._pace.rate(load))
+        budget = Budget(self.cost, rows, self._pace.rate(load), self.controller.clock)
         proposals = {sequence: Proposal() for sequence in sequences}
-        asks = self._plan(sequences, load)
+        asks = assign(sequences, self.drafters, self.controller, self.cost, load)
         for name in sorted(asks, key=lambda name: self.drafters[name].cost is not None):
             self._run(name, asks[name], proposals, budget, catch_up_rows)
         counts = budget.allot()
@@ -91,57 +89,6 @@ class Speculator:
     def release(self, sequence: Sequence) -> None:
         for name in sequence.request.methods:
             self.drafters[name].release(sequence.request.id)
-
-    def _plan(self, sequences: list[Sequence], load: int) -> dict[str, dict[Sequence, Permit]]:
-        """For each method, whom it works for: the free drafters for all, and one learned drafter for each."""
-        plan: dict[str, dict[Sequence, Permit]] = defaultdict(dict)
-        gains: dict[tuple[str, float, int], float] = {}
-        for sequence in sequences:
-            learned: list[tuple[float, str, Permit]] = []
-            for name in sequence.request.methods:
-                permit = self._permit(sequence, name)
-                if permit.depth and self.drafters[name].cost is None:
-                    plan[name][sequence] = permit
-                elif permit.depth:
-                    learned.append((self._saving(sequence, name, permit, load, gains), name, permit))
-            if learned:
-                saving, name, permit = max(learned, key=lambda entry: (entry[2].least > 0, entry[0]))
-                if saving > 0 or permit.least:
-                    plan[name][sequence] = permit
-                elif sequence.is_decoding and (load > 1 or len(learned) == len(sequence.request.methods)):
-                    sequence.gate_reason = (
-                        "load"  # for a lone request, the lookup is merely the better choice
-                    )
-        return plan
-
-    def _permit(self, sequence: Sequence, name: str) -> Permit:
-        """Notes on the sequence why drafts are withheld."""
-        if sequence.room < (1 if sequence.is_decoding else 2):
-            return Permit(0)  # it ends before a draft could be used, so nothing is being withheld
-        room = self.drafters[name].window - len(sequence.tokens)
-        permit = self.controller.permit(sequence.request, name) if room > 0 else Permit(0, reason="context")
-        if permit.reason and (sequence.is_decoding or permit.reason == "context"):
-            sequence.gate_reason = permit.reason
-        return permit.within(max(0, min(room, sequence.room)))
-
-    def _saving(
-        self,
-        sequence: Sequence,
-        name: str,
-        permit: Permit,
-        load: int,
-        gains: dict[tuple[str, float, int], float],
-    ) -> float:
-        """Seconds that a learned drafter should save over the rest of the answer, less its catching up."""
-        drafter = self.drafters[name]
-        assert drafter.cost
-        key = name, self.controller.acceptance(sequence.request, name).usual, permit.depth
-        if key not in gains:
-            gains[key] = expected_gain(self.cost, drafter.cost, key[1], load, permit.depth)
-        written = len(sequence.tokens) - len(sequence.request.prompt)
-        plain_seconds = min(sequence.room, max(_USUAL_ANSWER, written)) * self.cost(load) / load
-        lag = drafter.lag(sequence.request.id, len(sequence.tokens))
-        return plain_seconds * (1 - _LEAST_GAIN / gains[key]) - (drafter.cost(lag) if lag else 0)
 
     def _run(
         self,

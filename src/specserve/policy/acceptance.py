@@ -3,11 +3,13 @@
 import math
 from dataclasses import dataclass
 
-_USUAL_CHANCE = 0.8  # hopeful, so that a drafter is tried before it is judged
-_PRIOR_WEIGHT = 10  # observations that a drafter's own word is worth
+_USUAL_CHANCE = 0.65
+_DOUBT = 0.4  # about the standard deviation of one outcome
+_PRIOR_WEIGHT = 6  # observations that a drafter's own word is worth
 _MEMORY = 0.99  # for each observation
 _HALF_LIFE_SECONDS = 60  # without this, a drafter that was given up would never be tried again
 _BINS = 8
+_CERTAIN = 0.99
 
 
 @dataclass
@@ -21,10 +23,10 @@ class _Bias:
     def mean(self) -> float:
         return self.total / (self.weight + _PRIOR_WEIGHT)
 
-    def add(self, error: float) -> None:
-        self.fade(_MEMORY)
+    def add(self, error: float, weight: float = 1) -> None:
+        self.fade(_MEMORY**weight)
         self.total += error
-        self.weight += 1
+        self.weight += weight
 
     def fade(self, factor: float) -> None:
         self.total *= factor
@@ -34,28 +36,37 @@ class _Bias:
 class Acceptance:
     def __init__(self, now: float) -> None:
         self._usual = _Bias()
+        self._overall = _Bias()  # for each unit of confidence. It learns sooner than the bins can
         self._bins = [_Bias() for _ in range(_BINS + 1)]
         self._aged_at = now
 
     @property
     def usual(self) -> float:
-        """The chance for a drafter's first choice, before it is made."""
-        return _USUAL_CHANCE + self._usual.mean
+        """The chance for a drafter's first choice, before it is made.
+
+        It is hopeful by one standard error, since a drafter that is given up can no longer prove itself.
+        """
+        hope = _DOUBT / math.sqrt(self._usual.weight + _PRIOR_WEIGHT)
+        return min(_USUAL_CHANCE + self._usual.mean + hope, _CERTAIN)
 
     def chance(self, confidence: float) -> float:
         """The chance for a token to which the drafter gave `confidence`, if its parent is accepted."""
-        return min(max(confidence + self._bin(confidence).mean, 0.0), 0.99)
+        return min(max(self._scaled(confidence) + self._bin(confidence).mean, 0.0), _CERTAIN)
 
     def observe(self, confidence: float, is_first_choice: bool, was_right: bool) -> None:
-        self._bin(confidence).add(was_right - confidence)
+        self._bin(confidence).add(was_right - self._scaled(confidence))
+        self._overall.add(was_right - confidence, weight=confidence)
         if is_first_choice:
             self._usual.add(was_right - _USUAL_CHANCE)
 
     def age(self, now: float) -> None:
         if now - self._aged_at >= 1:
-            for bias in (self._usual, *self._bins):
+            for bias in (self._usual, self._overall, *self._bins):
                 bias.fade(0.5 ** ((now - self._aged_at) / _HALF_LIFE_SECONDS))
             self._aged_at = now
+
+    def _scaled(self, confidence: float) -> float:
+        return confidence * (1 + self._overall.mean)
 
     def _bin(self, confidence: float) -> _Bias:
         return self._bins[int(math.sqrt(confidence) * _BINS)]  # narrower where a tree's siblings crowd

@@ -4,13 +4,17 @@ A node's *survival* is the chance that it is emitted, which is what its row is w
 in tokens too, at the rate that the server is achieving. The best plan has the most tokens less that price.
 """
 
-from collections.abc import Hashable, Sequence
+import time
+from collections import Counter
+from collections.abc import Callable, Hashable, Sequence
 from typing import NamedTuple
 
 from specserve.policy.cost import PassCost
 
 LEAST_SURVIVAL = 0.02  # a less likely node is not even offered
 _PACE_MEMORY = 0.95  # for each step
+_PLAIN_PERIOD = 128  # steps; costs under half a percent
+_PROHIBITIVE_RATE = 1e9
 _SPARE_SHARE = 0.15  # how much longer a pass may take for the sake of background work
 
 
@@ -20,9 +24,12 @@ class Offer(NamedTuple):
 
 
 class Budget:
-    def __init__(self, cost: PassCost, rows: int, rate: float) -> None:
+    def __init__(
+        self, cost: PassCost, rows: int, rate: float, clock: Callable[[], float] = time.perf_counter
+    ) -> None:
         """`rows` are in the pass without any draft. `rate` is in tokens a second."""
         self.rate = rate
+        self.clock = clock  # for timing the drafters' passes
         self.offers: dict[Hashable, Offer] = {}
         self._cost = cost
         self._rows = rows
@@ -75,31 +82,41 @@ class Pace:
 
     def __init__(self, cost: PassCost) -> None:
         self._cost = cost
+        self._steps: Counter[int] = Counter()
         self._recent: dict[int, tuple[float, float]] = {}  # by load: tokens, and time in plain tokens' worth
 
     def rate(self, load: int) -> float:
+        """Now and then prohibitive: without a plain pass, dear drafts would look like a slower host."""
+        self._steps[load] += 1
+        if self._steps[load] % _PLAIN_PERIOD == _PLAIN_PERIOD // 8:
+            return _PROHIBITIVE_RATE
         tokens, spent = self._recent.get(load, (1, 1))
         return max(1, tokens / spent) * load / self._cost(load)
 
     def observe(self, load: int, tokens: int, passes: int, extra_seconds: float) -> None:
         before, spent = self._recent.get(load, (3 * load, 3 * load))
-        time = passes + extra_seconds * load / self._cost(load)
-        self._recent[load] = _PACE_MEMORY * before + tokens, _PACE_MEMORY * spent + time
+        took = passes + extra_seconds * load / self._cost(load)
+        self._recent[load] = _PACE_MEMORY * before + tokens, _PACE_MEMORY * spent + took
 
 
-def expected_gain(cost: PassCost, level: PassCost, chance: float, load: int, depth: int) -> float:
-    """Throughput over plain decoding's, at best, if each drafted token is accepted with `chance`."""
-    best = plain = load / cost(load)
+class Outlook(NamedTuple):
+    gain: float  # throughput over plain decoding's
+    takers: int  # how many of the requests draft. Cheap rows may be too few for all
+
+
+def foresee(cost: PassCost, level: PassCost, chance: float, load: int, depth: int) -> Outlook:
+    """The best that chains can do at this load, if each drafted token is accepted with `chance`."""
+    best, plain = Outlook(1.0, 0), load / cost(load)
     tokens, drafting = float(load), 0.0
     for done in range(depth):
         before, survival = best, chance ** (done + 1)
         for count in range(1, load + 1):  # the last level may be for only some of the requests
             seconds = cost(load * (1 + done) + count) + drafting + level(count)
-            best = max(best, (tokens + count * survival) / seconds)
+            best = max(best, Outlook((tokens + count * survival) / seconds / plain, load if done else count))
         if best == before and done:
             break
         tokens, drafting = tokens + load * survival, drafting + level(load)
-    return best / plain
+    return best
 
 
 def spare_rows(cost: PassCost, rows: int, most: int) -> int:

@@ -1,5 +1,6 @@
 import pytest
 
+from random_heads import METHODS, RandomHeads
 from specserve import LLM
 from specserve.engine import load
 from specserve.policy.controller import Controller
@@ -19,7 +20,7 @@ def steady_costs():
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(load, "time_passes", time_passes)
-        patch.setattr(load, "Controller", lambda policy: Controller(policy, FakeClock()))
+        patch.setattr(load, "Controller", lambda policy, **rest: Controller(policy, FakeClock(), **rest))
         yield
 
 
@@ -50,3 +51,9 @@ def small_llm():
 def deep(tmp_path_factory):
     """A tiny target with enough layers for EAGLE-3."""
     return save_tiny(tmp_path_factory.mktemp("deep"), num_hidden_layers=8)
+
+
+@pytest.fixture(scope="session")
+def deep_heads(tmp_path_factory, deep):
+    """By method, as published. EAGLE-3's have a trimmed vocabulary."""
+    return {method: RandomHeads(tmp_path_factory.mktemp(method), method, deep) for method in METHODS}

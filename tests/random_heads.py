@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+from functools import lru_cache
 
 import torch
 from safetensors.torch import save_file
@@ -11,6 +12,11 @@ from support import VOCAB, reference
 
 METHODS = ["medusa", "eagle", "eagle3"]
 TRIMMED = [token for token in range(VOCAB) if token % 5 != 1]
+
+
+@lru_cache(maxsize=4)
+def _read(target, ids):
+    return target.model(torch.tensor([ids]), output_hidden_states=True)
 
 
 class RandomHeads:
@@ -80,7 +86,7 @@ class RandomHeads:
     @torch.no_grad()
     def logits(self, text, guesses=()):
         """Over `ids`, for the token after `text` and `guesses`."""
-        output = self.target.model(torch.tensor([text[:-1]]), output_hidden_states=True)
+        output = _read(self.target, tuple(text[:-1]))
         last = output.last_hidden_state[0]
         if self.method == "medusa":
             hidden, head = last[-1], len(guesses)

@@ -169,7 +169,7 @@ class Served:
 
     def __init__(self, folder, *flags, program=(sys.executable, "-m", "specserve"), environment=None):
         ports = free_ports()
-        self.http, self.grpc = (f"127.0.0.1:{port}" for port in ports[:2])
+        self.http, self.grpc, self.metrics = (f"127.0.0.1:{port}" for port in ports)
         self._log = Path(folder, f"serve-{ports[0]}.log")
         with self._log.open("wb") as log:
             command = [*program, "serve", *port_flags(ports), *map(str, flags)]

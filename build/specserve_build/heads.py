@@ -48,10 +48,7 @@ def read_heads(entry: DrafterConfig, target: Checkpoint, spec: ModelSpec) -> Hea
 def _medusa(entry: DrafterConfig, stored: StoredHeads, target: Callable[[], Weights]) -> Heads:
     depth, layers = entry.tree_depth, stored.num_blocks
     stored.check_depth(depth)
-    if layers != entry.medusa_num_layers:
-        raise ConfigError(
-            f"the Medusa heads of {stored.name!r} have {layers} layers; set medusa_num_layers to that"
-        )
+    stored.check_blocks(entry.medusa_num_layers)
     tensors = {name: read for name, read in stored.tensors.items() if int(name.partition(".")[0]) < depth}
     for head in range(depth):  # heads may share the target's output layer; the converter wants a copy in each
         tensors.setdefault(f"{head}.{layers}.weight", lambda: target().lm_head())

@@ -137,7 +137,7 @@ def _draft(target: Recipe, entry: DrafterConfig) -> Recipe:
 
 
 def _with_heads(target: Recipe, entry: DrafterConfig) -> Recipe:
-    tree = tuple(make_tree(entry.tree_depth))
+    tree = entry.choices or tuple(make_tree(entry.tree_depth, entry.max_tree_nodes))
     batch = min(
         target.max_batch_size, entry.disable_by_batch_size, 512
     )  # the gate admits no more; EAGLE's limit

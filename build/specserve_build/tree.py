@@ -11,11 +11,11 @@ _NODES = 63  # with the root, a pass has 64 rows for each request
 _RANK_CHANCES = (0.55, 0.13, 0.07, 0.04, 0.03, 0.02, 0.015, 0.012, 0.01, 0.008)
 
 
-def make_tree(depth: int) -> list[Node]:
+def make_tree(depth: int, most_nodes: int | None = None) -> list[Node]:
     """The likeliest nodes. The path of first choices is always whole, as EAGLE needs the depth exactly."""
     tree: set[Node] = {(0,) * length for length in range(1, depth + 1)}
     frontier: list[tuple[float, Node]] = [(-1.0, ())]
-    while frontier and len(tree) < _NODES:
+    while frontier and len(tree) < (most_nodes or _NODES):
         chance, node = heapq.heappop(frontier)
         if node:
             if most_parents_in_a_level([*tree, node]) > _PARENTS:

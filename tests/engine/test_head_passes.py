@@ -7,8 +7,8 @@ import torch
 from random_heads import METHODS, RandomHeads
 from specserve import ConfigError
 from specserve.backends.base import LoadOptions, Segment, place
-from specserve.backends.cpu.heads import CpuEagle, CpuMedusa
-from specserve.backends.torch_heads import TorchEagle, TorchMedusa
+from specserve.engine.load import load_heads
+from specserve.engine.plan import HeadsPlan
 from specserve.models.checkpoint import Checkpoint
 from specserve.models.heads import open_heads
 from specserve.models.spec import read_spec
@@ -40,11 +40,10 @@ def opened(heads, target, method=None):
 
 
 def loaded(heads, target, backend, weights="float32", cache="float32"):
-    model = open_model(target, backend, taps=TAPS)
+    model = open_model(target, backend, threads=1, taps=TAPS)
     device = "cuda" if backend.startswith("cuda") else "cpu"
-    options = LoadOptions(VOCAB, 512, 16, weights, cache, device, 2, "eager" in backend)
-    kinds = (CpuEagle, CpuMedusa) if backend == "numba" else (TorchEagle, TorchMedusa)
-    return model, kinds[heads.method == "medusa"](opened(heads, target), options, model)
+    options = LoadOptions(VOCAB, 512, 16, weights, cache, device, 1, "eager" in backend)
+    return model, load_heads(HeadsPlan(opened(heads, target), options), model, backend != "numba")
 
 
 @every_backend

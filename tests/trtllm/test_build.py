@@ -96,6 +96,19 @@ def test_settings_reach_the_engines(in_machine, monkeypatch, tiny, drafters):
     ] == [5, 4]
 
 
+def test_configured_trees_reach_the_engines(in_machine, tiny, drafters):
+    entries = [drafters[2] | {"medusa_choices": [[1, 0], [0], [1]]}, drafters[3] | {"max_tree_nodes": 9}]
+    config = built(in_machine, model=tiny, speculative_config=entries)
+    converted = [engine_config(in_machine, name)["pretrained_config"] for name in ("medusa", "eagle")]
+    assert [(each["depth"], each["max_draft_len"]) for each in converted] == [(2, 3), (4, 9)]
+    written = in_machine.engines / "model_repo/tensorrt_llm_medusa/config.pbtxt"
+    assert '"{0}, {1}, {1, 0}"' in written.read_text(encoding="utf-8")
+    prepare(config)
+    entries[0]["medusa_choices"] = [[0], [1], [0, 0]]
+    with pytest.raises(ConfigError, match="built with medusa_choices"):
+        prepare(load_config(in_machine.configure(model=tiny, speculative_config=entries), {}))
+
+
 def test_only_what_changed_is_built_again(in_machine, monkeypatch, tmp_path, tiny):
     draft = save_tiny(tmp_path / "draft")
     settings = {"model": tiny, "speculative_config": [drafted_by(draft)]}

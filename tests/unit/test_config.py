@@ -5,6 +5,8 @@ from specserve.core.config import DEFAULT_DRAFT_MODEL, DEFAULT_MODEL, parse_conf
 from specserve.core.files import load_config
 from support import ROOT
 
+TENSORRT = "runtime: tensorrt_llm\nspeculative_config: "
+MEDUSA = "speculative_config:\n  method: medusa\n  "
 CLEAN = """\
 model: café/model
 max_model_len: 2048
@@ -96,7 +98,31 @@ def test_an_unquoted_off_is_a_method_and_flags_win(tmp_path):
         (CLEAN.replace("  - ", "\t- "), ":4: not valid YAML"),
         (CLEAN.encode("cp1252"), ":1: not UTF-8"),
         ("tensor_parallel_size: 2", "tensor_parallel_size: the native runtime"),
-        ("speculative_config: {method: eagle, model: e}", "specserve build"),
+        (TENSORRT + "{method: eagle3, model: e}", "cannot run it; use `runtime: native`"),
+        (
+            TENSORRT + "{method: eagle, model: e, quantization: none}",
+            "quantization: applies to method eagle only",
+        ),
+        (
+            TENSORRT + "{method: eagle, model: e, max_model_len: 9}",
+            "max_model_len: applies to method eagle only",
+        ),
+        (TENSORRT + "{model: d, max_tree_nodes: 9}", "max_tree_nodes: applies to method draft_model only"),
+        ("speculative_config: {method: eagle3}", "method eagle3 needs a model"),
+        ("speculative_config: {method: ngram, max_tree_nodes: 9}", "does not apply to method ngram"),
+        (MEDUSA + "eagle_choices: [[0]]", "eagle_choices does not apply to method medusa"),
+        (
+            MEDUSA + "medusa_choices: [[0], [1, 0]]",
+            ":3: speculative_config[0].medusa_choices: [1, 0] lacks its",
+        ),
+        (MEDUSA + "medusa_choices: [[0], [0]]", "[0] is listed twice"),
+        (MEDUSA + "medusa_choices: [[10]]", "[10] should be 1 to 10 ranks from 0 to 9"),
+        (MEDUSA + "medusa_choices: [[]]", "[] should be 1 to 10 ranks"),
+        (MEDUSA + "medusa_choices: []", "should list 1 to 64 nodes"),
+        (MEDUSA + "medusa_choices: [0, 1]", "medusa_choices[0]: should be a"),
+        (MEDUSA + "medusa_choices: [[0]]\n  num_speculative_tokens: 2", "depth of the choices, which is 1"),
+        (MEDUSA + "medusa_choices: [[0]]\n  max_tree_nodes: 2", "max_tree_nodes does not apply to a tree"),
+        (MEDUSA + "max_tree_nodes: 2\n  num_speculative_tokens: 3", "too few for a tree of depth 3"),
         ("speculative_config: {model: d, draft_tensor_parallel_size: 2}", "specserve build"),
         ("quantization: int8", "quantization: the native runtime"),
         ("engine_dir: e", "engine_dir: does not apply to runtime native"),

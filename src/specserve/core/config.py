@@ -19,8 +19,9 @@ from specserve.core.errors import ConfigError, explain
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
 DEFAULT_DRAFT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 MAX_DRAFT_TOKENS = 64
-HEADS = ("medusa", "eagle")  # the methods that draft from the target's hidden states
+HEADS = ("medusa", "eagle", "eagle3")  # the methods that draft from the target's hidden states
 MAX_TREE_DEPTH = 10
+MAX_TREE_WIDTH = 10  # a node's children, and the nodes of a level that are expanded
 INTERACTIVE = "interactive"  # the class of a request that names none
 DYNAMIC = -1  # as `num_speculative_tokens`: the length is chosen anew at every step
 
@@ -28,16 +29,24 @@ Positive = Annotated[int, Field(ge=1)]
 Port = Annotated[int, Field(ge=1, le=65535)]
 Name = Annotated[str, Field(min_length=1)]
 ClassName = Annotated[str, Field(pattern=r"^[\w.-]{1,40}$")]  # it becomes a label of the metrics
+# A fixed tree. A node is the rank of the drafter's choice at each depth: (0, 1) is the second after the best.
+Choices = tuple[tuple[int, ...], ...]
 Location = tuple[str | int, ...]
 
 _SHARED_KEYS = {"method", "num_speculative_tokens", "disable_by_batch_size", "max_temperature", "enabled"}
+_LEARNED_KEYS = _SHARED_KEYS | {"model", "quantization", "max_tree_nodes", "draft_tensor_parallel_size"}
 _KEYS_BY_METHOD = {
     "off": {"method"},
     "ngram": _SHARED_KEYS | {"prompt_lookup_min", "prompt_lookup_max"},
-    "draft_model": _SHARED_KEYS | {"model", "quantization", "max_model_len", "draft_tensor_parallel_size"},
-    "medusa": _SHARED_KEYS - {"max_temperature"}
-    | {"model", "medusa_num_layers", "draft_tensor_parallel_size"},
-    "eagle": _SHARED_KEYS | {"model", "draft_tensor_parallel_size"},
+    "draft_model": _LEARNED_KEYS | {"max_model_len"},
+    "medusa": _LEARNED_KEYS - {"max_temperature"} | {"medusa_num_layers", "medusa_choices"},
+    "eagle": _LEARNED_KEYS | {"max_model_len", "eagle_choices"},
+    "eagle3": _LEARNED_KEYS | {"max_model_len", "eagle_choices"},
+}
+_NATIVE_KEYS_BY_METHOD = {
+    "draft_model": {"max_tree_nodes"},
+    "medusa": {"quantization"},
+    "eagle": {"quantization", "max_model_len"},
 }
 _NATIVE_KEYS = {
     "device",
@@ -58,7 +67,7 @@ class _Section(BaseModel):
 class DrafterConfig(_Section):
     """One entry of `speculative_config`."""
 
-    method: Literal["off", "ngram", "draft_model", "medusa", "eagle"]
+    method: Literal["off", "ngram", "draft_model", "medusa", "eagle", "eagle3"]
     num_speculative_tokens: int = DYNAMIC
     disable_by_batch_size: Positive = 8
     max_temperature: Annotated[float, Field(gt=0)] = 1.0
@@ -73,10 +82,23 @@ class DrafterConfig(_Section):
     draft_tensor_parallel_size: Positive = 1
     medusa_num_layers: Positive = 1
 
+    max_tree_nodes: Annotated[int, Field(ge=1, le=MAX_DRAFT_TOKENS)] | None = None
+    medusa_choices: Choices | None = None
+    eagle_choices: Choices | None = None
+
+    @property
+    def choices(self) -> Choices:
+        return self.medusa_choices or self.eagle_choices or ()
+
+    @property
+    def length(self) -> int:
+        """`num_speculative_tokens`, unless a fixed tree implies it."""
+        return max(map(len, self.choices), default=self.num_speculative_tokens)
+
     @property
     def tree_depth(self) -> int:
-        """For heads, whose tree is fixed when their engine is built."""
-        return 4 if self.num_speculative_tokens == DYNAMIC else self.num_speculative_tokens
+        """For heads on TensorRT-LLM, whose tree is fixed when their engine is built."""
+        return min(4, self.max_tree_nodes or 4) if self.length == DYNAMIC else self.length
 
     @model_validator(mode="before")
     @classmethod
@@ -92,11 +114,41 @@ class DrafterConfig(_Section):
             raise ValueError(f"should be -1 (chosen at every step) or 1 to {MAX_DRAFT_TOKENS}, not {length}")
         return length
 
+    @field_validator("medusa_choices", "eagle_choices")
+    @classmethod
+    def _check_choices(cls, choices: Choices | None) -> Choices | None:
+        if choices is None:
+            return None
+        if not 1 <= len(choices) <= MAX_DRAFT_TOKENS:
+            raise ValueError(f"should list 1 to {MAX_DRAFT_TOKENS} nodes, not {len(choices)}")
+        for node in choices:
+            if not 1 <= len(node) <= MAX_TREE_DEPTH or not all(0 <= rank < MAX_TREE_WIDTH for rank in node):
+                raise ValueError(
+                    f"{list(node)} should be 1 to {MAX_TREE_DEPTH} ranks from 0 to {MAX_TREE_WIDTH - 1}"
+                )
+            if choices.count(node) > 1:
+                raise ValueError(f"{list(node)} is listed twice")
+            if node[:-1] and node[:-1] not in choices:
+                raise ValueError(f"{list(node)} lacks its parent {list(node[:-1])}")
+        return tuple(sorted(choices, key=lambda node: (len(node), node)))
+
+    @model_validator(mode="after")
+    def _check_tree(self) -> Self:
+        if self.choices and self.max_tree_nodes:
+            raise ValueError("max_tree_nodes does not apply to a tree that is fixed by its choices")
+        if self.num_speculative_tokens not in (DYNAMIC, self.length):
+            raise ValueError(
+                f"num_speculative_tokens is not the depth of the choices, which is {self.length}"
+            )
+        if self.max_tree_nodes and self.max_tree_nodes < self.length:
+            raise ValueError(f"max_tree_nodes is too few for a tree of depth {self.length}")
+        return self
+
     @model_validator(mode="after")
     def _check_keys(self) -> Self:
         if foreign := sorted(self.model_fields_set - _KEYS_BY_METHOD[self.method]):
             raise ValueError(f"{foreign[0]} does not apply to method {self.method}")
-        if self.method in ("draft_model", "eagle") and self.model is None:
+        if self.method in ("draft_model", "eagle", "eagle3") and self.model is None:
             raise ValueError(f"method {self.method} needs a model")
         if self.method in HEADS and self.tree_depth > MAX_TREE_DEPTH:
             raise ValueError(f"num_speculative_tokens is the tree's depth here, and at most {MAX_TREE_DEPTH}")
@@ -242,6 +294,8 @@ class Config(_Section):
             raise ValueError(f"{min(foreign)}: does not apply to runtime {self.runtime}")
         if self.runtime == "native":
             self._check_native()
+        else:
+            self._check_tensorrt_llm()
         for method in set(HEADS) & set(self.drafters):
             entry = self.drafters[method]
             if (
@@ -265,11 +319,16 @@ class Config(_Section):
             raise ValueError("http_port, grpc_port and metrics_port must differ")
         return self
 
+    def _check_tensorrt_llm(self) -> None:
+        if "eagle3" in self.drafters:
+            raise ValueError("method eagle3: TensorRT-LLM's engines cannot run it; use `runtime: native`")
+        for method, entry in self.drafters.items():
+            if foreign := entry.model_fields_set & _NATIVE_KEYS_BY_METHOD.get(method, set()):
+                raise ValueError(f"{min(foreign)}: applies to method {method} only with `runtime: native`")
+
     def _check_native(self) -> None:
         sizes = {"tensor_parallel_size": self.tensor_parallel_size}
-        for method, entry in self.drafters.items():
-            if method in HEADS:
-                raise ValueError(f"method {method}: the native runtime has no heads; {_TO_BUILD}")
+        for entry in self.drafters.values():
             if entry.draft_tensor_parallel_size > 1:
                 sizes["draft_tensor_parallel_size"] = entry.draft_tensor_parallel_size
         for key, size in sizes.items():

@@ -4,14 +4,12 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 from specserve.backends.base import Model, Segment
-from specserve.core.arrays import Floats
+from specserve.core.arrays import Floats, Ints
 from specserve.core.draft import ROOT
 from specserve.drafters.growth import grow
 from specserve.drafters.tree import Ask, Tree
 from specserve.policy.budget import Budget
 from specserve.policy.cost import PassCost
-
-_SHORT_LAG = 8  # so few tokens ride along with the first pass of a draft, outside the catch-up rows
 
 
 @dataclass
@@ -31,19 +29,27 @@ class _Cursor:
             if (guess, parent) != (token, at - 1):
                 break
             self.committed += 1
+        self.drop_guesses()
+
+    def drop_guesses(self) -> None:
         self.guessed, self.parents, self.places = [], [], {ROOT: ROOT}
 
 
 class ModelDrafter:
-    def __init__(self, model: Model, window: int, cost: PassCost) -> None:
+    _short_lag = 8  # so few tokens ride along with the first pass of a draft, outside the catch-up rows
+    _skipped = 0  # tokens at the start of a text that the model never reads
+
+    def __init__(self, model: Model, window: int, cost: PassCost, token_ids: Ints | None = None) -> None:
+        """`token_ids` is the model's vocabulary, if that is trimmed."""
         self.window = window
         self.cost: PassCost | None = cost
         self._model = model
+        self._token_ids = token_ids
         self._cursors: dict[str, _Cursor] = {}
 
     def lag(self, request_id: str, num_tokens: int) -> int:
         cursor = self._cursors.get(request_id, _Cursor())
-        return max(0, num_tokens - cursor.committed - len(cursor.guessed) - _SHORT_LAG)
+        return max(0, num_tokens - cursor.committed - len(cursor.guessed) - self._short_lag)
 
     def propose(self, asks: Sequence[Ask], budget: Budget, catch_up_rows: int) -> list[Tree]:
         assert self.cost
@@ -54,7 +60,7 @@ class ModelDrafter:
             for tree in trees
             if tree.ask.permit.depth and not self.lag(tree.ask.request_id, len(tree.ask.tokens))
         ]
-        grow(ready, self._expand, self.cost, budget)
+        grow(ready, self._expand, self.cost, budget, self._token_ids)
         return trees
 
     def release(self, request_id: str) -> None:
@@ -64,16 +70,23 @@ class ModelDrafter:
     def _catch_up(self, asks: Sequence[Ask], rows: int) -> None:
         segments = []
         for ask in sorted(asks, key=lambda ask: not ask.permit.depth):  # those who wait for a draft first
-            cursor = self._cursors.setdefault(ask.request_id, _Cursor())
+            cursor = self._cursors.setdefault(ask.request_id, _Cursor(self._skipped))
             cursor.keep_right_guesses(ask.tokens)
-            if rows and self.lag(ask.request_id, len(ask.tokens)):
-                start, cursor.committed = cursor.committed, min(cursor.committed + rows, len(ask.tokens) - 1)
-                segments.append(
-                    Segment(ask.tokens[start : cursor.committed], start, ask.blocks, num_logits=0)
-                )
-                rows -= cursor.committed - start
+            count = min(rows, self._readable(ask) - cursor.committed)
+            if count > 0 and self.lag(ask.request_id, len(ask.tokens)):
+                segments.append(self._read(ask, cursor.committed + count, num_logits=0))
+                rows -= count
         if segments:
             self._model.forward(segments)
+
+    def _readable(self, ask: Ask) -> int:
+        """How far it may catch up. The last token is left, since its logits start the draft."""
+        return len(ask.tokens) - 1
+
+    def _read(self, ask: Ask, stop: int, num_logits: int) -> Segment:
+        cursor = self._cursors[ask.request_id]
+        start, cursor.committed = cursor.committed, stop
+        return Segment(ask.tokens[start:stop], start - self._skipped, ask.blocks, num_logits)
 
     def _expand(self, chosen: Mapping[Tree, list[int]]) -> Floats:
         return self._model.forward([self._feed(tree, nodes) for tree, nodes in chosen.items()])
@@ -81,9 +94,8 @@ class ModelDrafter:
     def _feed(self, tree: Tree, nodes: list[int]) -> Segment:
         ask, cursor = tree.ask, self._cursors[tree.ask.request_id]
         if nodes == [ROOT]:
-            start, cursor.committed = cursor.committed, len(ask.tokens)
-            return Segment(ask.tokens[start:], start, ask.blocks, num_logits=1)
-        start = cursor.committed + len(cursor.guessed)
+            return self._read(ask, len(ask.tokens), num_logits=1)
+        start = cursor.committed - self._skipped + len(cursor.guessed)
         for node in nodes:
             cursor.places[node] = len(cursor.guessed)
             cursor.guessed.append(tree[node].token)

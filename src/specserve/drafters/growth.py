@@ -5,26 +5,34 @@ by their likeliest children, and in the end the likeliest nodes of all are kept.
 """
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from functools import cache
 
 import numpy as np
 
 from specserve.core.arrays import Array, Floats, Ints
+from specserve.core.config import MAX_TREE_WIDTH, Choices
 from specserve.core.draft import ROOT
 from specserve.drafters.tree import Tree
 from specserve.policy.budget import LEAST_SURVIVAL, Budget
 from specserve.policy.cost import PassCost
 
-WIDTH = 10  # the most nodes of one tree's level to expand, and the most children of a node
-
 # Runs the drafter on some nodes of some trees. Returns their logits, in that order: [nodes, vocab].
-Expand = Callable[[Mapping[Tree, list[int]]], Floats]
+Expand = Callable[[Mapping[Tree, list[int]]], Iterable[Floats]]
 
 
 def grow(
-    trees: Sequence[Tree], expand: Expand, cost: PassCost, budget: Budget, token_ids: Ints | None = None
+    trees: Sequence[Tree],
+    expand: Expand,
+    cost: PassCost,
+    budget: Budget,
+    token_ids: Ints | None = None,
+    deeper_cost: PassCost | None = None,
 ) -> None:
-    """`token_ids` says which token each logit is for, if the drafter's vocabulary is trimmed."""
+    """`token_ids` says which token each logit is for, if the drafter's vocabulary is trimmed.
+
+    `cost` prices a level. `deeper_cost` is for a drafter that does most of its work in the first.
+    """
     frontier = {tree: [ROOT] for tree in trees}
     while chosen := _choose(frontier, cost, budget):
         started = budget.clock()
@@ -33,12 +41,12 @@ def grow(
         for tree, parents in chosen.items():
             first = len(tree.nodes)
             tree.num_expanded += sum(parent != ROOT for parent in parents)
-            for parent in parents:
-                _add_children(tree, parent, next(logits), token_ids)
+            _add_level(tree, parents, logits, token_ids)
             budget.offers[tree.ask.request_id] = tree.offer()
             if tree[parents[0]].depth + 1 < tree.ask.permit.depth:
                 frontier[tree] = list(range(first, len(tree.nodes)))
         cost.observe(sum(map(len, chosen.values())), budget.clock() - started)
+        cost = deeper_cost or cost
 
 
 def _choose(frontier: Mapping[Tree, list[int]], cost: PassCost, budget: Budget) -> dict[Tree, list[int]]:
@@ -46,7 +54,12 @@ def _choose(frontier: Mapping[Tree, list[int]], cost: PassCost, budget: Budget) 
     chosen: dict[Tree, list[int]] = {}
     prospects: list[tuple[float, Tree, int]] = []
     for tree, indices in frontier.items():
-        usual, width = tree.ask.acceptance.usual, min(WIDTH, tree.ask.slots - tree.num_expanded)
+        usual, room = tree.ask.acceptance.usual, tree.ask.slots - tree.num_expanded
+        if tree.has_quota or tree.ask.permit.choices:
+            if nodes := _dictated(tree, indices)[:room]:
+                chosen[tree] = nodes
+            continue
+        width = min(MAX_TREE_WIDTH, room)
         for index in sorted(indices, key=lambda at: (not tree[at].is_pinned, -tree[at].survival))[:width]:
             if _must_grow(tree, index):
                 chosen.setdefault(tree, []).append(index)
@@ -59,36 +72,71 @@ def _choose(frontier: Mapping[Tree, list[int]], cost: PassCost, budget: Budget) 
     return chosen
 
 
+def _dictated(tree: Tree, indices: list[int]) -> list[int]:
+    """What to expand in a tree whose shape or size is configured."""
+    if choices := tree.ask.permit.choices:
+        return [index for index in indices if tree[index].ranks in _children(choices)]
+    # A child is no likelier than its parent, so only a node that is among the best can have one that is.
+    survivals = sorted((node.survival for node in tree.nodes), reverse=True)
+    cut = survivals[tree.most_nodes - 1] if len(survivals) >= tree.most_nodes > 0 else -1
+    best = sorted(indices, key=lambda at: -tree[at].survival)[:MAX_TREE_WIDTH]
+    return [index for index in best if tree[index].survival > cut]
+
+
+@cache
+def _children(choices: Choices) -> dict[tuple[int, ...], list[int]]:
+    return {
+        parent: [node[-1] for node in choices if node[:-1] == parent] for parent in {n[:-1] for n in choices}
+    }
+
+
 def _must_grow(tree: Tree, index: int) -> bool:
     return tree[index].is_pinned and tree[index].depth < tree.ask.permit.least
 
 
-def _add_children(tree: Tree, parent: int, logits: Floats, token_ids: Ints | None) -> None:
-    if not math.isfinite(logits.max()):
-        return  # a broken drafter costs speed, and fails no request
-    sampler, branch = tree.ask.sampler, tree.branch(parent)
-    if token_ids is None and sampler.may_draw_ahead:
-        # Rejection sampling accepts more than matching would, but a drawn token may never be dropped.
-        probs = sampler.probs(logits, branch)
-        token = sampler.pick_from(probs, branch)
-        tree.probs.append(probs)
-        tree.add(parent, token, 0.5 + 0.5 * float(probs[token]), is_pinned=True)
-        return
-    scores = sampler.ranking(logits, branch, token_ids)
-    width = 1 if tree.ask.permit.is_fixed else WIDTH
-    for rank, (at, confidence) in enumerate(_likeliest(scores, width)):
-        token = at if token_ids is None else int(token_ids[at])
-        tree.add(parent, token, confidence, is_pinned=rank == 0 and _must_grow(tree, parent))
+def _add_level(tree: Tree, parents: list[int], rows: Iterator[Floats], token_ids: Ints | None) -> None:
+    sampler, permit = tree.ask.sampler, tree.ask.permit
+    is_shaped = tree.has_quota or bool(permit.choices)
+    width = 1 if permit.is_fixed and not is_shaped else MAX_TREE_WIDTH
+    ranked, likeliest = None, []
+    for parent in parents:
+        logits, branch = next(rows), tree.branch(parent)
+        if logits is not ranked or sampler.options.is_penalised:  # Medusa has one row for a whole level
+            if not math.isfinite(logits.max()):
+                continue  # a broken drafter costs speed, and fails no request
+            if token_ids is None and sampler.may_draw_ahead and not is_shaped:
+                # Rejection sampling accepts more than matching would, but a drawn token may never be dropped.
+                probs = sampler.probs(logits, branch)
+                token = sampler.pick_from(probs, branch)
+                tree.probs.append(probs)
+                tree.add(parent, token, 0.5 + 0.5 * float(probs[token]), is_pinned=True)
+                continue
+            ranked, likeliest = (
+                logits,
+                _likeliest(sampler.ranking(logits, branch, token_ids), width, is_shaped),
+            )
+        for rank, (at, confidence) in enumerate(likeliest):
+            token = at if token_ids is None else int(token_ids[at])
+            if not permit.choices:
+                is_pinned = rank == 0 and not is_shaped and _must_grow(tree, parent)
+                tree.add(parent, token, confidence, is_pinned, rank)
+            elif rank in _children(permit.choices)[tree[parent].ranks] and len(tree.nodes) < tree.most_nodes:
+                tree.add(parent, token, confidence, True, rank)
 
 
-def _likeliest(scores: Array, count: int) -> list[tuple[int, float]]:
+def _likeliest(scores: Array, count: int, however_unlikely: bool) -> list[tuple[int, float]]:
     """The best indices, each with its softmax. It is far quicker to skip scores far under the best."""
     best = scores.max()
     if not math.isfinite(best):
         return []  # the options have ruled out all that the drafter knows
     near = np.flatnonzero(scores > best - 9)
+    if however_unlikely and len(near) < count:
+        near = np.flatnonzero(scores > -np.inf)
     weights = np.exp(scores[near] - best)
     weights /= weights.sum()
+    if len(near) > count:  # and quicker to sort only those that are wanted
+        kept = np.flatnonzero(weights >= np.partition(weights, -count)[-count])
+        near, weights = near[kept], weights[kept]
     order = np.argsort(-weights, kind="stable")[:count]
     found = list(zip(near[order].tolist(), weights[order].tolist(), strict=True))
-    return [found[0], *(entry for entry in found[1:] if entry[1] >= LEAST_SURVIVAL)]
+    return [found[0], *(entry for entry in found[1:] if however_unlikely or entry[1] >= LEAST_SURVIVAL)]

@@ -22,7 +22,9 @@ class Scheduler:
     does, and always gets a row, so they are not starved.
     """
 
-    def __init__(self, num_blocks: int, max_num_seqs: int, prefill_budget: int) -> None:
+    def __init__(self, num_blocks: int, max_num_seqs: int, prefill_budget: int, tree_slots: int = 0) -> None:
+        """A request gets `tree_slots` beyond its longest text, so that a tree stays whole up to the end."""
+        self._tree_slots = tree_slots
         self.foreground: list[Sequence] = []
         self.background: list[Sequence] = []
         self.total_blocks = num_blocks
@@ -51,7 +53,7 @@ class Scheduler:
         while ahead or behind:
             is_due = bool(behind) and not self.background and self._passed_over >= _TURN
             queue = behind if is_due or not ahead else ahead
-            needed = blocks_for(queue[0].max_length)
+            needed = min(blocks_for(queue[0].max_length + self._tree_slots), self.total_blocks)
             if needed <= len(self.free_blocks) and len(self.running) < self.max_num_seqs:
                 sequence = queue.popleft()
                 sequence.blocks = [self.free_blocks.pop() for _ in range(needed)]

@@ -133,4 +133,13 @@ class Speculator:
         if is_settled or not sequence.is_decoding:
             permit = Permit(0)
         slots = len(sequence.blocks) * BLOCK_SIZE - len(sequence.tokens)
-        return Ask(request.id, sequence.tokens, sequence.blocks, sequence.sampler, permit, acceptance, slots)
+        return Ask(
+            request.id,
+            sequence.tokens,
+            sequence.blocks,
+            sequence.sampler,
+            permit,
+            acceptance,
+            slots,
+            sequence.num_cached,
+        )

@@ -37,7 +37,7 @@ class Heads:
     """Checked against their target: every tensor is there, and has its shape."""
 
     method: str
-    name: str  # as the user wrote it
+    source: Checkpoint
     files: list[Path]
     config: dict[str, Any]
     tensors: Readers  # by their published names; an embedding or output layer may be absent
@@ -49,6 +49,10 @@ class Heads:
     spec: ModelSpec  # of EAGLE's layer; for Medusa, the target's with no layers
     num_heads: int = 1  # Medusa's heads, and the residual blocks in each
     num_blocks: int = 0
+
+    @property
+    def name(self) -> str:
+        return self.source.name
 
     @property
     def output_names(self) -> list[str]:
@@ -66,6 +70,13 @@ class Heads:
             raise ConfigError(
                 f"{self.name!r} holds {self.num_heads} Medusa heads, too few for a tree of depth {depth} "
                 "(num_speculative_tokens)"
+            )
+
+    def check_blocks(self, count: int) -> None:
+        if count != self.num_blocks:
+            raise ConfigError(
+                f"the Medusa heads of {self.name!r} have {self.num_blocks} layers; "
+                "set medusa_num_layers to that"
             )
 
     def vocabulary(self, size: int) -> Ints:
@@ -127,16 +138,17 @@ def open_heads(method: str, model: str | None, target: Checkpoint, spec: ModelSp
     """With no `model`, the target's checkpoint holds them."""
     source = Checkpoint.open(model) if model else target
     config = source.read_json("config.json")
-    _check_origin(method, source.name, config, target, spec)
+    if model:
+        _check_origin(method, source.name, config, target, spec)
     own = replace(spec, num_layers=0) if method == "medusa" else _eagle_spec(method, source, target, spec)
-    files = source.weight_files(_MEDUSA_FILES) if method == "medusa" and model else source.weight_files()
+    files = source.weight_files(_MEDUSA_FILES) if method == "medusa" else source.weight_files()
     stored = {
         name.removeprefix("medusa_heads.").removeprefix("medusa_head."): read
         for name, read in open_tensors(source.name, files).items()
     }
     ids = _token_ids(source.name, config, stored, spec)
     taps = feature_taps(method, spec.num_layers)
-    heads = Heads(method, source.name, files, config, stored, {}, ids, target, spec, taps, own)
+    heads = Heads(method, source, files, config, stored, {}, ids, target, spec, taps, own)
     if method == "medusa":
         # Counted from the names: the published config.json says 2 heads where there are 5.
         numbers = [int(name.partition(".")[0]) for name in stored if name.partition(".")[0].isdecimal()]

@@ -5,10 +5,10 @@ Whoever runs the step loop has one controller, and tells it the load and what ea
 
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
-from specserve.core.config import DYNAMIC, Policy
+from specserve.core.config import DYNAMIC, Choices, Policy
 from specserve.core.errors import ConfigError
 from specserve.core.runtime import Lane, LaneStatus, Request
 from specserve.policy.acceptance import Acceptance
@@ -25,6 +25,8 @@ class Permit(NamedTuple):
     least: int = 0  # levels to draft whatever they cost
     is_fixed: bool = False  # then `least` is `depth`, and no measurement shapes the draft
     reason: str = ""  # why it is withheld, or cut short
+    nodes: int | None = None  # the most; if `is_fixed`, the draft is a tree of so many, and else a chain
+    choices: Choices = ()  # a fixed tree, which `depth` may cut short
 
     def within(self, room: int) -> "Permit":
         return self._replace(depth=min(self.depth, room), least=min(self.least, room))
@@ -50,7 +52,11 @@ class LoadGate:
 class Controller:
     """Safe to call from any thread."""
 
-    def __init__(self, policy: Policy, clock: Clock = time.perf_counter) -> None:
+    def __init__(
+        self, policy: Policy, clock: Clock = time.perf_counter, deepest: Mapping[str, int] | None = None
+    ) -> None:
+        """`deepest` has the methods that can draft only so far."""
+        self._deepest = deepest or {}
         self.policy = policy
         self.clock = clock
         self._lock = threading.Lock()
@@ -66,6 +72,9 @@ class Controller:
                 raise ConfigError(
                     f"speculative_config: the loaded methods are {', '.join(self._gates) or 'none'}"
                 )
+            for method, most in self._deepest.items():
+                if policy.drafters[method].length > most:
+                    raise ConfigError(f"{method} num_speculative_tokens: the heads reach a depth of {most}")
             old, self.policy = self.policy, policy
             self._gates |= {
                 method: LoadGate()
@@ -89,11 +98,15 @@ class Controller:
                 return Permit(0, reason="operator")
             if not self._is_open(method, self.clock()):
                 return Permit(0, reason="load")
-            length = request.num_draft_tokens or self.policy.drafters[method].num_speculative_tokens
+            entry = self.policy.drafters[method]
+            length = request.num_draft_tokens or entry.length
             depth = _LONGEST_DYNAMIC if length == DYNAMIC else length
+            depth = min(depth, self._deepest.get(method, depth), entry.max_tree_nodes or depth)
+            depth = min(depth, entry.length) if entry.choices else depth
             limit = depth if request.overrides else min(depth, self._of(request, method).limit(self.clock()))
             least = int(request.overrides) if length == DYNAMIC else limit
-            return Permit(limit, least, length != DYNAMIC, "health" if limit < depth else "")
+            reason = "health" if limit < depth else ""
+            return Permit(limit, least, length != DYNAMIC, reason, entry.max_tree_nodes, entry.choices)
 
     def acceptance(self, request: Request, method: str) -> Acceptance:
         """Seeded requests are apart, since shared noise is accepted at another rate than free draws."""

@@ -18,7 +18,7 @@ from specserve.trtllm.manifest import REPOSITORY, TARGET, check_current, engine_
 class Deployment:
     repository: Path
     target: Checkpoint
-    draft: Checkpoint | None  # if the models read it
+    drafters: dict[str, Checkpoint]  # by method, those that the models read
     settings: dict[str, Any]  # decided here, so that the models do not decide again
     place: str  # for the user, as is `context`
     context: str
@@ -37,11 +37,15 @@ def _native(config: Config) -> Deployment:
     for model in plan.models:
         model.checkpoint.weight_files()  # here, so that the download's progress shows
     package, context = Path(__file__).resolve().parents[1], plan.target.options.max_positions
+    drafters = {
+        method: each.heads.source for method, each in plan.heads.items() if config.drafters[method].model
+    }
+    drafters |= {"draft_model": plan.draft.checkpoint} if plan.draft else {}
     in_wheel = package / "model_repo"
     return Deployment(
         repository=in_wheel if in_wheel.is_dir() else package.parents[1] / "model_repo",
         target=plan.target.checkpoint,
-        draft=plan.draft.checkpoint if plan.draft else None,
+        drafters=drafters,
         settings={"max_model_len": context, "kv_cache_memory_bytes": plan.cache_bytes},
         place=config.device,
         context=f"{context} tokens; the KV cache takes up to {plan.cache_bytes / GIB:.2f} GiB",
@@ -57,7 +61,7 @@ def _tensorrt_llm(config: Config) -> Deployment:
     deployment = Deployment(
         repository=engine_dir(config) / REPOSITORY,
         target=checkpoint,
-        draft=None,
+        drafters={},
         settings={"engine_dir": str(engine_dir(config))},
         place=f"TensorRT-LLM {manifest.tensorrt_llm}",
         context=f"{manifest.engines[TARGET].max_model_len} tokens",

@@ -163,18 +163,13 @@ def _write_config(folder: Path, config: Config, deployment: Deployment) -> dict[
     """Points the models at links to what was downloaded: the stubs cannot open a path that is not ASCII."""
     values = config.model_dump(mode="json", exclude_unset=True)
     values |= deployment.settings
-    draft: dict[str, str] = next(
-        (entry for entry in values["speculative_config"] if entry["method"] == "draft_model"), {}
-    )
+    sections = {"target": values} | {entry["method"]: entry for entry in values["speculative_config"]}
     names = {}
-    for role, section, checkpoint in (
-        ("target", values, deployment.target),
-        ("draft", draft, deployment.draft),
-    ):
-        if checkpoint:
-            (folder / role).symlink_to(checkpoint.folder.resolve())
-            section["model"] = str(folder / role)
-            names[section["model"]] = checkpoint.name
+    for role, checkpoint in {"target": deployment.target, **deployment.drafters}.items():
+        link = folder / f"{role}.link"  # no link's name is the start of another's
+        link.symlink_to(checkpoint.folder.resolve())
+        sections[role]["model"] = str(link)
+        names[str(link)] = checkpoint.name
     if "engine_dir" in values:
         (folder / "engines").symlink_to(values["engine_dir"])
         values["engine_dir"] = str(folder / "engines")

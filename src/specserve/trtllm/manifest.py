@@ -56,7 +56,8 @@ def build_settings(config: Config) -> dict[str, Any]:
     settings["num_speculative_tokens"] = external_draft_room(config)
     for method, entry in config.drafters.items():
         if method in HEADS:
-            keys = ["model", "tree_depth", "medusa_num_layers", "disable_by_batch_size"]
+            keys = ["model", "tree_depth", "max_tree_nodes", "medusa_num_layers", "disable_by_batch_size"]
+            settings[f"{method}_choices"] = list(map(list, entry.choices)) or None
         else:
             keys = (
                 ["model", "quantization", "max_model_len", "draft_tensor_parallel_size"]

@@ -1,1 +1,1 @@
-"""When and how much to draft. Plain Python, no tensors."""
+"""When and how much to draft. Pure code: no model, and no clock of its own."""

@@ -128,3 +128,4 @@ class ServerInfo:
     device: str
     max_model_len: int
     methods: list[str]  # the drafters that are loaded and enabled
+    workloads: list[str]  # the classes that a request may name

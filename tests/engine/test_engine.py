@@ -11,7 +11,7 @@ import pytest
 from specserve import LLM, InvalidRequest, SamplingParams, SpecserveError, Unavailable
 from specserve.core.config import DrafterConfig, Policy, parse_config
 from specserve.core.draft import Draft
-from specserve.core.runtime import Capabilities, Request, Sampling
+from specserve.core.runtime import Capabilities, DraftCounts, Request, Sampling
 from specserve.core.sampling import Sampler
 from specserve.drafters.draft_model import ModelDrafter
 from specserve.drafters.tree import Ask, Tree
@@ -234,18 +234,18 @@ def test_a_drafter_with_a_shorter_window(tmp_path, tiny, truth):
         assert (result.gate_reason, result.total_draft_tokens > 0) == (reason, start < 64)
 
 
-def test_load_shuts_the_gate_and_the_drafter_catches_up_afterwards(tiny, truth):
-    drafter = drafted_by(tiny, quantization="none", disable_by_batch_size=2, num_speculative_tokens=3)
-    engine = load_engine(
-        parse_config({"model": str(tiny), "speculative_config": drafter, "max_num_batched_tokens": 16})
-    )
-    events = add(engine, max_tokens=200, methods=["draft_model"])
-    add(engine, "neighbour", max_tokens=60)
-    add(engine, "another", max_tokens=60)
-    finish(engine)
-    assert PROMPT + ids_of(events) == truth[:204]
-    assert (events[59].counts.drafted, events[59].gate_reason) == (0, "load")
-    assert events[-1].counts.accepted == events[-1].counts.drafted > 90
+def test_the_counters_of_drafts_that_are_right_right_wrong_right(tiny, truth):
+    def script(tokens, count):
+        first, second, third, fourth = truth[len(tokens) : len(tokens) + 4]
+        return Draft.chain([first, second, (third + 1) % VOCAB, fourth])
+
+    engine = scripted_engine(tiny, script)
+    events = add(engine, max_tokens=99, methods=["script"], num_draft_tokens=4)
+    for _ in range(21):
+        engine.step()
+    ((_, figures),) = engine.status().lanes
+    assert events[-1].counts == DraftCounts(passes=21, drafted=80, accepted=40)
+    assert (figures.acceptance_rate, figures.tokens_per_pass, figures.first_token_acceptance) == (0.5, 3, 1)
 
 
 def test_the_queue_has_a_bound_and_a_failed_step_spares_later_requests(tiny, truth):

@@ -93,6 +93,15 @@ def test_sampling_fits_the_enumerated_probabilities(tiny_llm, tiny, method, seed
     assert fit(tiny_llm, tiny, method, seeded) > 1e-6
 
 
+def test_sampling_fits_while_requests_compete_for_rows(tiny, tiny_draft):
+    """Lengths are dynamic here, and three requests share the few cheap rows."""
+    params = SamplingParams(temperature=0.8, top_k=3, max_tokens=5, speculation="draft_model")
+    with LLM(tiny, drafted_by(tiny_draft), max_num_seqs=3) as llm:
+        results = llm.generate([words(EVERY_TOKEN)] * 2000, params)
+    assert len({result.total_draft_tokens for result in results}) > 1
+    assert fit_of_tokens_2_and_3(tiny, all_ids(results)) > 1e-6
+
+
 def test_a_wrong_rule_fails_the_same_test(tiny_llm, tiny, monkeypatch):
     def resamples_from_the_target(logits, draft, sampler):
         tokens = []

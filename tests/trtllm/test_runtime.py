@@ -1,6 +1,7 @@
 """The BLS's routing and draft loop, in process, against stand-ins made from the generated repository."""
 
 from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
 from uuid import uuid4
 
 import numpy as np
@@ -9,13 +10,14 @@ from google.protobuf import text_format
 from scipy.stats import chisquare
 from tritonclient.grpc import model_config_pb2
 
-from specserve import InvalidRequest, SamplingParams, SpecserveError, Unavailable
+from specserve import ConfigError, InvalidRequest, SamplingParams, SpecserveError, Unavailable
 from specserve.core.files import load_config
 from specserve.core.runtime import Request, Sampling
 from specserve.policy.gate import Wishes, decide
 from specserve.trtllm import tensors
 from specserve.trtllm.manifest import REPOSITORY, read_manifest
 from specserve.trtllm.runtime import TensorRtRuntime
+from specserve.trtllm.timings import Timings
 from specserve_build import build
 from standin.machine import save_eagle, save_medusa
 from standin.simulator import Engine
@@ -307,3 +309,73 @@ def test_an_engine_that_ends_early_is_an_error_and_no_endless_loop(stack, method
     with pytest.raises((SpecserveError, ValueError), match=r"ended a request early|exceeds"):
         stack.run(method=method)
     assert stack.runtime.status().running == 0
+
+
+def test_rounds_that_lose_time_are_stopped_and_come_back(in_machine, tiny):
+    stack = Stack(in_machine, model=tiny, speculative_config=drafted_by(tiny), health={"window": 20})
+    stack.seconds = {"target": 0.01, "round": 0.2, "draft_model": 0.01}
+    plain = stack.run(max_tokens=200)  # its first tokens are the yardstick
+    assert stack.run(max_tokens=300)[:200] == plain
+    assert stack.runtime.status().lanes[0].figures.draft_length_limit == 0
+    assert (stack.run(max_tokens=200), stack.last.gate_reason, stack.sent) == (plain, "health", ["target"])
+
+    stack.seconds["round"] = stack.seconds["draft_model"] = 0.004
+    for _ in range(5):
+        stack.clock.now += 30
+        assert stack.run(max_tokens=200) == plain
+    figures = stack.runtime.status().lanes[0].figures
+    assert (figures.speculation_healthy, figures.speculation_gain > 3, stack.last.gate_reason) == (
+        True,
+        True,
+        "",
+    )
+
+
+def test_heads_that_lose_time_are_passed_over(in_machine, tmp_path, tiny):
+    stack = Stack(
+        in_machine,
+        model=tiny,
+        speculative_config=save_medusa(tmp_path / "m", 72, VOCAB),
+        health={"window": 10},
+    )
+    stack.seconds = {"target": 0.01, "medusa": 0.1}
+    first = stack.run(max_tokens=300)
+    assert (stack.sent, stack.last.counts.passes + stack.last.counts.accepted) == (["target", "medusa"], 300)
+    assert (stack.run(max_tokens=300), stack.sent, stack.last.gate_reason) == (first, ["target"], "health")
+
+
+def test_the_draft_length_follows_the_draft_engines_cost():
+    def length(draft_seconds):
+        timings = Timings()
+        timings.observe_round(4, 0.02)
+        timings.observe_drafting(4, draft_seconds)
+        return timings.best_length(chance=0.7, longest=10)
+
+    assert length(0.2) < length(0.01) < length(0.0001) == 10
+
+
+def test_the_operators_switch_and_its_limits(stack):
+    events = stack.start(length=2, max_tokens=60)
+    drafted = [next(events) for _ in range(5)][-1].counts.drafted
+    policy = stack.config.policy
+    stack.runtime.update_policy(policy.model_copy(update={"speculation": False}))
+    last = list(events)[-1]
+    assert (drafted, last.counts.drafted, last.gate_reason) == (8, 8, "operator")
+    longer = policy.drafters["ngram"].model_copy(update={"num_speculative_tokens": 11})
+    with pytest.raises(ConfigError, match="ngram num_speculative_tokens: the engines were not built"):
+        stack.runtime.update_policy(
+            policy.model_copy(update={"drafters": policy.drafters | {"ngram": longer}})
+        )
+
+
+def test_batch_requests_wait_in_the_bls_but_one_always_runs(in_machine, tiny):
+    stack = Stack(in_machine, model=tiny, speculative_config=NGRAM, max_num_seqs=1)
+    urgent, first = stack.start(method="off"), stack.start(workload="batch")
+    next(urgent), next(first)
+    second, cancelled = stack.start(workload="batch"), stack.start(workload="batch")
+    with ThreadPoolExecutor() as pool:
+        answers = [pool.submit(list, events) for events in (second, cancelled)]
+        stack.runtime.cancel(stack.id)
+        assert (answers[1].result(30), stack.sent) == ([], ["target", "target"])
+        list(first)
+        assert answers[0].result(30)[-1].finish_reason == "length"

@@ -94,7 +94,7 @@ def test_a_test_that_proves_nothing_has_no_verdict(changes, words):
 
 
 def test_the_page_stands_alone_and_keeps_text_as_text():
-    server = ServerInfo("1", "<script>m</script>", "native", "cpu", 99, ["ngram"])
+    server = ServerInfo("1", "<script>m</script>", "native", "cpu", 99, ["ngram"], ["interactive"])
     found = results({1: 50, 2: None}, error="ServerError: <script>")
     html = page.render(heading(1, server, {"prompts": "<script>", "mix": {"<script>": 1}}) | found)
     assert "<script" not in html

@@ -31,6 +31,34 @@ def test_gate(settings, speculation, length, temperature, label, reason):
     assert (decision.label, decision.reason) == (label, reason)
 
 
+CLASSES = {"rag": {"methods": ["ngram"], "max_temperature": 0.9}, "paused": {"enabled": False}}
+
+
+@pytest.mark.parametrize(
+    ("workload", "speculation", "temperature", "may_override", "label", "reason"),
+    [
+        ("batch", "auto", 0, True, "off", "workload"),
+        ("batch", "ngram", 0, True, "ngram", ""),
+        ("batch", "ngram", 0, False, "off", "workload"),
+        ("rag", "auto", 0.8, True, "ngram", ""),
+        ("rag", "auto", 0.9, True, "off", "temperature"),
+        ("rag", "draft_model", 0, False, "off", "workload"),
+        ("paused", "ngram", 0, True, "off", "operator"),
+    ],
+)
+def test_gate_by_class(workload, speculation, temperature, may_override, label, reason):
+    settings = config(workloads=CLASSES, allow_request_override=may_override)
+    decision = decide(
+        settings, Wishes(speculation, sampling=Sampling(temperature=temperature), workload=workload)
+    )
+    assert (decision.label, decision.reason) == (label, reason)
+
+
+def test_a_changed_batch_class_stays_in_the_background():
+    classes = config(workloads={"batch": {"methods": ["ngram"]}}).workloads
+    assert (classes["batch"].priority, classes["interactive"].priority) == ("background", "foreground")
+
+
 ALL = [{"method": "eagle", "model": "e"}, {"method": "medusa"}, {"method": "ngram"}, {"model": "d"}]
 ROUNDS = "ngram+draft_model"
 

@@ -115,3 +115,16 @@ def test_lookup(tokens, shortest, guess, length):
 def test_the_longest_ngram_bounds_the_choice_but_not_the_measured_length():
     tokens = [1, 2, 3, 7, 0, 2, 3, 8, 1, 2, 3]
     assert [look_up(tokens, 1, longest, count=1) for longest in (1, 3)] == [([8], 2), ([7], 3)]
+
+
+def test_noise_that_shaped_a_draft_is_used_however_the_step_ends():
+    """Here a step goes on only if the next guess is token 0. Fresh noise after a stop would favour it."""
+    logits, picked = np.zeros(4, np.float32), []
+    for _ in range(2000):
+        unseeded = sampler(temperature=1)
+        guess = unseeded.ranking(logits, [3]).argmax()
+        if guess != 0:
+            unseeded.commit([3])
+        assert not unseeded.may_draw_ahead
+        picked.append(unseeded.pick(logits, [3] if guess == 0 else []))
+    assert np.bincount(picked).tolist() == pytest.approx([500] * 4, abs=110)

@@ -211,6 +211,27 @@ def test_a_slot_keeps_nothing_of_the_last_request(llm, method):
     assert first.total_accepted_draft_tokens > 0
 
 
+@pytest.mark.parametrize("method", METHODS)
+def test_an_answer_ends_inside_an_accepted_run_as_it_would_plainly(deep, deep_heads, method):
+    watched = Watched(deep, deep_heads[method].entry(**WIDE))
+
+    def run(**fields):
+        events = watched.add("a", PROMPTS[1], methods=[method], overrides=True, **fields)
+        watched.finish()
+        return events, [token for event in events for token in event.token_ids]
+
+    events, whole = run(max_tokens=60)
+    ends = np.cumsum([len(event.token_ids) for event in events])
+    accepted = [at for at in range(60) if at + 1 not in ends]
+    at = next(at for at in accepted if whole.index(whole[at]) == at)
+    for fields, reason in (
+        ({"max_tokens": at + 1}, "length"),
+        ({"max_tokens": 60, "stop_ids": [whole[at]]}, "stop"),
+    ):
+        events, ids = run(**fields)
+        assert (ids, events[-1].finish_reason) == (whole[: at + 1], reason)
+
+
 def test_trees_do_not_overflow_the_context_or_the_cache(deep, deep_heads):
     entries = [heads.entry(**WIDE) for heads in deep_heads.values()]
     settings = {"model": str(deep), "speculative_config": entries, "max_model_len": 128, "num_threads": 1}

@@ -97,7 +97,7 @@ def _must_grow(tree: Tree, index: int) -> bool:
 def _add_level(tree: Tree, parents: list[int], rows: Iterator[Floats], token_ids: Ints | None) -> None:
     sampler, permit = tree.ask.sampler, tree.ask.permit
     is_shaped = tree.has_quota or bool(permit.choices)
-    width = 1 if permit.is_fixed and not is_shaped else MAX_TREE_WIDTH
+    width = 1 if permit.is_fixed and not is_shaped else min(MAX_TREE_WIDTH, permit.nodes or MAX_TREE_WIDTH)
     ranked, likeliest = None, []
     for parent in parents:
         logits, branch = next(rows), tree.branch(parent)
@@ -129,14 +129,15 @@ def _likeliest(scores: Array, count: int, however_unlikely: bool) -> list[tuple[
     best = scores.max()
     if not math.isfinite(best):
         return []  # the options have ruled out all that the drafter knows
-    near = np.flatnonzero(scores > best - 9)
+    (near,) = (scores > best - 9).nonzero()
     if however_unlikely and len(near) < count:
-        near = np.flatnonzero(scores > -np.inf)
-    weights = np.exp(scores[near] - best)
-    weights /= weights.sum()
-    if len(near) > count:  # and quicker to sort only those that are wanted
-        kept = np.flatnonzero(weights >= np.partition(weights, -count)[-count])
-        near, weights = near[kept], weights[kept]
-    order = np.argsort(-weights, kind="stable")[:count]
-    found = list(zip(near[order].tolist(), weights[order].tolist(), strict=True))
-    return [found[0], *(entry for entry in found[1:] if however_unlikely or entry[1] >= LEAST_SURVIVAL)]
+        (near,) = (scores > -np.inf).nonzero()
+    weights = np.exp(scores.take(near) - best, dtype=np.float32)
+    total = float(weights.sum())
+    # And quicker to sort only those that are wanted. The best has weight 1.
+    least = min(1, LEAST_SURVIVAL * total)
+    if however_unlikely:
+        least = np.partition(weights, -count)[-count] if len(near) > count else 0
+    (kept,) = (weights >= least).nonzero()
+    found = sorted(zip(near[kept].tolist(), weights[kept].tolist(), strict=True), key=lambda each: -each[1])
+    return [(at, weight / total) for at, weight in found[:count]]

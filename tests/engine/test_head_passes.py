@@ -7,12 +7,20 @@ import torch
 from random_heads import METHODS, RandomHeads
 from specserve import ConfigError
 from specserve.backends.base import LoadOptions, Segment, place
+from specserve.core.runtime import Request
+from specserve.core.sampling import Sampler
+from specserve.drafters.eagle import EagleDrafter
+from specserve.drafters.tree import Ask
 from specserve.engine.load import load_heads
 from specserve.engine.plan import HeadsPlan
 from specserve.models.checkpoint import Checkpoint
 from specserve.models.heads import open_heads
 from specserve.models.spec import read_spec
-from support import BACKENDS, VOCAB, open_model, save_tiny
+from specserve.policy.acceptance import Acceptance
+from specserve.policy.budget import Budget
+from specserve.policy.controller import Permit
+from specserve.policy.cost import PassCost
+from support import BACKENDS, VOCAB, FakeClock, open_model, save_tiny
 
 BLOCKS, OTHERS = [5, 2, 7], [1, 0]
 TEXT = np.random.default_rng(0).integers(VOCAB, size=63).tolist()  # a tree after it crosses a block's edge
@@ -89,6 +97,22 @@ def test_an_accepted_path_takes_its_states_along(tmp_path, deep, backend):
     np.testing.assert_allclose(
         head.forward([Segment(text[1:], 0, BLOCKS, 1)])[0], heads.logits(text), atol=5e-4
     )
+
+
+@pytest.mark.parametrize("method", METHODS[1:])
+def test_eagles_cache_keeps_no_guessed_feature_even_of_a_right_guess(deep, deep_heads, method):
+    heads, cost, text = deep_heads[method], PassCost({1: 1, 2: 1}), TEXT[:6]
+    target, head = loaded(heads, deep, "numba")
+    drafter = EagleDrafter(head, 512, cost, heads.ids.numpy())
+    for right in (3, 1, 0, 2, 3):
+        target.forward([Segment(text[:-1], 0, BLOCKS, 0)])
+        sampler = Sampler(Request(id="a", prompt=text, max_tokens=9), VOCAB)
+        ask = Ask("a", text, BLOCKS, sampler, Permit(3, 3, is_fixed=True), Acceptance(0), 40, len(text) - 1)
+        nodes = drafter.propose([ask], Budget(cost, 1, 1, FakeClock()), 16)[0].nodes
+        guesses = [node.token for node in nodes]
+        fresh = [torch.tensor(heads.logits(text, guesses[:depth])).softmax(0).max() for depth in range(3)]
+        np.testing.assert_allclose([node.confidence for node in nodes], fresh, rtol=2e-3)
+        text = [*text, *guesses[:right], 1]
 
 
 def test_keeping_states_changes_no_bit_of_the_targets(deep):

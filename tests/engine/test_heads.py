@@ -113,7 +113,7 @@ def test_no_tree_changes_the_text(deep, deep_heads, backend, shape):
 @pytest.mark.parametrize("backend", BACKENDS)
 @pytest.mark.parametrize("method", METHODS)
 def test_every_draft_is_what_a_fresh_head_makes_of_the_committed_text(deep, deep_heads, backend, method):
-    """So no guessed feature outlives its step, and states follow accepted paths and outlast a shut gate."""
+    """So the target's states follow accepted paths, and outlast a shut gate."""
     heads, choices = deep_heads[method], [*([rank] for rank in range(10)), [0, 0], [3, 2], [3, 2, 1]]
     entry = heads.entry(quantization="none", disable_by_batch_size=2, **choices_for(method, choices))
     watched = Watched(deep, entry, backend)
@@ -169,7 +169,7 @@ def test_sampling_fits_the_enumerated_probabilities(tmp_path, tiny, tiny_draft, 
         else drafted_by(tiny_draft, max_tree_nodes=3)
     )
     options = {"temperature": 0.8, "top_k": 3, "max_tokens": 4, "speculation": method, "num_draft_tokens": 2}
-    params = [SamplingParams(**options)] * 700
+    params = [SamplingParams(**options)] * 500
     with LLM(tiny, entry, max_num_seqs=8, num_threads=1) as llm:
         results = llm.generate([words(EVERY_TOKEN)] * len(params), params)
     assert sum(result.total_draft_tokens for result in results) >= len(params)

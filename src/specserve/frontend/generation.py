@@ -63,7 +63,7 @@ class Generation:
         text = "" if inputs.exclude_input_in_output else inputs.text_input
         emitted, cum_log_prob, accepted_before = 0, 0.0, 0
         for event in self.events:
-            kept = 0
+            kept, counts = 0, event.counts
             while kept < len(event.token_ids) and not stops.stopped:
                 token = event.token_ids[kept]
                 kept += 1
@@ -85,12 +85,12 @@ class Generation:
                 gate_reason=self.decision.reason or event.gate_reason,
                 num_input_tokens=len(prompt),
                 num_output_tokens=emitted,
-                counts=replace(event.counts, accepted=min(event.counts.accepted, accepted_before + kept)),
+                counts=DraftCounts(counts.passes, counts.drafted, min(counts.accepted, accepted_before + kept)),
                 method=event.method,
             )
             if stops.stopped:
                 return self._drain()
-            text, accepted_before = "", event.counts.accepted
+            text, accepted_before = "", counts.accepted
 
     def _drain(self) -> None:
         """The answer is complete, so neither a later step nor its failure concerns the client."""

@@ -19,7 +19,7 @@ from specserve.triton.engine_client import EngineClient
 from specserve.triton.housekeeping import Housekeeper
 from specserve.triton.metrics import Metrics
 from specserve.triton.stub import Responder, lingering, loading, read_inputs
-from specserve.triton.tensors import text_array, to_arrays, to_values
+from specserve.triton.tensors import to_outputs, to_values
 from specserve.triton.wire import NAME_VARIABLE
 from specserve.trtllm.manifest import read_manifest
 from specserve.trtllm.runtime import TensorRtRuntime
@@ -67,12 +67,12 @@ class TritonPythonModel:
         arrived = time.monotonic()
         try:
             if values.pop("describe", False):
-                return responder.send({"text_output": text_array(self._describe())}, last=True)
+                return responder.send_outputs({"text_output": self._describe()}, last=True)
             inputs = parse_inputs(values, self._frontend.config.default_temperature)
             generation = self._active[responder] = self._frontend.start(inputs)
 
             def send(chunk: Chunk) -> None:
-                responder.send(to_arrays(chunk, inputs), last=bool(chunk.finish_reason))
+                responder.send_outputs(to_outputs(chunk, inputs), last=bool(chunk.finish_reason))
 
             chunks = self._metrics.watch(generation, arrived)
             if inputs.stream:

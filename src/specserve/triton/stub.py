@@ -18,7 +18,7 @@ from specserve.core.arrays import Array
 from specserve.core.config import Config
 from specserve.core.errors import InvalidRequest, SpecserveError, Unavailable, did_you_mean, one_line
 from specserve.core.files import load_config
-from specserve.triton.tensors import INPUTS
+from specserve.triton.tensors import INPUTS, to_array
 from specserve.triton.wire import CONFIG_VARIABLE, FATAL_MARK, LOG_MARK, decode_error, encode_error
 
 log = logging.getLogger(__name__)
@@ -80,9 +80,17 @@ class Responder:
         self._sender = request.get_response_sender()
         self._lock = threading.Lock()  # the last response frees what `is_cancelled` reads
         self._ended = False
+        self._tensors: dict[str, tuple[Any, Any]] = {}  # by output: the value last sent, and its tensor
 
     def send(self, arrays: Mapping[str, Array], last: bool = False) -> None:
         self._send(pb_utils.InferenceResponse([pb_utils.Tensor(*item) for item in arrays.items()]), last)
+
+    def send_outputs(self, outputs: Mapping[str, Any], last: bool) -> None:
+        """Most of a stream's outputs never change, and Triton copies a tensor to shared memory only once."""
+        for name, value in outputs.items():
+            if name not in self._tensors or self._tensors[name][0] != value:
+                self._tensors[name] = value, pb_utils.Tensor(name, to_array(name, value))
+        self._send(pb_utils.InferenceResponse([self._tensors[name][1] for name in outputs]), last)
 
     def fail(self, error: Exception) -> None:
         codes: dict[type[Exception], Any] = {
@@ -107,9 +115,8 @@ class Responder:
         with self._lock:
             if not self._ended:
                 self._ended = last
-                self._sender.send(
-                    response, flags=pb_utils.TRITONSERVER_RESPONSE_COMPLETE_FINAL if last else 0
-                )
+                flags = pb_utils.TRITONSERVER_RESPONSE_COMPLETE_FINAL if last else 0
+                self._sender.send(response, flags=flags)
 
 
 def read_inputs(request: Any) -> dict[str, Array]:

@@ -64,25 +64,31 @@ def text_array(text: str) -> Array:
     return np.array([text.encode()], object)
 
 
-def to_arrays(chunk: Chunk, inputs: Inputs) -> dict[str, Array]:
+def to_outputs(chunk: Chunk, inputs: Inputs) -> dict[str, Any]:
     counts = chunk.counts
-    arrays = {
-        "text_output": text_array(chunk.text),
-        "output_ids": np.array([chunk.token_ids], np.int32),
-        "finish_reason": text_array(chunk.finish_reason)[None],
-        "draft_method": text_array(chunk.draft_method)[None],
-        "gate_reason": text_array(chunk.gate_reason)[None],
-        "num_input_tokens": np.array([[chunk.num_input_tokens]], np.int32),
-        "num_output_tokens": np.array([[chunk.num_output_tokens]], np.int32),
-        "num_target_passes": np.array([[counts.passes]], np.int32),
-        "total_draft_tokens": np.array([[counts.drafted]], np.int32),
-        "total_accepted_draft_tokens": np.array([[counts.accepted]], np.int32),
+    outputs = {
+        "text_output": chunk.text,
+        "output_ids": chunk.token_ids,
+        "finish_reason": chunk.finish_reason,
+        "draft_method": chunk.draft_method,
+        "gate_reason": chunk.gate_reason,
+        "num_input_tokens": chunk.num_input_tokens,
+        "num_output_tokens": chunk.num_output_tokens,
+        "num_target_passes": counts.passes,
+        "total_draft_tokens": counts.drafted,
+        "total_accepted_draft_tokens": counts.accepted,
     }
     if inputs.return_log_probs:
-        arrays["output_log_probs"] = np.array([[chunk.log_probs]], np.float32)  # [batch, beam, tokens]
-        arrays["cum_log_probs"] = np.array([[chunk.cum_log_prob]], np.float32)
+        outputs["output_log_probs"] = [chunk.log_probs]  # [beam, tokens]
+        outputs["cum_log_probs"] = chunk.cum_log_prob
     if inputs.return_perf_metrics:
-        arrays["acceptance_rate"] = np.array([[counts.accepted / max(1, counts.drafted)]], np.float32)
+        outputs["acceptance_rate"] = counts.accepted / max(1, counts.drafted)
     if chunk.finish_reason:  # for NVIDIA's clients, which take a missing one as 0
-        arrays |= {name: np.zeros((1, 1), np.int32) for name in ("batch_index", "sequence_index")}
-    return arrays
+        outputs |= {"batch_index": 0, "sequence_index": 0}
+    return outputs
+
+
+def to_array(name: str, value: Any) -> Array:
+    if isinstance(value, str):
+        return text_array(value) if name == "text_output" else text_array(value)[None]
+    return np.array([value], np.float32 if OUTPUTS[name].dtype == "FP32" else np.int32, ndmin=2)

@@ -6,6 +6,7 @@ from itertools import accumulate
 from specserve.policy.cost import PassCost
 
 PLAIN_SAMPLE = 8  # streamed tokens that are timed together, since they may arrive in bursts
+_FRESH_SECONDS = 0.02  # many streams would otherwise spend more on timing than it is worth
 _STALE_SECONDS = 60
 _FIRST_LENGTH = 4
 
@@ -31,7 +32,8 @@ class Timings:
         return is_stale
 
     def observe_plain(self, now: float, load: int, seconds: float) -> None:
-        self._plain, self._plain_at = _observe(self._plain, load, seconds, growth=0), now
+        if not self._plain or now - self._plain_at >= _FRESH_SECONDS:
+            self._plain, self._plain_at = _observe(self._plain, load, seconds, growth=0), now
 
     def observe_drafting(self, count: int, seconds: float) -> None:
         self._drafting = _observe(self._drafting, count, seconds, growth=0.5)

@@ -5,7 +5,7 @@ from itertools import count, pairwise
 
 import pytest
 
-from specserve import Unavailable
+from specserve import LLM, SamplingParams, Unavailable
 from specserve.core.config import parse_config
 from specserve.core.runtime import Request, check_room
 from specserve.engine.load import load_engine
@@ -145,3 +145,24 @@ def test_batch_work_cannot_fill_the_queue():
     check_room(Request(id="", prompt=PROMPT, max_tokens=1), in_flight=7, places=8)
     with pytest.raises(Unavailable, match="queue"):
         check_room(Request(id="", prompt=PROMPT, max_tokens=1, **BATCH), in_flight=6, places=8)
+
+
+def test_batch_work_drafts_only_while_it_is_alone(tiny):
+    driven = Driven(tiny)
+    batch = [
+        driven.add(400, methods=["draft_model"], num_draft_tokens=length, **BATCH) for length in (None, 8)
+    ]
+    driven.step(5)
+    before = [events[-1].counts.drafted for events in batch]
+    own = driven.add(300, PROMPT * 6, methods=["draft_model"])
+    driven.step(12)
+    assert (sum(before) > 0, own[-1].gate_reason, own[-1].counts.accepted > 5) == (True, "", True)
+    assert ([events[-1].counts.drafted for events in batch], batch[0][-1].gate_reason) == (before, "load")
+
+
+def test_where_clients_may_not_dictate_a_length_is_only_a_limit(tiny):
+    with LLM(tiny, drafted_by(tiny, quantization="none"), allow_request_override=False) as llm:
+        (alone,) = llm.generate("t1", SamplingParams(max_tokens=40, num_draft_tokens=1))
+        crowd = llm.generate(["t1"] * 8, SamplingParams(max_tokens=200, num_draft_tokens=16))
+    assert 10 < alone.total_draft_tokens < alone.num_target_passes
+    assert sum(result.total_draft_tokens for result in crowd) < 8 * 100

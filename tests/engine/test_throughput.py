@@ -88,6 +88,7 @@ def test_the_defaults_never_lose_where_a_fixed_length_does(host):
         assert min(gains[0], gains[-1]) > 2
     if host == "gpu":
         assert gains[3] > 2
+        assert (server.gain(2) > 2, server.events[-1].gate_reason) == (True, "")
     else:
         assert Server(host, disable_by_batch_size=99).gain(8, num_draft_tokens=5, overrides=True) < 0.7
 

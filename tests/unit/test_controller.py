@@ -205,3 +205,22 @@ def test_reading_prompts_counts_against_the_gain():
     control.charge(request(), "ngram", 25.0)
     feed(control, GOOD, 10)
     assert control.lanes()[0].figures.speculation_gain == pytest.approx(1)
+
+
+def test_a_probe_is_not_failed_by_a_long_prompt():
+    control = controller()
+    feed(control, SLOW, 400)
+    control.charge(request(), "ngram", 100.0)
+    assert feed(control, Pass(1, 1, 1.0, 0.1), 400)[-80:] == [1] * 80
+
+
+def test_a_cleared_window_is_still_reported():
+    control = controller()
+    feed(control, SLOW, 400)
+    control.update_policy(policy({"enabled": False}))
+    ((_, figures),) = control.lanes()
+    assert (figures.speculation_healthy, figures.speculation_gain, figures.speculation_window_passes) == (
+        True,
+        None,
+        0,
+    )

@@ -11,7 +11,7 @@ from specserve.loadtest import page, report
 from specserve.loadtest.run import Run, schedule
 from specserve.loadtest.verdict import configuration_line, judge
 from specserve_client import ServerInfo
-from specserve_client.load.figures import Result, Sample
+from specserve_client.load.figures import Result, Sample, Target, goodput
 from specserve_client.load.options import Limit
 from specserve_client.load.step import Load
 
@@ -131,3 +131,11 @@ def test_a_missing_extra_says_how_to_install_it(monkeypatch, capsys):
     assert main(["loadtest"]) == 1
     (line,) = capsys.readouterr().err.splitlines()
     assert re.search(r"run: .*(setup.sh'? loadtest|pip install locust matplotlib)$", line)
+
+
+def test_batch_requests_meet_no_target_for_the_others():
+    late, batch = (Sample("1", task, 0, 0, ttft_ms=9.0, error="") for task in ("chat", "batch"))
+    shares = [
+        goodput([Result(1, 1, samples)], Target(1, 1))["met_share"] for samples in ([late, batch], [batch])
+    ]
+    assert shares == [0, 1]

@@ -3,6 +3,8 @@ import pytest
 from specserve import ConfigError, Unavailable
 from specserve.core.files import load_config, read_settings
 from specserve.core.reload import Reloader, Source
+from specserve.policy.gate import Wishes, decide
+from specserve.triton.wire import decode_error, encode_error
 
 START = "model: big\nspeculative_config:\n  - method: ngram\n  - model: small\n"
 
@@ -52,6 +54,11 @@ def test_an_unlisted_drafter_is_disabled_and_may_come_back(watched):
         assert watched.edit(text) == ""
     enabled = [[entry.enabled for entry in config.policy.drafters.values()] for config in watched.applied]
     assert enabled == [[False, False], [True, False], [True, True]]
+    assert (
+        watched.edit("model: big\nspeculative_config: {method: off}\nworkloads: {a: {methods: [eagle]}}")
+        == ""
+    )
+    assert decide(watched.applied[-1], Wishes(workload="a")).reason == "operator"
 
 
 @pytest.mark.parametrize(
@@ -97,6 +104,10 @@ def test_a_config_map_swaps_a_link_and_keeps_the_files_date(tmp_path):
     (tmp_path / "..new").symlink_to("two")
     (tmp_path / "..new").replace(tmp_path / "..data")
     assert (watched.settle(), watched.applied[0].speculation) == ("", False)
+
+
+def test_a_refusal_by_the_engine_keeps_its_kind_across_triton():
+    assert type(decode_error(encode_error(ConfigError("too deep")))) is ConfigError
 
 
 def test_the_runtime_may_refuse_a_change_or_not_be_there_yet(watched):

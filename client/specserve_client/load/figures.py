@@ -73,8 +73,12 @@ class Result:
 
 
 def goodput(results: Sequence[Result], target: Target) -> Figures:
-    met = [sample.meets(target) for result in results for sample in result.samples]
+    """Batch requests have no targets. Beside others they count only as errors, or any target would be met."""
+    samples = [sample for result in results for sample in result.samples]
+    is_mixed = any(sample.task != BATCH for sample in samples)
+    met = [each.meets(target) for each in samples if each.task != BATCH or each.error or not is_mixed]
     return {
+        "judged": len(met),
         "goodput_per_s": ratio(sum(met), sum(result.seconds for result in results)) or 0.0,
         "met_share": ratio(sum(met), len(met)) or 0.0,
     }

@@ -69,8 +69,12 @@ class Reloader:
                     f"speculative_config: {method} is not loaded, and loading it needs a restart"
                 )
             _check_unchanged(started.drafters[method], entry, LIVE_DRAFTER_KEYS, f"{method} ")
-            entries.append(entry)
-        unlisted = [entry for method, entry in started.drafters.items() if method not in edited.drafters]
+            live = {key: getattr(entry, key) for key in LIVE_DRAFTER_KEYS & entry.model_fields_set}
+            kept = self._running.drafters[method].model_dump(exclude_unset=True, exclude=LIVE_DRAFTER_KEYS)
+            entries.append(DrafterConfig.model_validate(kept | live))
+        unlisted = [
+            entry for method, entry in self._running.drafters.items() if method not in edited.drafters
+        ]
         entries += [entry.model_copy(update={"enabled": False}) for entry in unlisted]
         changes = {key: getattr(edited, key) for key in LIVE_KEYS}
         return self._running.model_copy(update=changes | {"speculative_config": tuple(entries)})

@@ -52,6 +52,9 @@ class Request(BaseModel):
     stop_ids: tuple[int, ...] = ()
     methods: tuple[str, ...] = ()  # the drafters that the gate allowed
     num_draft_tokens: Annotated[int, Field(ge=1, le=MAX_DRAFT_TOKENS)] | None = None
+    most_draft_tokens: Annotated[int, Field(ge=1)] | None = (
+        None  # in its place, where clients may not dictate
+    )
     return_log_probs: bool = False
     workload: str = INTERACTIVE
     is_background: bool = False

@@ -47,11 +47,13 @@ class Engine:
 
     def step(self) -> None:
         speculator, clock = self._speculator, self._speculator.controller.clock
-        batch, load = self._schedule()
+        leading, spare, load = self._schedule()
+        batch = leading + spare
         rows = sum(work.num_tokens for work in batch)
         proposals = speculator.propose(
-            [work.sequence for work in batch], rows, load, self._scheduler.prefill_budget
+            [work.sequence for work in leading], rows, load, self._scheduler.prefill_budget
         )
+        proposals |= {work.sequence: Proposal() for work in spare}
         segments = [_segment(work, proposals[work.sequence].draft) for work in batch]
 
         started = clock()
@@ -105,19 +107,22 @@ class Engine:
             scheduler.total_blocks,
         )
 
-    def _schedule(self) -> tuple[list[Work], int]:
-        """The pass's work, and the load: the requests that set its pace, which spare rows do not."""
+    def _schedule(self) -> tuple[list[Work], list[Work], int]:
+        """The work that sets the pass's pace, background work in its spare rows, and the load."""
         scheduler, speculator = self._scheduler, self._speculator
         for sequence in scheduler.admit():
             speculator.release(sequence)
         leading = scheduler.foreground or scheduler.background
         speculator.controller.note_load(sum(sequence.is_decoding for sequence in leading))
-        batch = scheduler.schedule(leading)
+        batch, spare = scheduler.schedule(leading), []
         if scheduler.foreground and scheduler.background:
             rows = sum(work.num_tokens for work in batch) + self._draft_rows
-            spare = spare_rows(speculator.cost, rows, scheduler.max_num_seqs + scheduler.prefill_budget)
-            batch += scheduler.schedule(scheduler.background, spare)
-        return batch, len(leading)
+            most = spare_rows(speculator.cost, rows, scheduler.max_num_seqs + scheduler.prefill_budget)
+            spare = scheduler.schedule(scheduler.background, most)
+            for sequence, _ in spare:
+                if sequence.request.methods:
+                    sequence.gate_reason = "load"  # its drafts would take more than what is left
+        return batch, spare, len(leading)
 
     def _commit(self, sequence: Sequence, proposal: Proposal, verdict: Verdict, logits: Floats) -> None:
         tokens, reason = cut_at_end(verdict.tokens, sequence.request.stop_ids, sequence.room + 1)

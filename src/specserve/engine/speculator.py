@@ -58,7 +58,7 @@ class Speculator:
             if proposal.method:
                 tree = proposal.attempts[proposal.method].tree
                 proposal.draft = tree.prune(counts[sequence.request.id])
-                if not proposal.draft and tree[0].survival > 0.5 and load > 1:
+                if not proposal.draft and tree[0].survival > 0.5 and load > 1 and not budget.is_yardstick:
                     sequence.gate_reason = "load"  # a likely token found no row
         return proposals
 

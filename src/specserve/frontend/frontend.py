@@ -46,6 +46,7 @@ class Frontend:
         )
         config = self.config  # which another thread may replace
         decision = gate.decide(config, wishes)
+        length = inputs.num_draft_tokens or None
         request = Request(
             id=uuid.uuid4().hex,
             prompt=self._encode(inputs),
@@ -53,7 +54,8 @@ class Frontend:
             sampling=wishes.sampling,
             stop_ids=self._stop_ids(inputs),
             methods=decision.methods,
-            num_draft_tokens=inputs.num_draft_tokens or None,
+            num_draft_tokens=length if config.allow_request_override else None,
+            most_draft_tokens=None if config.allow_request_override else length,
             return_log_probs=inputs.return_log_probs,
             workload=inputs.workload,
             is_background=config.workloads[inputs.workload].priority == "background",

@@ -82,10 +82,12 @@ class Generation:
                 cum_log_prob=cum_log_prob,
                 finish_reason="stop" if stops.stopped else event.finish_reason,
                 draft_method=self.decision.label,
-                gate_reason=self.decision.reason or event.gate_reason,
+                gate_reason=event.gate_reason or self.decision.reason,
                 num_input_tokens=len(prompt),
                 num_output_tokens=emitted,
-                counts=DraftCounts(counts.passes, counts.drafted, min(counts.accepted, accepted_before + kept)),
+                counts=DraftCounts(
+                    counts.passes, counts.drafted, min(counts.accepted, accepted_before + kept)
+                ),
                 method=event.method,
             )
             if stops.stopped:

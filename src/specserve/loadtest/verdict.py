@@ -68,7 +68,8 @@ def _state(cell: Figures, has_lost_goodput: bool, tolerance: float) -> str:
 
 
 def _met(cell: Figures, label: str) -> str:
-    return f"{round(cell['goodput'][label]['met_share'] * cell['requests'])} of {cell['requests']}"
+    figures = cell["goodput"][label]
+    return f"{round(figures['met_share'] * figures['judged'])} of {figures['judged']}"
 
 
 def _why_none(loads: Sequence[Figures], arm: str) -> str:

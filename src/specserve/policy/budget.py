@@ -34,6 +34,11 @@ class Budget:
         self._cost = cost
         self._rows = rows
 
+    @property
+    def is_yardstick(self) -> bool:
+        """Whether this step leaves out drafts only to time a plain pass."""
+        return self.rate == _PROHIBITIVE_RATE
+
     def worth_expanding(self, prospects: Sequence[float], level: PassCost) -> int:
         """How many of the nodes that a further drafter pass could add are worth that pass and their rows.
 

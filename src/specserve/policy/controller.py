@@ -102,6 +102,7 @@ class Controller:
             length = request.num_draft_tokens or entry.length
             depth = _LONGEST_DYNAMIC if length == DYNAMIC else length
             depth = min(depth, self._deepest.get(method, depth), entry.max_tree_nodes or depth)
+            depth = min(depth, request.most_draft_tokens or depth)
             depth = min(depth, entry.length) if entry.choices else depth
             limit = depth if request.overrides else min(depth, self._of(request, method).limit(self.clock()))
             least = int(request.overrides) if length == DYNAMIC else limit
@@ -130,8 +131,7 @@ class Controller:
     def lanes(self) -> tuple[LaneStatus, ...]:
         with self._lock:
             now = self.clock()
-            found = ((lane, health.figures(now)) for lane, health in self._health.items())
-            return tuple(LaneStatus(lane, figures) for lane, figures in found if figures)
+            return tuple(LaneStatus(lane, health.figures(now)) for lane, health in self._health.items())
 
     def _is_open(self, method: str, now: float) -> bool:
         return self._gates[method].update(self._load, self.policy.drafters[method].disable_by_batch_size, now)

@@ -44,7 +44,13 @@ def decide(config: Config, wishes: Wishes) -> Decision:
     candidates = (
         (config.workloads[wishes.workload].methods or loaded) if speculation == "auto" else [speculation]
     )
-    reasons = {method: _withhold(config, loaded[method], wishes, overrides) for method in candidates}
+    reasons = {
+        method: _withhold(config, loaded[method], wishes, overrides)
+        for method in candidates
+        if method in loaded
+    }
+    if not reasons:
+        return Decision((), "operator")
     allowed = tuple(method for method, reason in reasons.items() if not reason)
     if config.runtime == "tensorrt_llm" and allowed:
         # Heads live in engines of their own, so the first allowed method decides where the request goes.

@@ -78,23 +78,23 @@ class Health:
     def record(self, now: float, one: Pass, is_evidence: bool = True) -> None:
         """A pass whose draft the client dictated is shown, but is no evidence: it must not hurt others."""
         saved, spent = (1 + one.accepted) * one.plain_seconds, one.plain_seconds + one.extra_seconds
-        entry = _Sums(one.drafted > 0, one.accepted > 0, one.drafted, one.accepted, saved, spent + self._debt)
+        bare = _Sums(one.drafted > 0, one.accepted > 0, one.drafted, one.accepted, saved, spent)
+        entry = bare._replace(seconds=spent + self._debt)
         self._debt, self._recorded_at = 0.0, now
         self._window.add(entry, self.settings.window)
         if is_evidence:
-            self._evidence.add(entry, self.settings.window)
+            # A short trial of short drafts could never repay the reading of a long prompt.
+            self._evidence.add(entry if self._limit == MAX_DRAFT_TOKENS else bare, self.settings.window)
             self._judge(now)
 
-    def figures(self, now: float) -> HealthFigures | None:
+    def figures(self, now: float) -> HealthFigures:
         sums = self._window.sums
-        if not self._window:
-            return None
         is_under = self._window.is_under(self.settings, min(self.settings.window, _TRIAL_PASSES))
         return HealthFigures(
             acceptance_rate=sums.accepted / sums.drafted if sums.drafts else None,
             first_token_acceptance=sums.first_accepted / sums.drafts if sums.drafts else None,
             tokens_per_pass=1 + sums.accepted / sums.drafts if sums.drafts else None,
-            draft_length=sums.drafted / len(self._window),
+            draft_length=sums.drafted / max(1, len(self._window)),
             draft_length_limit=self._limit,
             speculation_gain=self._window.gain,
             speculation_healthy=self._limit == MAX_DRAFT_TOKENS and not is_under,

@@ -30,13 +30,16 @@ class Housekeeper:
 
     def run(self, closing: threading.Event) -> None:
         while not closing.wait(_PERIOD_SECONDS):
-            try:
-                with suppress(SpecserveError):  # the engine is not loaded yet, or no longer
-                    self._follow_file()
-                    if self._frontend.has_served:
-                        self._metrics.show_status(self._runtime.status())
-            except Exception:
-                log.exception("the metrics or the configuration could not be updated")
+            for job in (self._follow_file, self._show_status):
+                try:
+                    with suppress(SpecserveError):  # the engine is not loaded yet, or no longer
+                        job()
+                except Exception:
+                    log.exception("the metrics or the configuration could not be updated")
+
+    def _show_status(self) -> None:
+        if self._frontend.has_served:
+            self._metrics.show_status(self._runtime.status())
 
     def _follow_file(self) -> None:
         if self._reloader and self._reloader.check():

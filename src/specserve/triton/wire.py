@@ -6,7 +6,7 @@ from typing import Literal
 from pydantic import BaseModel, ConfigDict, Field
 
 from specserve.core.config import Policy
-from specserve.core.errors import InvalidRequest, SpecserveError, Unavailable, one_line
+from specserve.core.errors import ConfigError, InvalidRequest, SpecserveError, Unavailable, one_line
 from specserve.core.runtime import Capabilities, Request, Status, StepEvent
 
 CONFIG_VARIABLE = "SPECSERVE_CONFIG"  # names the file that the models read
@@ -19,7 +19,12 @@ PLANNED_VARIABLE = "SPECSERVE_PLANNED"
 LOG_MARK, FATAL_MARK = "[specserve] ", "[specserve fatal] "
 
 # A BLS hop loses an error's code, and /generate and gRPC streams never show it. So the message carries it.
-_LABELS = {"invalid request": InvalidRequest, "unavailable": Unavailable, "server error": SpecserveError}
+_LABELS = {
+    "invalid request": InvalidRequest,
+    "unavailable": Unavailable,
+    "bad setting": ConfigError,
+    "server error": SpecserveError,
+}
 
 
 def encode_error(error: Exception) -> str:

@@ -125,7 +125,7 @@ class TensorRtRuntime:
     def _measure(self, request: Request, events: Iterator[StepEvent]) -> Iterator[StepEvent]:
         """Times each event from the one before, so a draft's cost includes all that the BLS adds to it."""
         clock, timings = self._controller.clock, self._timings
-        before, last = DraftCounts(), 0.0
+        before, last, method = DraftCounts(), 0.0, ""
         plain_tokens, plain_seconds = 0, 0.0
         for event in events:
             now, counts = clock(), event.counts
@@ -135,12 +135,15 @@ class TensorRtRuntime:
                 self._controller.record(
                     request, event.method, Pass(drafted, accepted, plain, now - last - plain if plain else 0)
                 )
+            elif method:  # the stream had to start again, which is the drafts' doing
+                plain = timings.plain_seconds(self._lobby.load)
+                self._controller.charge(request, method, max(0, now - last - plain) if plain else 0)
             elif before.passes:
                 plain_tokens, plain_seconds = plain_tokens + len(event.token_ids), plain_seconds + now - last
                 if plain_tokens >= PLAIN_SAMPLE:
                     timings.observe_plain(now, self._lobby.load, plain_seconds / plain_tokens)
                     plain_tokens, plain_seconds = 0, 0.0
-            before, last = counts, now
+            before, last, method = counts, now, event.method
             yield event
 
     def _leave(self, request_id: str) -> None:

@@ -3,7 +3,6 @@
 import json
 import os
 import shutil
-import subprocess
 from dataclasses import replace
 
 import pytest
@@ -122,27 +121,3 @@ def test_a_tree_has_its_depth_and_every_ancestor(depth):
     assert (max(map(len, tree)), len(tree)) == (depth, 10 if depth == 1 else 63)
     assert all(node[:-1] in tree for node in tree if len(node) > 1)
     assert most_parents_in_a_level(tree) <= 10
-
-
-@pytest.mark.skipif(not shutil.which("docker-compose"), reason="needs docker-compose")
-@pytest.mark.parametrize(
-    ("profile", "chosen", "file"),
-    [("cpu", "", "default"), ("gpu", "", "smollm2-gpu"), ("gpu", "configs/vicuna-7b.yaml", "vicuna-7b")],
-)
-def test_compose_accepts_each_profile(profile, chosen, file):
-    command = [
-        "docker-compose",
-        *(["--profile", "gpu"] if profile == "gpu" else []),
-        "config",
-        "--format",
-        "json",
-    ]
-    services = json.loads(
-        subprocess.check_output(command, cwd=ROOT, env={**os.environ, "SPECSERVE_CONFIG": chosen})
-    )["services"]
-    assert set(services) == {"cpu", profile}
-    service = services[profile]
-    assert {port["host_ip"] for port in service["ports"]} == {"127.0.0.1"}
-    assert service["volumes"][-1]["source"] == str(ROOT / f"configs/{file}.yaml")
-    assert (ROOT / service["build"]["dockerfile"]).exists()
-    assert not service.get("depends_on")

@@ -8,14 +8,14 @@ import threading
 import time
 from collections import Counter
 from collections.abc import Iterator
-from dataclasses import asdict
+from dataclasses import fields
 from typing import Any
 
 import triton_python_backend_utils as pb_utils
 
 from specserve.core.config import Config
 from specserve.core.errors import InvalidRequest, Unavailable
-from specserve.core.runtime import DraftCounts, Lane, Status
+from specserve.core.runtime import DraftCounts, HealthFigures, Lane, Status
 from specserve.frontend.generation import Chunk, Generation
 
 _DRAFTS, _DRAFTED, _ACCEPTED = (
@@ -65,6 +65,7 @@ class Metrics:
         self._pending: Counter[tuple[str, _Labels]] = Counter()
         self._families: dict[str, Any] = {}
         self._series: dict[tuple[str, _Labels], Any] = {}
+        self._windows: dict[Lane, HealthFigures | None] = {}
         self._is_closed = False
 
     def watch(self, generation: Generation, arrived: float) -> Iterator[Chunk]:
@@ -100,13 +101,17 @@ class Metrics:
                 for lane in (Lane(method, workload, "greedy"), Lane(method, workload, "sampled")):
                     for name in (_DRAFTS, _DRAFTED, _ACCEPTED):
                         self._update(name, _labels(lane), 0)
+                    self._update(_BY_POSITION, _labels(lane, position=0), 0)
 
     def show_status(self, status: Status) -> None:
         self._flush()
         self._update("requests_running", (), status.running)
         self._update("requests_waiting", (), status.waiting)
-        for lane, figures in status.lanes:
-            for name, value in asdict(figures).items():
+        # A reload may clear a window. Its last figures must not stand, with an age that no longer grows.
+        self._windows = dict.fromkeys(self._windows) | dict(status.lanes)
+        for lane, figures in self._windows.items():
+            for name in (field.name for field in fields(HealthFigures)):
+                value = getattr(figures, name, None)
                 self._update(name, _labels(lane), float("nan") if value is None else value)
 
     def show_reload(self, is_successful: bool) -> None:
@@ -136,9 +141,8 @@ class Metrics:
         self._update("requests_finished_total", (("outcome", outcome),), 1)
 
     def _flush(self) -> None:
-        with (
-            self._lock
-        ):  # held throughout, or a request could end while another thread still holds its counts
+        # The lock is held throughout, or a request could end while another thread still holds its counts.
+        with self._lock:
             with self._pending_lock:
                 pending, self._pending = self._pending, Counter()
             for (name, labels), count in pending.items():

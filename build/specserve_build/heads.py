@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 from safetensors.numpy import save_file
 
+from specserve.core.arrays import Array
 from specserve.core.config import DrafterConfig
 from specserve.core.errors import ConfigError
 from specserve.models.checkpoint import Checkpoint
@@ -51,9 +52,19 @@ def _medusa(entry: DrafterConfig, stored: StoredHeads, target: Callable[[], Weig
     stored.check_blocks(entry.medusa_num_layers)
     tensors = {name: read for name, read in stored.tensors.items() if int(name.partition(".")[0]) < depth}
     for head in range(depth):  # heads may share the target's output layer; the converter wants a copy in each
-        tensors.setdefault(f"{head}.{layers}.weight", lambda: target().lm_head())
+        tensors.setdefault(
+            f"{head}.{layers}.weight", lambda: _filled_out(target().lm_head(), stored.token_ids)
+        )
     config = {"medusa_num_heads": depth, "medusa_num_layers": layers}
     return Heads(stored.files, "medusa_lm_head.safetensors", config, tensors)
+
+
+def _filled_out(output_layer: Array, drafted: Array) -> Array:
+    """The heads never learnt to avoid the other tokens. With the mean row, those get a middling logit."""
+    filled = np.empty_like(output_layer)
+    filled[:] = output_layer[drafted].mean(axis=0, dtype=np.float32)
+    filled[drafted] = output_layer[drafted]
+    return filled
 
 
 def _eagle(stored: StoredHeads, target: Callable[[], Weights]) -> Heads:

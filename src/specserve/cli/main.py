@@ -11,6 +11,7 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any, NoReturn
 
+from specserve.cli.train_flags import add_train_flags
 from specserve.core.errors import SpecserveError
 from specserve_client import ClientError
 from specserve_client.load.options import add_traffic_options
@@ -79,6 +80,8 @@ def _parser() -> argparse.ArgumentParser:
         "--config", type=Path, metavar="FILE", required=True, help="the file that `serve` will read"
     )
     build.add_argument("--dry-run", action="store_true", help="only print the commands; works on any machine")
+
+    add_train_flags(command("train", "Train Medusa or EAGLE heads for a model."))
 
     generate = command("generate", "Stream a chat answer from a running server.")
     generate.add_argument("prompt", help="the message, or - to read it from standard input")

@@ -13,6 +13,7 @@ from rich.console import Console
 from specserve.core.config import Config
 from specserve.core.files import load_config, read_settings
 from specserve.core.reload import Source
+from specserve.models.tuning import tuning_notice
 from specserve.triton.deployment import Deployment, prepare
 from specserve.triton.install import find_install
 from specserve.triton.server import check_ports, launch
@@ -43,6 +44,8 @@ def _serve(options: Namespace) -> None:
     install = find_install(config.runtime)
     check_ports(config)
     deployment = prepare(config)
+    if notice := tuning_notice(deployment.target):
+        print(notice, file=sys.stderr, flush=True)
 
     def report(line: str, is_ours: bool) -> None:
         if is_ours or options.verbose:

@@ -1,0 +1,1 @@
+"""`specserve train`: the target answers prompts, and heads learn from those answers."""

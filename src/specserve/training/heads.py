@@ -1,0 +1,260 @@
+"""Medusa and EAGLE heads as trainable modules, with their published forward passes and tensor names."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from specserve.training.target import Target, causal
+
+_LLAMA_KEYS = (
+    "vocab_size hidden_size intermediate_size num_attention_heads num_key_value_heads head_dim hidden_act "
+    "max_position_embeddings rms_norm_eps rope_theta rope_scaling rope_parameters bos_token_id eos_token_id"
+)
+
+
+class _Linear(nn.Linear):
+    """Its weight is a parameter times a fixed gain for each input, and is stored as that product.
+
+    A target's states differ in scale by orders of magnitude, and these layers have no norm before them. The
+    gains let one learning rate suit every layer and model.
+    """
+
+    gain: Tensor
+
+    def __init__(self, inputs: int, outputs: int, gain: Tensor | float = 1, bias: bool = False) -> None:
+        super().__init__(inputs, outputs, bias)
+        self.register_buffer("gain", torch.ones(inputs) * gain)
+        if bias:
+            nn.init.zeros_(self.bias)
+
+    def zeroed(self) -> "_Linear":
+        nn.init.zeros_(self.weight)
+        return self
+
+    def forward(self, input: Tensor) -> Tensor:
+        return functional.linear(input, self.weight * self.gain, self.bias)
+
+
+class Heads(nn.Module):
+    def __init__(self, target: Target, depth: int) -> None:
+        super().__init__()
+        self.target, self.depth = target, depth
+
+    def forward(self, features: Tensor, tokens: Tensor, start: int) -> list[Tensor]:
+        """For each depth, what goes into the output layer: [batch, length - start, hidden].
+
+        The draft made from the features at t has token t + 1 as its root, and at depth d (from 1) it guesses
+        token t + 1 + d, given that its earlier guesses were right. Drafts are made from `start` on.
+        """
+        raise NotImplementedError
+
+    def config(self) -> dict[str, Any]:
+        raise NotImplementedError
+
+    def tensors(self) -> dict[str, Tensor]:
+        stored = {name: tensor.detach() for name, tensor in self.named_parameters()}
+        for name, module in self.named_modules():
+            if isinstance(module, _Linear):
+                stored[f"{name}.weight"] = stored[f"{name}.weight"] * module.gain
+        return stored
+
+
+class Medusa(Heads):
+    def __init__(self, target: Target, depth: int, sample: Tensor, layers: int) -> None:
+        super().__init__(target, depth)
+        hidden, self._layers = target.spec.hidden_size, layers
+        for head in range(depth):
+            blocks = [
+                nn.ModuleDict(
+                    {"linear": _Linear(hidden, hidden, _rms(sample) / _spread(sample), True).zeroed()}
+                )
+                for _ in range(layers)
+            ]
+            self.add_module(str(head), nn.ModuleList(blocks))
+
+    def forward(self, features: Tensor, tokens: Tensor, start: int) -> list[Tensor]:
+        outputs = []
+        for head in self.children():
+            hidden = features[:, start:]
+            for block in head.children():
+                hidden = hidden + functional.silu(block.get_submodule("linear")(hidden))
+            outputs.append(hidden)
+        return outputs
+
+    def config(self) -> dict[str, Any]:
+        return {
+            "base_model_name_or_path": self.target.name,
+            "medusa_num_heads": self.depth,
+            "medusa_num_layers": self._layers,
+        }
+
+
+class _Layer(nn.Module):
+    """A Llama layer whose caller makes the attention's input. `scale` is the size of its residual stream."""
+
+    def __init__(self, target: Target, inputs: int, scale: float = 1) -> None:
+        super().__init__()
+        spec = target.spec
+        hidden, wide, self._head_dim = spec.hidden_size, spec.intermediate_size, spec.head_dim
+        queries, keys = spec.num_heads * spec.head_dim, spec.num_kv_heads * spec.head_dim
+        self.self_attn = nn.ModuleDict(
+            {
+                "q_proj": _Linear(inputs, queries, 1 / scale),
+                "k_proj": _Linear(inputs, keys, 1 / scale),
+                "v_proj": _Linear(inputs, keys, 1 / scale),
+                "o_proj": _Linear(queries, hidden, scale).zeroed(),
+            }
+        )
+        self.mlp = nn.ModuleDict(
+            {
+                "gate_proj": _Linear(hidden, wide),
+                "up_proj": _Linear(hidden, wide),
+                "down_proj": _Linear(wide, hidden, scale).zeroed(),
+            }
+        )
+        self.post_attention_layernorm = _Norm(target)
+
+    def forward(
+        self,
+        residual: Tensor,
+        inputs: Tensor,
+        rotate: Callable[[Tensor], Tensor],
+        cache: list[tuple[Tensor, Tensor]],
+        start: int,
+    ) -> Tensor:
+        """One depth of every draft. The first reads all positions, and later ones those from `start`."""
+        query, key, value = (
+            self.self_attn[f"{name}_proj"](inputs).unflatten(-1, (-1, self._head_dim)) for name in "qkv"
+        )
+        query, key, value = (part.transpose(1, 2) for part in (rotate(query), rotate(key), value))
+        cache.append((key, value))
+        if len(cache) == 1:
+            attended, residual = causal(0, query, key, value)[:, :, start:], residual[:, start:]
+        else:
+            attended = _attend_along_drafts(query, cache, start)
+        hidden = residual + self.self_attn["o_proj"](attended.transpose(1, 2).flatten(2))
+        normed = self.post_attention_layernorm(hidden)
+        gated = functional.silu(self.mlp["gate_proj"](normed)) * self.mlp["up_proj"](normed)
+        output: Tensor = hidden + self.mlp["down_proj"](gated)
+        return output
+
+
+def _attend_along_drafts(query: Tensor, cache: list[tuple[Tensor, Tensor]], start: int) -> Tensor:
+    """A draft sees the committed text up to its root, which is the first depth's keys, and its own steps."""
+    drafts, length = query.shape[2], cache[0][0].shape[2]
+    own = torch.eye(drafts, dtype=torch.bool, device=query.device)
+    committed = torch.ones(drafts, length, dtype=torch.bool, device=query.device).tril(start)
+    mask = torch.cat([committed, *[own] * (len(cache) - 1)], dim=1)
+    # The kernel that takes a mask does not share keys among heads, so those heads pose as more queries.
+    keys, values = (torch.cat(parts, dim=2) for parts in zip(*cache, strict=True))
+    grouped = query.reshape(*keys.shape[:2], -1, keys.shape[3])
+    mask = mask.repeat(grouped.shape[2] // drafts, 1)
+    return functional.scaled_dot_product_attention(grouped, keys, values, mask).reshape(query.shape)
+
+
+class _Norm(nn.Module):
+    def __init__(self, target: Target, size: float = 1) -> None:
+        super().__init__()
+        self.weight = nn.Parameter(torch.full((target.spec.hidden_size,), float(size)))
+        self._eps = target.spec.norm_eps
+
+    def forward(self, hidden: Tensor) -> Tensor:
+        return functional.rms_norm(hidden, self.weight.shape, self.weight.to(hidden.dtype), self._eps)
+
+
+class _Recurrent(Heads):
+    """Trained as it drafts: each depth reads the head's own output of the depth before."""
+
+    def forward(self, features: Tensor, tokens: Tensor, start: int) -> list[Tensor]:
+        length, target = tokens.shape[1], self.target
+        embedded = target.embed(functional.pad(tokens, (0, self.depth)))
+        positions = torch.arange(length + self.depth, device=tokens.device)
+        positions = positions.clamp(max=target.spec.max_positions - 1)  # those past the end have no label
+        cache: list[tuple[Tensor, Tensor]] = []
+        state, outputs = self._enter(features), []
+        for step in range(self.depth):
+            first = (start if step else 0) + step
+            layer, residual, inputs = self._inputs(embedded[:, first + 1 : length + step + 1], state)
+            state = layer(residual, inputs, target.rotation(positions[first : length + step]), cache, start)
+            outputs.append(self._leave(state))
+        return outputs
+
+    def config(self) -> dict[str, Any]:
+        theirs = self.target.checkpoint.read_json("config.json")
+        return {
+            "architectures": ["LlamaForCausalLM"],
+            "model_type": "llama",
+            **{key: theirs[key] for key in _LLAMA_KEYS.split() if key in theirs},
+            "num_hidden_layers": 1,
+            "tie_word_embeddings": False,
+            "torch_dtype": "bfloat16",
+        }
+
+    def _enter(self, features: Tensor) -> Tensor:
+        return features
+
+    def _inputs(self, embedded: Tensor, state: Tensor) -> tuple[nn.Module, Tensor, Tensor]:
+        """The layer, its residual, and its attention's input."""
+        raise NotImplementedError
+
+    def _leave(self, state: Tensor) -> Tensor:
+        return state
+
+
+class Eagle(_Recurrent):
+    def __init__(self, target: Target, depth: int, sample: Tensor) -> None:
+        super().__init__(target, depth)
+        hidden, scale = target.spec.hidden_size, _rms(sample)
+        embedding = target.embed(torch.arange(target.vocab_size, device=target.device))
+        gain = scale / torch.cat([_spread(embedding), _spread(sample)])
+        self.fc = _Linear(2 * hidden, hidden, gain, bias=True)
+        self.layers = nn.ModuleList([_Layer(target, hidden, scale)])
+
+    def _inputs(self, embedded: Tensor, state: Tensor) -> tuple[nn.Module, Tensor, Tensor]:
+        fused = self.fc(torch.cat([embedded, state], dim=-1))
+        return self.layers[0], fused, fused
+
+    def config(self) -> dict[str, Any]:
+        return super().config() | {"bias": True}
+
+
+class Eagle3(_Recurrent):
+    def __init__(self, target: Target, depth: int, sample: Tensor) -> None:
+        super().__init__(target, depth)
+        hidden = target.spec.hidden_size
+        self.fc = _Linear(3 * hidden, hidden, 1 / _spread(sample))
+        self.midlayer = _Layer(target, 2 * hidden)
+        self.midlayer.input_layernorm, self.midlayer.hidden_norm = _Norm(target), _Norm(target)
+        # Large enough to give confident logits through the target's output layer, which does not learn.
+        rows = target.output_layer.float()
+        self.norm = _Norm(target, 3 / (_rms(rows - rows.mean(dim=0)) * hidden**0.5))
+
+    def _enter(self, features: Tensor) -> Tensor:
+        return self.fc.forward(features)
+
+    def _inputs(self, embedded: Tensor, state: Tensor) -> tuple[nn.Module, Tensor, Tensor]:
+        layer: Any = self.midlayer
+        return layer, state, torch.cat([layer.input_layernorm(embedded), layer.hidden_norm(state)], dim=-1)
+
+    def _leave(self, state: Tensor) -> Tensor:
+        return self.norm.forward(state)
+
+
+def make_heads(method: str, target: Target, depth: int, layers: int, sample: Tensor) -> Heads:
+    """`sample` is [tokens, width]: features like those that the heads will read."""
+    if method == "medusa":
+        return Medusa(target, depth, sample, layers).to(target.device)
+    return (Eagle if method == "eagle" else Eagle3)(target, depth, sample).to(target.device)
+
+
+def _rms(values: Tensor) -> float:
+    return float(values.float().square().mean().sqrt())
+
+
+def _spread(rows: Tensor) -> Tensor:
+    """Each column's size, but no less than the usual one: a quiet column is not worth amplifying."""
+    sizes = rows.float().square().mean(dim=0).sqrt().cpu()
+    return sizes.clamp(min=max(float(sizes.quantile(0.1)), 1e-6))

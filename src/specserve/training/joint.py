@@ -1,0 +1,62 @@
+"""Medusa-2: the backbone learns with the heads, through LoRA, while a KL term holds it near the original."""
+
+import shutil
+from pathlib import Path
+from typing import Any
+
+import peft
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from specserve.training.files import FORMAT_VERSION, write_json
+from specserve.training.student import Batch, Student
+
+_HEADS_ALONE = 0.3  # of the run: untrained heads would pull the backbone about for nothing
+_HEADS_WEIGHT = 0.2  # beside the KL term
+_LORA_RATE = 0.025  # of the heads' rate
+_PROJECTIONS = ["q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj"]
+_COPIED = ("tokenizer*", "*tokens*.json", "vocab.json", "merges.txt", "*.jinja", "generation_config.json")
+
+
+def _with_lora(model: Any) -> Any:
+    """Changes the model's layers in place."""
+    return peft.get_peft_model(model, peft.LoraConfig(r=32, lora_alpha=16, target_modules=_PROJECTIONS))
+
+
+class JointStudent(Student):
+    def __init__(self, *arguments: Any) -> None:
+        super().__init__(*arguments)
+        self._tuned = _with_lora(self.target.model)
+
+    def optimisers(self, rate: float) -> list[torch.optim.Optimizer]:
+        adapters = [weight for weight in self._tuned.parameters() if weight.requires_grad]
+        return [*super().optimisers(rate), torch.optim.Adam(adapters, rate * _LORA_RATE)]
+
+    def loss(self, batch: Batch, progress: float) -> Tensor:
+        with torch.no_grad(), self._tuned.disable_adapter():
+            original, _ = self.target.states(batch.tokens)
+        if progress < _HEADS_ALONE:
+            return _HEADS_WEIGHT * self._heads_loss(batch, original, original)
+        tuned, _ = self.target.states(batch.tokens)
+        # One column back, to take in the state that chooses an answer's first token.
+        ours, theirs = (
+            functional.linear(states[batch.rows, batch.columns - 1], self.target.output_layer)
+            .float()
+            .log_softmax(dim=-1)
+            for states in (tuned, original)
+        )
+        drift = functional.kl_div(ours, theirs, reduction="sum", log_target=True)
+        return drift + _HEADS_WEIGHT * self._heads_loss(batch, original, tuned)
+
+    def write_model(self, folder: Path) -> None:
+        """The original's stored weights with the adapters merged in, in the original's dtype."""
+        source = self.target.checkpoint
+        merged = _with_lora(self.target.read_model(getattr(torch, self.target.spec.dtype)))
+        peft.set_peft_model_state_dict(merged, peft.get_peft_model_state_dict(self._tuned))
+        merged.merge_and_unload().save_pretrained(folder)
+        for pattern in _COPIED:
+            for path in source.folder.glob(pattern):
+                shutil.copyfile(path, folder / path.name)
+        mark = {"format_version": FORMAT_VERSION, "tuned_from": self.target.name}
+        write_json(folder / "config.json", source.read_json("config.json") | {"specserve": mark})

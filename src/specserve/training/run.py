@@ -1,0 +1,224 @@
+"""A whole run: answers, training, measuring, and the folder that it leaves."""
+
+import hashlib
+import math
+from collections.abc import Callable
+from dataclasses import asdict, dataclass, replace
+from functools import partial
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any, NoReturn
+
+import numpy as np
+import torch
+from safetensors.torch import save
+
+from specserve.core.errors import ConfigError
+from specserve.core.files import read_text
+from specserve.models.checkpoint import Checkpoint
+from specserve.models.heads import feature_taps
+from specserve.models.tuning import tuned_from
+from specserve.training.acceptance import measure
+from specserve.training.data import DATA_SETTINGS, Data, Example, Writer, collect, num_held_out
+from specserve.training.files import FORMAT_VERSION, LOCK, check_settings, exclusive, write_json, write_whole
+from specserve.training.loop import Schedule, fit
+from specserve.training.prompts import Encoder, FilePrompts, Source, WrittenPrompts
+from specserve.training.quality import check_comparable, compare
+from specserve.training.student import Student
+from specserve.training.target import Target, open_device
+
+Show = Callable[[str, float, str], None]  # the stage, the share of it that is done, and a remark
+REPORT, QUALITY, JOINT_HEADS = "report.json", "quality.json", "medusa"
+
+
+@dataclass(frozen=True)
+class Prompting:
+    """docs/training.md explains these and `Options`, as the flags of the same names."""
+
+    model: str
+    prompts: Path | None
+    raw: bool
+    chat_template: Path | None
+    max_tokens: int
+    max_model_len: int | None
+    device: str
+
+    def open(self, name: str) -> tuple[Writer, Encoder]:
+        template = read_text(self.chat_template) if self.chat_template else None
+        target = Target(name, open_device(self.device), template)
+        encoder = Encoder(target, self.raw, self.max_model_len)
+        return Writer(target, encoder.window, self.max_tokens), encoder
+
+
+@dataclass(frozen=True)
+class Options(Prompting):
+    method: str
+    out: Path
+    data: Path | None
+    minutes: float
+    data_minutes: float | None
+    num_prompts: int | None
+    steps: int | None
+    depth: int
+    draft_vocab_size: int
+    learning_rate: float
+    batch_tokens: int | None
+    seed: int
+    layers: int = 1
+    joint: bool = False
+
+    @property
+    def answering_seconds(self) -> float:
+        return 60 * (self.data_minutes or self.minutes / 3)
+
+
+def train(options: Options, show: Show) -> dict[str, Any]:
+    """Returns the report, with the quality report under "quality" if the backbone was tuned."""
+    out = options.out
+    if options.joint and not find_spec("peft"):
+        raise ConfigError("--joint needs peft: pip install 'specserve[train]'")
+    if (out / REPORT).exists():
+        raise ConfigError(f"{out} holds a finished run; name another folder")
+    if options.data and options.data.resolve() == out.resolve():
+        raise ConfigError("--data and --out must be different folders")
+    writer, encoder = options.open(options.model)
+    target = writer.target
+    feature_taps(options.method, target.spec.num_layers)  # refuses a model with too few layers
+    source: Source = (
+        FilePrompts(encoder, options.prompts, num_held_out(target))
+        if options.prompts
+        else WrittenPrompts(target, encoder, options.seed, num_held_out(target))
+    )
+
+    def refuse() -> NoReturn:
+        raise ConfigError(f"another run is writing {out}")
+
+    with exclusive(out, on_wait=refuse):
+        target.load()
+        batch_tokens = options.batch_tokens or (16384 if target.on_gpu else 2048)
+        data = _begin(options, writer, source, show)
+        if not any(len(example.answer) > 1 for example in data.examples):
+            raise ConfigError(f"model {target.name!r} gave no answer of two tokens or more to learn from")
+
+        torch.manual_seed(options.seed)
+        student = _student(options, target, data)
+        # Shared answers take nothing from the budget, and a round that ran late does not take all of it.
+        seconds = 60 * options.minutes - (0 if options.data else min(data.seconds, options.answering_seconds))
+        schedule = Schedule(seconds, options.steps, options.learning_rate, batch_tokens, options.seed)
+        spent = fit(student, data, schedule, out / "checkpoint.pt", partial(show, "Training"))
+
+        show("Measuring", 0, f"{len(data.held_out)} held-out prompts")
+        held_out, quality = data.held_out, None
+        if options.joint:
+            held_out, quality = _finish_joint(options, student, data)
+        _write_heads(student, out / JOINT_HEADS if options.joint else out)
+        report = {
+            "format_version": FORMAT_VERSION,
+            "method": options.method,
+            "target": student.target.name,
+            "device": torch.cuda.get_device_name() if target.on_gpu else "cpu",
+            "draft_vocab_size": len(student.vocabulary),
+            "data": {
+                "prompts": "file" if options.prompts else "model-written",
+                "answers": len(data.examples),
+                "prompt_tokens": sum(example.prompt_length for example in data.examples),
+                "answer_tokens": sum(len(example.answer) for example in data.examples),
+                "seconds": round(data.seconds),
+            },
+            "training": asdict(spent) | {"seconds": round(spent.seconds)},
+            "held_out": measure(student.ranks(held_out, batch_tokens), options.depth),
+        }
+        write_json(out / REPORT, report)  # last, since it marks the run as finished
+        for name in ("checkpoint.pt", "run.json", LOCK):
+            (out / name).unlink(missing_ok=True)
+    return report | {"quality": quality}
+
+
+def report_quality(prompting: Prompting, original: str | None, show: Show) -> dict[str, Any]:
+    original = original or tuned_from(Checkpoint.open(prompting.model))
+    if not original:
+        raise ConfigError(f"model {prompting.model!r} does not say what it was tuned from; give --original")
+    before, encoder = prompting.open(original)
+    after = Writer(Target(prompting.model, before.target.device), before.window, before.max_tokens)
+    check_comparable(before.target, after.target)
+    after.target.spec.window(prompting.model, before.window)
+    prompts = list(encoder.read(prompting.prompts).values()) if prompting.prompts else None
+    before.target.load()
+    after.target.load()
+    torch.manual_seed(0)
+    prompts = (
+        prompts
+        or WrittenPrompts(before.target, encoder, 0, num_held_out(before.target)).take(0, 0, math.inf)[1]
+    )
+    show("Answering", 0, f"{len(prompts)} prompts, with each model")
+    return compare(before.target, after.target, before.answer(prompts), after.answer(prompts))
+
+
+def _begin(options: Options, writer: Writer, source: Source, show: Show) -> Data:
+    """Claims the folders, or checks that they are this run's, and gets the answers."""
+
+    def digest(path: Path | None) -> str | None:
+        return hashlib.sha256(read_text(path).encode()).hexdigest()[:16] if path else None
+
+    of_data = {
+        "--model of fingerprint": writer.target.fingerprint,
+        "--prompts of digest": digest(options.prompts),
+        "--chat-template of digest": digest(options.chat_template),
+        "--raw": options.raw,
+        "--max-tokens": options.max_tokens,
+        "--max-model-len": writer.window,
+    }
+    fixed = ("joint", "depth", "layers", "draft_vocab_size", "seed")
+    of_run = {"method": options.method, "--data": str(options.data.resolve()) if options.data else None}
+    of_run |= {f"--{key.replace('_', '-')}": getattr(options, key) for key in fixed}
+    folder = options.data or options.out / "data"
+    check_settings(folder, DATA_SETTINGS, of_data, claim=False)  # first, so that a refusal claims nothing
+    check_settings(options.out, "run.json", of_data | of_run)
+    amount = (options.answering_seconds, options.num_prompts)
+    return collect(folder, of_data, writer, source, *amount, options.seed, partial(show, "Answering"))
+
+
+def _student(options: Options, target: Target, data: Data) -> Student:
+    kind: Callable[..., Student] = Student
+    if options.joint:
+        from specserve.training.joint import JointStudent  # peft is optional
+
+        kind = JointStudent
+    return kind(
+        options.method, target, data.examples, options.depth, options.layers, options.draft_vocab_size
+    )
+
+
+def _finish_joint(options: Options, student: Any, data: Data) -> tuple[list[Example], dict[str, Any]]:
+    """Everything is measured on the model as it was stored, rounding included."""
+    student.write_model(options.out)
+    original = student.target
+    original.load()  # without the adapters
+    writer, _ = options.open(str(options.out))
+    writer.target.load()
+    prompts = [example.prompt for example in data.held_out]
+    # Both anew and in the same batches: the stored answers may have been cut short.
+    before, answers = replace(writer, target=original).answer(prompts), writer.answer(prompts)
+    quality = compare(original, writer.target, before, answers)
+    write_json(options.out / QUALITY, quality)
+    student.target = student.heads.target = writer.target
+    return answers, quality
+
+
+def _write_heads(student: Student, folder: Path) -> None:
+    target, vocabulary = student.target, student.vocabulary
+    tensors = {name: tensor.to("cpu", torch.bfloat16) for name, tensor in student.heads.tensors().items()}
+    if len(vocabulary) < target.spec.vocab_size:
+        tensors["d2t"] = torch.from_numpy(vocabulary - np.arange(len(vocabulary)))
+    config = student.heads.config()
+    if student.method == "eagle3":  # the key by which the authors' heads are told apart
+        config["draft_vocab_size"] = len(vocabulary)
+    config["specserve"] = {
+        "format_version": FORMAT_VERSION,
+        "method": student.method,
+        "target": target.name,
+        "target_fingerprint": target.fingerprint,
+    }
+    folder.mkdir(exist_ok=True)
+    write_whole(folder / "model.safetensors", save(tensors, metadata={"format": "pt"}))
+    write_json(folder / "config.json", config)

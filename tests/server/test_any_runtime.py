@@ -12,7 +12,11 @@ from specserve_client import Client, Response
 from support import LOOP
 from wire import events, generate, grpc_stream, tensors
 
-QUESTION = {"text_input": "Repeat exactly: The capital of France is Paris.", "chat": True}
+QUESTION = {
+    "text_input": "Repeat exactly: The capital of France is Paris.",
+    "chat": True,
+    "num_draft_tokens": 3,
+}
 ENDLESS = {"max_tokens": 1900, "end_id": -1}
 
 

@@ -163,7 +163,7 @@ def test_prompts_never_reach_the_log(verbose):
 
 def test_a_window_that_a_reload_clears_keeps_no_figures(verbose):
     """Or switching off a losing method would leave its last gain standing, and looking fresh."""
-    gauges = "(?:speculation_gain|speculation_window_age_seconds|draft_length_limit)"
+    gauges = "(?:speculation_gain|acceptance_rate|tokens_per_pass)"
     generate(verbose, text_input=words([1, 2] * 5), max_tokens=4, speculation="ngram", temperature=0.0)
     wait_for(lambda: len(now := readings(verbose, gauges)) == 3 and all(map(math.isfinite, now)))
     settings = yaml.safe_load(verbose.config.read_bytes()) | {

@@ -314,7 +314,8 @@ def test_an_engine_that_ends_early_is_an_error_and_no_endless_loop(stack, method
 def test_rounds_that_lose_time_are_stopped_and_come_back(in_machine, tiny):
     stack = Stack(in_machine, model=tiny, speculative_config=drafted_by(tiny), health={"window": 20})
     stack.seconds = {"target": 0.01, "round": 0.2, "draft_model": 0.01}
-    plain = stack.run(max_tokens=200)  # its first tokens are the yardstick
+    plain = stack.run(method="off", max_tokens=200)
+    stack.run(max_tokens=200)
     assert stack.run(max_tokens=300)[:200] == plain
     assert stack.runtime.status().lanes[0].figures.draft_length_limit == 0
     assert (stack.run(max_tokens=200), stack.last.gate_reason, stack.sent) == (plain, "health", ["target"])
@@ -340,6 +341,8 @@ def test_heads_that_lose_time_are_passed_over(in_machine, tmp_path, tiny):
     )
     stack.seconds = {"target": 0.01, "medusa": 0.1}
     first = stack.run(max_tokens=300)
+    assert (stack.sent, stack.runtime.status().lanes[0].figures.speculation_gain) == (["medusa"], None)
+    assert stack.run(max_tokens=300) == first  # its first tokens are the yardstick
     assert (stack.sent, stack.last.counts.passes + stack.last.counts.accepted) == (["target", "medusa"], 300)
     assert (stack.run(max_tokens=300), stack.sent, stack.last.gate_reason) == (first, ["target"], "health")
 

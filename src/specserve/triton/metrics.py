@@ -8,14 +8,14 @@ import threading
 import time
 from collections import Counter
 from collections.abc import Iterator
-from dataclasses import fields
+from dataclasses import asdict
 from typing import Any
 
 import triton_python_backend_utils as pb_utils
 
 from specserve.core.config import Config
 from specserve.core.errors import InvalidRequest, Unavailable
-from specserve.core.runtime import DraftCounts, HealthFigures, Lane, Status
+from specserve.core.runtime import DraftCounts, Lane, Status
 from specserve.frontend.generation import Chunk, Generation
 
 _DRAFTS, _DRAFTED, _ACCEPTED = (
@@ -65,7 +65,6 @@ class Metrics:
         self._pending: Counter[tuple[str, _Labels]] = Counter()
         self._families: dict[str, Any] = {}
         self._series: dict[tuple[str, _Labels], Any] = {}
-        self._windows: dict[Lane, HealthFigures | None] = {}
         self._is_closed = False
 
     def watch(self, generation: Generation, arrived: float) -> Iterator[Chunk]:
@@ -107,11 +106,8 @@ class Metrics:
         self._flush()
         self._update("requests_running", (), status.running)
         self._update("requests_waiting", (), status.waiting)
-        # A reload may clear a window. Its last figures must not stand, with an age that no longer grows.
-        self._windows = dict.fromkeys(self._windows) | dict(status.lanes)
-        for lane, figures in self._windows.items():
-            for name in (field.name for field in fields(HealthFigures)):
-                value = getattr(figures, name, None)
+        for lane, figures in status.lanes:
+            for name, value in asdict(figures).items():
                 self._update(name, _labels(lane), float("nan") if value is None else value)
 
     def show_reload(self, is_successful: bool) -> None:

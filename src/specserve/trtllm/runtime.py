@@ -130,6 +130,7 @@ class TensorRtRuntime:
         for event in events:
             now, counts = clock(), event.counts
             if event.method:
+                timings.drafted_passes += 1
                 plain = timings.plain_seconds(self._lobby.load)
                 drafted, accepted = counts.drafted - before.drafted, counts.accepted - before.accepted
                 self._controller.record(

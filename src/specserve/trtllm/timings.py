@@ -8,6 +8,7 @@ from specserve.policy.cost import PassCost
 PLAIN_SAMPLE = 8  # streamed tokens that are timed together, since they may arrive in bursts
 _FRESH_SECONDS = 0.02  # many streams would otherwise spend more on timing than it is worth
 _STALE_SECONDS = 60
+_UNJUDGED_PASSES = 32  # with drafts, before a plain sample is worth any request's time
 _FIRST_LENGTH = 4
 
 
@@ -19,6 +20,7 @@ class Timings:
         self._drafting: PassCost | None = None  # a call to the draft engine, by its tokens
         self._round: PassCost | None = None  # by the draft's length
         self._plain_at = -math.inf
+        self.drafted_passes = 0
 
     def plain_seconds(self, load: int) -> float:
         """0 while it is unknown."""
@@ -26,7 +28,7 @@ class Timings:
 
     def claim_plain_sample(self, now: float) -> bool:
         """Whether the caller should stream a few tokens plainly, as a yardstick for the gain."""
-        is_stale = now - self._plain_at >= _STALE_SECONDS
+        is_stale = now - self._plain_at >= _STALE_SECONDS and self.drafted_passes >= _UNJUDGED_PASSES
         if is_stale:
             self._plain_at = now
         return is_stale

@@ -63,6 +63,8 @@ Trained on {seen:,} answer tokens, from {written:,} written. On {results["prompt
 {rates["tree_5"]:.2f} with 5 nodes, {rates["tree_60"]:.2f} with 60
   draft vocabulary        {report["draft_vocab_size"]:,} tokens, {covered:.1%} of the answers
 """)
+    if rates["tree_5"] < 1.2:
+        print("That is too few to gain speed. Train for longer, or on a GPU.\n")
     model, heads = options.model, options.out
     if options.joint:
         model, heads = str(options.out), options.out / JOINT_HEADS

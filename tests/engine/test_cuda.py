@@ -9,6 +9,7 @@ from specserve.backends.base import Segment
 from support import (
     LOOP,
     NGRAM,
+    ROOT,
     SMALL,
     VOCAB,
     assert_greedy_like_reference,
@@ -65,3 +66,11 @@ def test_in_16_bits_logits_are_as_close_to_fp32_as_those_of_transformers(dtype):
         theirs = peer(torch.tensor([ids]).cuda()).logits[0].float().cpu().numpy()
     print(errors := [np.abs(logits - exact).mean() for logits in (ours, theirs)])
     assert errors[0] < 1.5 * errors[1]
+
+
+@pytest.mark.parametrize("method", sorted(path.name for path in (ROOT / "heads/smollm2-135m").iterdir()))
+def test_the_shipped_heads_give_the_references_ids(method):
+    entry = {"method": method, "model": str(ROOT / "heads/smollm2-135m" / method)}
+    with LLM(SMALL, entry, device="cuda", dtype="float32", kv_cache_memory_bytes="512MiB") as llm:
+        for prompt, output in answers(llm, method):
+            assert_greedy_like_reference(SMALL, prompt, output)

@@ -125,7 +125,7 @@ def collect(
 
 def _round_size(target: Target, affordable: float | None) -> int:
     """Large rounds fill the batches best, but a kill loses one, and the first finds the pace."""
-    first, largest = (4096, 49152) if target.on_gpu else (16, 256)
+    first, largest = (4096, 49152) if target.on_gpu else (16, 1024)
     return first if affordable is None else int(np.clip(affordable, 1, largest))
 
 

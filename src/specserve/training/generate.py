@@ -44,7 +44,7 @@ def _groups(target: Target, jobs: Sequence[Job]) -> Iterator[list[int]]:
         torch.cuda.empty_cache()
         memory, max_rows = 0.7 * torch.cuda.mem_get_info()[0], 8192
     else:
-        memory, max_rows = min(0.3 * psutil.virtual_memory().available, 2**31), 64
+        memory, max_rows = min(0.3 * psutil.virtual_memory().available, 2**32), 256
     per_token = target.spec.cache_bytes_per_token(str(target.dtype).removeprefix("torch."))
     group: list[int] = []
     longest = most = 0

@@ -36,6 +36,13 @@ def open_device(name: str) -> torch.device:
     return device
 
 
+def _has_bfloat16(device: torch.device) -> bool:
+    """In hardware, where products are over twice as fast as in fp32. Emulated, they are far slower."""
+    if device.type == "cuda":
+        return torch.cuda.is_bf16_supported(including_emulation=False)
+    return torch.cpu._is_avx512_bf16_supported()
+
+
 class Target:
     """Loads no weights until `load`, so that whatever else is wrong is said first."""
 
@@ -46,8 +53,7 @@ class Target:
         self.tokenizer = Tokenizer(self.checkpoint, chat_template)
         self.vocab_size = usable_vocabulary(self.tokenizer, self.spec)
         self.on_gpu = device.type == "cuda"
-        is_fast = self.on_gpu and torch.cuda.is_bf16_supported(including_emulation=False)
-        self.dtype = torch.bfloat16 if is_fast else torch.float32
+        self.dtype = torch.bfloat16 if _has_bfloat16(device) else torch.float32
 
     def load(self) -> None:
         norm = Weights(self.checkpoint, self.spec).final_norm()  # also downloads the weights

@@ -24,7 +24,8 @@ def add_train_flags(train: argparse.ArgumentParser) -> None:
             _add_training_flags(parser)
         return parser.add_argument
 
-    medusa, _, _ = (command(*method) for method in _METHODS.items())
+    medusa, _, eagle3 = (command(*method) for method in _METHODS.items())
+    eagle3("--from-eagle", metavar="HEADS", help="start from this trained EAGLE head, not from noise")
     medusa("--layers", type=_whole(1, 8), default=1, metavar="N", help="blocks in each head (default: 1)")
     medusa("--joint", action="store_true", help="Medusa-2: tune the model too, and write a new one to --out")
     quality = command("quality", "Compare a Medusa-2 model with the model that it was tuned from.")

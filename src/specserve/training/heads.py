@@ -10,7 +10,7 @@ from torch.nn import functional
 from specserve.training.target import Target, causal
 
 _LLAMA_KEYS = (
-    "vocab_size hidden_size intermediate_size num_attention_heads num_key_value_heads head_dim hidden_act "
+    "vocab_size hidden_size intermediate_size num_attention_heads num_key_value_heads hidden_act "
     "max_position_embeddings rms_norm_eps rope_theta rope_scaling rope_parameters bos_token_id eos_token_id"
 )
 
@@ -61,6 +61,13 @@ class Heads(nn.Module):
                 stored[f"{name}.weight"] = stored[f"{name}.weight"] * module.gain
         return stored
 
+    @torch.no_grad()
+    def load(self, stored: dict[str, Tensor]) -> None:
+        """Some of what `tensors` gives."""
+        for name, tensor in stored.items():
+            module = self.get_submodule(name.rpartition(".")[0])
+            self.get_parameter(name).copy_(tensor / module.gain if isinstance(module, _Linear) else tensor)
+
 
 class Medusa(Heads):
     def __init__(self, target: Target, depth: int, sample: Tensor, layers: int) -> None:
@@ -93,18 +100,25 @@ class Medusa(Heads):
 
 
 class _Layer(nn.Module):
-    """A Llama layer whose caller makes the attention's input. `scale` is the size of its residual stream."""
+    """A Llama layer whose caller makes the attention's input. `scale` is the size of its residual stream.
 
-    def __init__(self, target: Target, inputs: int, scale: float = 1) -> None:
+    With `num_heads` it has so many attention heads, each with a key of its own, and otherwise the target's.
+    """
+
+    def __init__(
+        self, target: Target, inputs: int, scale: float, input_scale: float, num_heads: int | None = None
+    ) -> None:
         super().__init__()
         spec = target.spec
         hidden, wide, self._head_dim = spec.hidden_size, spec.intermediate_size, spec.head_dim
-        queries, keys = spec.num_heads * spec.head_dim, spec.num_kv_heads * spec.head_dim
+        queries, keys = (
+            (num_heads or count) * spec.head_dim for count in (spec.num_heads, spec.num_kv_heads)
+        )
         self.self_attn = nn.ModuleDict(
             {
-                "q_proj": _Linear(inputs, queries, 1 / scale),
-                "k_proj": _Linear(inputs, keys, 1 / scale),
-                "v_proj": _Linear(inputs, keys, 1 / scale),
+                "q_proj": _Linear(inputs, queries, 1 / input_scale),
+                "k_proj": _Linear(inputs, keys, 1 / input_scale),
+                "v_proj": _Linear(inputs, keys, 1 / input_scale),
                 "o_proj": _Linear(queries, hidden, scale).zeroed(),
             }
         )
@@ -189,6 +203,7 @@ class _Recurrent(Heads):
             "model_type": "llama",
             **{key: theirs[key] for key in _LLAMA_KEYS.split() if key in theirs},
             "num_hidden_layers": 1,
+            "head_dim": self.target.spec.head_dim,  # which another family may leave to a default of its own
             "tie_word_embeddings": False,
             "torch_dtype": "bfloat16",
         }
@@ -211,7 +226,7 @@ class Eagle(_Recurrent):
         embedding = target.embed(torch.arange(target.vocab_size, device=target.device))
         gain = scale / torch.cat([_spread(embedding), _spread(sample)])
         self.fc = _Linear(2 * hidden, hidden, gain, bias=True)
-        self.layers = nn.ModuleList([_Layer(target, hidden, scale)])
+        self.layers = nn.ModuleList([_Layer(target, hidden, scale, scale)])
 
     def _inputs(self, embedded: Tensor, state: Tensor) -> tuple[nn.Module, Tensor, Tensor]:
         fused = self.fc(torch.cat([embedded, state], dim=-1))
@@ -222,11 +237,13 @@ class Eagle(_Recurrent):
 
 
 class Eagle3(_Recurrent):
-    def __init__(self, target: Target, depth: int, sample: Tensor) -> None:
+    def __init__(
+        self, target: Target, depth: int, sample: Tensor, scale: float = 1, num_heads: int | None = None
+    ) -> None:
         super().__init__(target, depth)
         hidden = target.spec.hidden_size
-        self.fc = _Linear(3 * hidden, hidden, 1 / _spread(sample))
-        self.midlayer = _Layer(target, 2 * hidden)
+        self.fc = _Linear(3 * hidden, hidden, scale / _spread(sample))
+        self.midlayer, self._num_heads = _Layer(target, 2 * hidden, scale, 1, num_heads), num_heads
         self.midlayer.input_layernorm, self.midlayer.hidden_norm = _Norm(target), _Norm(target)
         # Large enough to give confident logits through the target's output layer, which does not learn.
         rows = target.output_layer.float()
@@ -241,6 +258,10 @@ class Eagle3(_Recurrent):
 
     def _leave(self, state: Tensor) -> Tensor:
         return self.norm.forward(state)
+
+    def config(self) -> dict[str, Any]:
+        own = dict.fromkeys(["num_attention_heads", "num_key_value_heads"], self._num_heads)
+        return super().config() | (own if self._num_heads else {})
 
 
 def make_heads(method: str, target: Target, depth: int, layers: int, sample: Tensor) -> Heads:

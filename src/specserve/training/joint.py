@@ -27,6 +27,7 @@ def _with_lora(model: Any) -> Any:
 class JointStudent(Student):
     def __init__(self, *arguments: Any) -> None:
         super().__init__(*arguments)
+        self._kept, self._room = {}, 0  # its states change
         self._tuned = _with_lora(self.target.model)
 
     def optimisers(self, rate: float) -> list[torch.optim.Optimizer]:

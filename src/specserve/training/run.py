@@ -16,9 +16,10 @@ from safetensors.torch import save
 from specserve.core.errors import ConfigError
 from specserve.core.files import read_text
 from specserve.models.checkpoint import Checkpoint
-from specserve.models.heads import feature_taps
+from specserve.models.heads import Heads, feature_taps, open_heads
 from specserve.models.tuning import tuned_from
 from specserve.training.acceptance import measure
+from specserve.training.convert import check_convertible
 from specserve.training.data import DATA_SETTINGS, Data, Example, Writer, collect, num_held_out
 from specserve.training.files import FORMAT_VERSION, LOCK, check_settings, exclusive, write_json, write_whole
 from specserve.training.loop import Schedule, fit
@@ -66,6 +67,7 @@ class Options(Prompting):
     seed: int
     layers: int = 1
     joint: bool = False
+    from_eagle: str | None = None
 
     @property
     def answering_seconds(self) -> float:
@@ -84,6 +86,13 @@ def train(options: Options, show: Show) -> dict[str, Any]:
     writer, encoder = options.open(options.model)
     target = writer.target
     feature_taps(options.method, target.spec.num_layers)  # refuses a model with too few layers
+    eagle = (
+        open_heads("eagle", options.from_eagle, target.checkpoint, target.spec)
+        if options.from_eagle
+        else None
+    )
+    if eagle:
+        check_convertible(eagle)
     source: Source = (
         FilePrompts(encoder, options.prompts, num_held_out(target))
         if options.prompts
@@ -101,7 +110,7 @@ def train(options: Options, show: Show) -> dict[str, Any]:
             raise ConfigError(f"model {target.name!r} gave no answer of two tokens or more to learn from")
 
         torch.manual_seed(options.seed)
-        student = _student(options, target, data)
+        student = _student(options, target, data, eagle)
         # Shared answers take nothing from the budget, and a round that ran late does not take all of it.
         seconds = 60 * options.minutes - (0 if options.data else min(data.seconds, options.answering_seconds))
         schedule = Schedule(seconds, options.steps, options.learning_rate, batch_tokens, options.seed)
@@ -168,7 +177,7 @@ def _begin(options: Options, writer: Writer, source: Source, show: Show) -> Data
         "--max-tokens": options.max_tokens,
         "--max-model-len": writer.window,
     }
-    fixed = ("joint", "depth", "layers", "draft_vocab_size", "seed")
+    fixed = ("joint", "from_eagle", "depth", "layers", "draft_vocab_size", "seed")
     of_run = {"method": options.method, "--data": str(options.data.resolve()) if options.data else None}
     of_run |= {f"--{key.replace('_', '-')}": getattr(options, key) for key in fixed}
     folder = options.data or options.out / "data"
@@ -178,14 +187,14 @@ def _begin(options: Options, writer: Writer, source: Source, show: Show) -> Data
     return collect(folder, of_data, writer, source, *amount, options.seed, partial(show, "Answering"))
 
 
-def _student(options: Options, target: Target, data: Data) -> Student:
+def _student(options: Options, target: Target, data: Data, eagle: Heads | None) -> Student:
     kind: Callable[..., Student] = Student
     if options.joint:
         from specserve.training.joint import JointStudent  # peft is optional
 
         kind = JointStudent
     return kind(
-        options.method, target, data.examples, options.depth, options.layers, options.draft_vocab_size
+        options.method, target, data.examples, options.depth, options.layers, options.draft_vocab_size, eagle
     )
 
 

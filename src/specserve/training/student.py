@@ -4,19 +4,24 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
+import psutil
 import torch
 from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
 
 from specserve.core.arrays import Array
+from specserve.models.heads import Heads as Stored
 from specserve.models.heads import feature_taps
+from specserve.training.convert import from_eagle
 from specserve.training.data import Example, batches
-from specserve.training.heads import make_heads
+from specserve.training.heads import Heads, make_heads
 from specserve.training.muon import Muon
 from specserve.training.target import Target, pad
 
 # Heads draft mostly for greedy and cool requests, so they learn a sharper distribution than the target's.
 _LABEL_TEMPERATURE = 0.6
 _DEPTH_DECAY = 0.8
+_FITTED_EXAMPLES = 128  # from which a conversion is fitted
 MISSED = 1 << 30  # the rank of a token outside the slice
 
 
@@ -25,6 +30,7 @@ class Batch(NamedTuple):
     start: int  # the first position from which a draft is needed
     rows: Tensor  # [labels]: with `columns`, the states that chose an answer's tokens after its first
     columns: Tensor
+    examples: Sequence[Example]
 
 
 def commonest_tokens(examples: Sequence[Example], vocab_size: int, size: int) -> Array:
@@ -44,21 +50,35 @@ class Student:
         depth: int,
         layers: int,
         vocab_size: int,
+        eagle: Stored | None = None,
     ) -> None:
+        """An EAGLE-3 head may start from `eagle`, and then has its vocabulary if that is trimmed."""
         self.method, self.target, self._taps = method, target, feature_taps(method, target.spec.num_layers)
         self.vocabulary = commonest_tokens(examples, target.vocab_size, vocab_size)
+        if eagle and eagle.is_trimmed(target.vocab_size):
+            self.vocabulary = np.sort(eagle.vocabulary(target.vocab_size))
         rows = target.output_layer[target.put(self.vocabulary)].float()
         # Centring shifts all logits alike, and small logits lose less in bfloat16.
         self._output_layer = (rows - rows.mean(dim=0)).to(target.dtype)
         self._draft_ids = torch.full((target.spec.vocab_size,), -1, device=target.device)
         self._draft_ids[target.put(self.vocabulary)] = torch.arange(len(rows), device=target.device)
-        with torch.no_grad():
-            # Of answers only: a sequence's first token has states thousands of times the usual size.
-            sample = [
-                target.states(target.put(pad([tokens])), self._taps)[1][0, prompt_length:]
-                for tokens, prompt_length in examples[:8]
-            ]
-        self.heads = make_heads(method, target, depth, layers, torch.cat(sample))
+        self._kept: dict[bytes, tuple[Tensor, Tensor]] = {}
+        self._room = 0.3 * psutil.virtual_memory().available  # bytes, for those
+        # Of answers only: a sequence's first token has states thousands of times the usual size.
+        sample = torch.cat([self._read(each)[1][each.prompt_length :] for each in examples[:8]])
+        self.heads = (
+            self._convert(eagle, examples, depth)
+            if eagle
+            else make_heads(method, target, depth, layers, sample)
+        )
+
+    def _convert(self, eagle: Stored, examples: Sequence[Example], depth: int) -> Heads:
+        fitted = examples[:: max(1, len(examples) // _FITTED_EXAMPLES)]
+        last, taps = (
+            torch.cat([part[:-1] for part in parts]) for parts in zip(*map(self._read, fitted), strict=True)
+        )
+        tokens = self.target.put(np.concatenate([each.tokens[1:] for each in fitted]).astype(np.int64))
+        return from_eagle(eagle, self.target, depth, tokens, last, taps)
 
     def optimisers(self, rate: float) -> list[torch.optim.Optimizer]:
         weights = list(self.heads.parameters())
@@ -73,13 +93,36 @@ class Student:
         positions = np.arange(tokens.shape[1])
         rows, columns = np.nonzero((positions >= first[:, None]) & (positions < end[:, None]))
         start = max(int(first.min()) - self.heads.depth, 0)
-        return Batch(self.target.put(tokens), start, self.target.put(rows), self.target.put(columns))
+        return Batch(
+            self.target.put(tokens), start, self.target.put(rows), self.target.put(columns), examples
+        )
 
     def loss(self, batch: Batch, progress: float) -> Tensor:
         """Summed over the batch's labels. Only its gradient has a meaning."""
         with torch.no_grad():
-            last, features = self.target.states(batch.tokens, self._taps)
+            last, features = self._states(batch)
         return self._heads_loss(batch, last, features)
+
+    def _states(self, batch: Batch) -> tuple[Tensor, Tensor]:
+        if self.target.on_gpu:
+            return self.target.states(batch.tokens, self._taps)
+        last, features = (
+            pad_sequence(list(parts), True) for parts in zip(*map(self._read, batch.examples), strict=True)
+        )
+        return last, features
+
+    @torch.no_grad()
+    def _read(self, example: Example) -> tuple[Tensor, Tensor]:
+        """On a CPU the target's pass is half of a step, so its states are kept while memory lasts.
+
+        An example is read alone, which makes them the same whether they were kept or not.
+        """
+        if (states := self._kept.get(key := example.tokens.tobytes())) is None:
+            last, features = self.target.states(self.target.put(pad([example.tokens])), self._taps)
+            states, self._room = (last[0], features[0]), self._room - last.nbytes - features.nbytes
+            if self._room > 0 and not self.target.on_gpu:
+                self._kept[key] = states
+        return states
 
     def _heads_loss(self, batch: Batch, last: Tensor, features: Tensor) -> Tensor:
         """Cross-entropy to the target's distribution, whose gradient in the logits is a plain difference.
@@ -113,7 +156,7 @@ class Student:
             batch = self.batch(group)
             wanted = self._draft_ids[batch.tokens[batch.rows, batch.columns + 1]][:, None]
             by_depth = []
-            for states in self._guesses(batch, self.target.states(batch.tokens, self._taps)[1]):
+            for states in self._guesses(batch, self._states(batch)[1]):
                 logits = states.float() @ self._output_layer.T.float()
                 better = (logits > logits.gather(1, wanted.clamp(min=0))).sum(dim=1, keepdim=True)
                 by_depth.append(better.masked_fill(wanted < 0, MISSED))

@@ -39,8 +39,8 @@ def open_device(name: str) -> torch.device:
 def _has_bfloat16(device: torch.device) -> bool:
     """In hardware, where products are over twice as fast as in fp32. Emulated, they are far slower."""
     if device.type == "cuda":
-        return torch.cuda.is_bf16_supported(including_emulation=False)
-    return torch.cpu._is_avx512_bf16_supported()
+        return bool(torch.cuda.is_bf16_supported(including_emulation=False))
+    return bool(torch.cpu._is_avx512_bf16_supported())
 
 
 class Target:
@@ -64,11 +64,11 @@ class Target:
         self._sin = torch.cat([-sin, sin], dim=-1).to(self.dtype)
 
     def read_model(self, dtype: torch.dtype) -> Any:
-        """A frozen copy, on the CPU. Tensors that a Llama does not have, such as heads, are passed over."""
+        """A frozen copy, on the CPU. Other tensors, such as heads, are passed over."""
         transformers.logging.disable_progress_bar()
         try:
-            model, found = transformers.LlamaForCausalLM.from_pretrained(
-                self.checkpoint.folder, dtype=dtype, output_loading_info=True
+            model, found = transformers.AutoModelForCausalLM.from_pretrained(
+                self.checkpoint.folder, trust_remote_code=False, dtype=dtype, output_loading_info=True
             )
         except (OSError, ValueError, RuntimeError) as error:
             raise ConfigError(f"cannot load model {self.name!r}: {one_line(error):.200}") from None
@@ -118,6 +118,8 @@ class Target:
                 project(normed).unflatten(-1, (-1, self.spec.head_dim))
                 for project in (attention.q_proj, attention.k_proj, attention.v_proj)
             )
+            if self.spec.qk_norm:
+                query, key = self._norm(query, attention.q_norm), self._norm(key, attention.k_norm)
             attended = attend(index, *(part.transpose(1, 2) for part in (rotate(query), rotate(key), value)))
             hidden = hidden + attention.o_proj(attended.transpose(1, 2).flatten(2))
             hidden = hidden + layer.mlp(self._norm(hidden, layer.post_attention_layernorm))

@@ -30,6 +30,14 @@ for name in prometheus promtool; do
   ln -sf "../debian/usr/bin/$name" bin/
 done
 
+if ! has nginx; then
+  need apt-get nginx
+  apt-get download -qq nginx || { apt-get update -qq && apt-get download -qq nginx; }
+  dpkg-deb --extract nginx_*.deb debian
+  rm nginx_*.deb
+  ln -sf ../debian/usr/sbin/nginx bin/
+fi
+
 # Debian 12's docker-compose is version 1, which cannot read our file.
 if ! has docker-compose; then
   need micromamba docker-compose
@@ -40,3 +48,4 @@ fi
 for name in prometheus promtool docker-compose; do
   "$name" --version >/dev/null
 done
+nginx -v 2>/dev/null

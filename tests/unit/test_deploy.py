@@ -7,9 +7,11 @@ import shutil
 import subprocess
 from pathlib import Path
 
+import kubernetes_validate
 import pytest
 import yaml
 
+from specserve.core.files import load_config
 from support import ROOT
 
 PROMETHEUS, GRAFANA = ROOT / "deploy/monitoring/prometheus", ROOT / "deploy/monitoring/grafana"
@@ -121,3 +123,23 @@ def test_a_container_reads_its_file_through_the_folder_where_it_can(tmp_path, ch
     result = subprocess.run(command, env=environment, capture_output=True, encoding="utf-8", check=True)
     assert result.stdout.splitlines() == [f"build {tmp_path / used}", f"serve {tmp_path / used}"]
     assert ("needs a restart" in result.stderr) == warns
+
+
+@pytest.mark.parametrize("pool", ["interactive", "batch"])
+def test_the_kubernetes_manifests(pool, tmp_path):
+    assert f"{pool}.yaml" in read(ROOT / "deploy/kubernetes/kustomization.yaml")["resources"]
+    text = (ROOT / f"deploy/kubernetes/{pool}.yaml").read_text(encoding="utf-8")
+    settings, deployment, service, scaler = objects = list(yaml.safe_load_all(text))
+    for each in objects:
+        kubernetes_validate.validate(each, "1.31", strict=True)
+    with pytest.raises(kubernetes_validate.ValidationError):
+        kubernetes_validate.validate(service | {"spec": {"prots": []}}, "1.31", strict=True)
+
+    (tmp_path / "config.yaml").write_text(settings["data"]["config.yaml"], encoding="utf-8")
+    config, pod = load_config(tmp_path / "config.yaml", {}), deployment["spec"]["template"]
+    (container,) = pod["spec"]["containers"]
+    assert {f"{port['name']}_port": port["containerPort"] for port in container["ports"]} == config.ports
+    assert pod["spec"]["terminationGracePeriodSeconds"] > config.shutdown_grace_seconds + 10
+    assert service["spec"]["selector"] == pod["metadata"]["labels"]
+    page = (ROOT / "docs/monitoring.md").read_text(encoding="utf-8")  # which lists exactly what is published
+    assert all(f"| `{each['pods']['metric']['name']}` |" in page for each in scaler["spec"]["metrics"])

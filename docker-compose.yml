@@ -13,10 +13,11 @@ x-server: &server
     - "127.0.0.1:8000:8000"
     - "127.0.0.1:8001:8001"
     - "127.0.0.1:8002:8002"
+    - "127.0.0.1:9000:9000"  # OpenAI's API, if the file has `openai_port: 9000`
   networks:
     default:
       aliases: [specserve]  # by which Prometheus and locust find whichever server runs
-  stop_grace_period: 30s
+  stop_grace_period: 45s  # shutdown_grace_seconds, and Triton's own exit
 
 x-healthcheck: &healthcheck
   test:
@@ -36,6 +37,7 @@ services:
       dockerfile: deploy/Dockerfile.cpu
     environment:
       - HF_TOKEN
+      - SPECSERVE_API_KEY
       - SPECSERVE_HOST_CONFIG=${SPECSERVE_CONFIG:-configs/default.yaml}  # see deploy/start.sh
     shm_size: 1gb
     volumes:
@@ -58,6 +60,7 @@ services:
       dockerfile: deploy/Dockerfile.gpu
     environment:
       - HF_TOKEN
+      - SPECSERVE_API_KEY
       - SPECSERVE_HOST_CONFIG=${SPECSERVE_CONFIG:-configs/smollm2-gpu.yaml}  # see deploy/start.sh
     shm_size: 8gb
     ulimits:

@@ -15,7 +15,7 @@ with open(sys.argv[1], "rb") as file:
     needs = tomllib.load(file)["project"]["dependencies"]
 # What the image has is not asked for at all, or pip would hold its version against our bounds.
 skipped = {"numba", "nvidia-pytriton", *(each.name.lower().replace("_", "-") for each in distributions())}
-for need in [*needs, "pytest", "pytest-timeout", "scipy", "geventhttpclient", "aiohttp"]:  # for gpu_check.sh
+for need in [*needs, "pytest", "pytest-timeout", "scipy", "geventhttpclient"]:  # for gpu_check.sh
     if re.match(r"[\w-]+", need)[0] not in skipped:
         print(need)
 PYTHON

@@ -4,7 +4,7 @@ from random_heads import METHODS, RandomHeads
 from specserve import LLM
 from specserve.engine import load
 from specserve.policy.controller import Controller
-from support import NGRAM, SMALL, FakeClock, FixedCost, drafted_by, save_tiny
+from support import NGRAM, ROOT, SMALL, FakeClock, FixedCost, drafted_by, save_tiny
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -42,8 +42,9 @@ def tiny_llm(tiny, tiny_draft):
 
 @pytest.fixture(scope="session")
 def small_llm():
-    """The real 135M as its own draft model, which makes accepted runs long."""
-    with LLM(SMALL, [NGRAM, drafted_by(SMALL)]) as llm:
+    """The real 135M with its heads, and as its own draft model, which makes accepted runs long."""
+    heads = [{"method": path.name, "model": str(path)} for path in sorted(ROOT.glob("heads/smollm2-135m/*/"))]
+    with LLM(SMALL, [NGRAM, drafted_by(SMALL), *heads]) as llm:
         yield llm
 
 

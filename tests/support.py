@@ -3,6 +3,7 @@
 import contextlib
 import json
 import re
+import signal
 import socket
 import subprocess
 import sys
@@ -18,6 +19,7 @@ from scipy.stats import chisquare
 from tokenizers import Tokenizer, models, pre_tokenizers
 
 from specserve.backends.base import LoadOptions
+from specserve.core.runtime import Request
 from specserve.engine.load import load_model
 from specserve.engine.plan import ModelPlan
 from specserve.models.checkpoint import Checkpoint
@@ -58,7 +60,7 @@ def words(ids):
     return " ".join(f"t{token}" for token in ids)
 
 
-def save_tiny(folder, dtype=torch.float32, noise=0.0, vocabulary=None, save=None, **config):
+def save_tiny(folder, dtype=torch.float32, noise=0.0, vocabulary=None, save=None, family="llama", **config):
     """A random Llama whose sizes fit no vector or strip. With `noise`, a relative of it that agrees often."""
     shape = {
         "vocab_size": VOCAB,
@@ -71,7 +73,9 @@ def save_tiny(folder, dtype=torch.float32, noise=0.0, vocabulary=None, save=None
         "bos_token_id": None,
         "eos_token_id": None,
     }
-    model = transformers.LlamaForCausalLM(transformers.LlamaConfig(**shape | config))
+    model = transformers.AutoModelForCausalLM.from_config(
+        transformers.AutoConfig.for_model(family, **shape | config)
+    )
     base, extra = torch.Generator().manual_seed(0), torch.Generator().manual_seed(1)
     with torch.no_grad():
         for name, weight in model.named_parameters():
@@ -84,6 +88,13 @@ def save_tiny(folder, dtype=torch.float32, noise=0.0, vocabulary=None, save=None
     tokenizer.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
     transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizer).save_pretrained(folder)
     return Path(folder)
+
+
+def add_request(engine, **fields):
+    """Its events, as they come."""
+    events = []
+    engine.add(engine.prepare(Request(**fields), events.append))
+    return events
 
 
 def edit_json(path, **changes):
@@ -140,10 +151,10 @@ def fit_of_tokens_2_and_3(name, outputs):
     return chisquare([seen[pair] for pair in expected], list(expected.values())).pvalue
 
 
-def free_ports():
+def free_ports(count=3):
     with contextlib.ExitStack() as stack:
         return [
-            stack.enter_context(socket.create_server(("127.0.0.1", 0))).getsockname()[1] for _ in range(3)
+            stack.enter_context(socket.create_server(("127.0.0.1", 0))).getsockname()[1] for _ in range(count)
         ]
 
 
@@ -167,8 +178,12 @@ def wait_for(condition, seconds=30):
 class Served:
     """`specserve serve` on free loopback ports, as a context manager."""
 
-    def __init__(self, folder, *flags, program=(sys.executable, "-m", "specserve"), environment=None):
-        ports = free_ports()
+    def __init__(
+        self, folder, *flags, program=(sys.executable, "-m", "specserve"), environment=None, openai=False
+    ):
+        *ports, openai_port = free_ports(4)
+        self.openai = f"http://127.0.0.1:{openai_port}"
+        flags += (f"--openai-port={openai_port}",) * openai
         self.http, self.grpc, self.metrics = (f"127.0.0.1:{port}" for port in ports)
         self._log = Path(folder, f"serve-{ports[0]}.log")
         with self._log.open("wb") as log:
@@ -193,5 +208,5 @@ class Served:
         return self
 
     def __exit__(self, *_):
-        self.process.terminate()
+        self.process.send_signal(signal.SIGINT)
         self.process.wait(30)

@@ -50,6 +50,7 @@ def build(config: Config) -> None:
         folder=str(target.root),
         settings=build_settings(config),
         vocab_size=vocab_size,
+        embedding_size=specs[target.name].vocab_size,
         logits_size=-(-specs[target.name].vocab_size // target.ranks) * target.ranks,
         num_gpus=len(gpus),
         engines={

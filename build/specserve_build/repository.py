@@ -16,6 +16,7 @@ _INPUTS = [
     ("INT32", f"dims: [-1], {_RAGGED}", "input_ids draft_input_ids"),
     ("INT32", _SCALAR, "input_lengths request_output_len runtime_top_k"),
     ("FP32", f"dims: [-1, -1], {_RAGGED}", "draft_logits"),
+    ("FP32", f"dims: [-1], {_RAGGED}", "embedding_bias"),
     ("INT32", f"dims: [2, -1], {_RAGGED}", "stop_words_list bad_words_list"),
     ("FP32", _SCALAR, "temperature runtime_top_p repetition_penalty presence_penalty frequency_penalty"),
     ("UINT64", _SCALAR, "seed"),

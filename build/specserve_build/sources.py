@@ -100,6 +100,10 @@ def open_sources(config: Config, recipes: list[Recipe]) -> tuple[dict[str, Sourc
 
 def _check_limits(recipe: Recipe, source: Source) -> None:
     spec, name, ranks = source.spec, source.checkpoint.name, recipe.ranks
+    if spec.family != "llama":
+        raise ConfigError(
+            f"model {name!r} is a {spec.family}, and engines are built only for Llama; use `runtime: native`"
+        )
     spec.window(name, recipe.max_model_len)
     splits = [spec.num_heads, spec.intermediate_size, *([spec.vocab_size] if recipe.name in HEADS else [])]
     if any(size % ranks for size in splits) or (spec.num_kv_heads % ranks and ranks % spec.num_kv_heads):

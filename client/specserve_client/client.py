@@ -9,7 +9,7 @@ from typing import Self, Unpack
 from specserve_client.errors import ClientError, InvalidRequest, RequestTimeout, Unavailable
 from specserve_client.grpc_transport import GrpcTransport
 from specserve_client.http_transport import HttpTransport
-from specserve_client.messages import Options, Response, ServerInfo, Tensors, to_response, to_tensors
+from specserve_client.messages import Options, Prompt, Response, ServerInfo, Tensors, to_response, to_tensors
 from specserve_client.transport import Call, Transport
 
 
@@ -64,6 +64,8 @@ class Stream:
     def __next__(self) -> Response:
         try:
             chunk = to_response(next(self._outputs))
+            while not (chunk.token_ids or chunk.finish_reason):  # the server is only testing the connection
+                chunk = to_response(next(self._outputs))
         except BaseException:
             self.cancel()
             raise
@@ -99,12 +101,14 @@ class Client:
         )
         self._timeout = timeout
 
-    def generate(self, prompt: str, *, timeout: float | None = None, **options: Unpack[Options]) -> Response:
+    def generate(
+        self, prompt: Prompt, *, timeout: float | None = None, **options: Unpack[Options]
+    ) -> Response:
         """The whole answer. It is streamed underneath, so that a timeout stops the server's work."""
         with self.stream(prompt, timeout=timeout, **options) as stream:
             return Response.join(stream)
 
-    def stream(self, prompt: str, *, timeout: float | None = None, **options: Unpack[Options]) -> Stream:
+    def stream(self, prompt: Prompt, *, timeout: float | None = None, **options: Unpack[Options]) -> Stream:
         """Sends the request at once. The server's errors are raised while iterating."""
         return Stream(self._send({**to_tensors(prompt, options), "stream": [True]}, timeout))
 

@@ -1,5 +1,12 @@
 """The same errors over both protocols."""
 
+import re
+
+# Triton's own words while a model is being reloaded.
+_NOT_LOADED = re.compile(
+    r"^Request for unknown model: .*(no available versions|not at ready state)|^Server is stopping"
+)
+
 
 class ClientError(Exception):
     """The base of them all."""
@@ -23,6 +30,13 @@ class ServerError(ClientError):
 
 def from_message(message: str) -> ClientError:
     """Streams carry no status codes, so the server starts each message with its kind."""
+    if _NOT_LOADED.search(message):
+        return Unavailable(message)
     label, _, cause = message.partition(": ")
-    kinds = {"invalid request": InvalidRequest, "unavailable": Unavailable, "server error": ServerError}
+    kinds = {
+        "invalid request": InvalidRequest,
+        "unavailable": Unavailable,
+        "timeout": RequestTimeout,
+        "server error": ServerError,
+    }
     return kinds[label](cause) if label in kinds else ServerError(message)

@@ -16,11 +16,14 @@ from specserve_client.errors import ServerError, Unavailable, from_message
 from specserve_client.messages import DATATYPES, Tensors
 from specserve_client.transport import MODEL
 
+# By default gRPC waits up to two minutes before it tries a server again that was down.
+_OPTIONS = [("grpc.max_receive_message_length", -1), ("grpc.max_reconnect_backoff_ms", 1000)]
+
 
 class GrpcTransport:
     def __init__(self, address: str) -> None:
         self._address = address
-        self._channel = grpc.insecure_channel(address, options=[("grpc.max_receive_message_length", -1)])
+        self._channel = grpc.insecure_channel(address, options=_OPTIONS)
         self._stub = service_pb2_grpc.GRPCInferenceServiceStub(self._channel)
 
     def send(self, inputs: Tensors, timeout: float | None) -> "_Call":

@@ -8,8 +8,8 @@ from http.client import HTTPConnection, HTTPException, HTTPSConnection
 from typing import Any
 from urllib.parse import urlsplit
 
-from specserve_client.errors import ServerError, Unavailable, from_message
-from specserve_client.messages import Tensors
+from specserve_client.errors import InvalidRequest, ServerError, Unavailable, from_message
+from specserve_client.messages import LISTS, Tensors
 from specserve_client.transport import MODEL
 
 
@@ -20,9 +20,7 @@ class HttpTransport:
         self._url = url
 
     def send(self, inputs: Tensors, timeout: float | None) -> "_Call":
-        body = json.dumps(
-            {name: values if name == "stop_words" else values[0] for name, values in inputs.items()}
-        )
+        body = json.dumps({name: values if name in LISTS else values[0] for name, values in inputs.items()})
         try:
             url = urlsplit(self._url)
             connection = (HTTPSConnection if url.scheme == "https" else HTTPConnection)(
@@ -62,7 +60,7 @@ class _Call:
         try:
             event: dict[str, Any] = json.loads(data)
         except ValueError:
-            kind = Unavailable if status in (502, 503) else ServerError
+            kind = {413: InvalidRequest, 502: Unavailable, 503: Unavailable}.get(status, ServerError)
             raise kind(f"{self._url} answered with status {status} and no JSON") from None
         if "error" in event or status != 200:  # after a stream's first event, an error comes under status 200
             raise from_message(str(event.get("error", event)))

@@ -1,11 +1,20 @@
 """What is sent and what comes back."""
 
+import json
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from numbers import Integral, Real
 from typing import Any, TypedDict
 
 from specserve_client.errors import InvalidRequest
+
+
+class Message(TypedDict):
+    role: str  # system, user or assistant
+    content: str
+
+
+Prompt = str | Sequence[Message]  # a text, or a conversation for the model's chat template
 
 
 class Options(TypedDict, total=False):
@@ -23,12 +32,24 @@ class Options(TypedDict, total=False):
     presence_penalty: float | None
     frequency_penalty: float | None
     stop_words: str | Sequence[str] | None
+    bad_words: str | Sequence[str] | None
+    embedding_bias_words: Sequence[str] | None
+    embedding_bias_weights: Sequence[float] | None
+    guided_decoding_guide_type: str | None
+    guided_decoding_guide: str | None
+    prediction: str | None
+    top_log_probs: int | None
+    timeout_seconds: float | None
     end_id: int | None
     exclude_input_in_output: bool | None
     return_log_probs: bool | None
     speculation: str | None
     num_draft_tokens: int | None
     workload: str | None
+    # Shorthands.
+    logit_bias: Mapping[int, float] | None  # for logit_bias_ids and logit_bias_weights
+    json_schema: str | Mapping[str, Any] | None  # for the two guided_decoding inputs, as is `regex`
+    regex: str | None
 
 
 DATATYPES = {
@@ -37,23 +58,50 @@ DATATYPES = {
     **dict.fromkeys(["max_tokens", "min_tokens", "top_k", "end_id", "num_draft_tokens"], "INT32"),
     **dict.fromkeys(["temperature", "top_p", "min_p"], "FP32"),
     **dict.fromkeys(["repetition_penalty", "presence_penalty", "frequency_penalty"], "FP32"),
+    **dict.fromkeys(["bad_words", "embedding_bias_words", "prediction"], "BYTES"),
+    **dict.fromkeys(["guided_decoding_guide_type", "guided_decoding_guide"], "BYTES"),
+    **dict.fromkeys(["embedding_bias_weights", "logit_bias_weights", "timeout_seconds"], "FP32"),
+    **dict.fromkeys(["logit_bias_ids", "top_log_probs"], "INT32"),
+    "conversation": "BOOL",
     "seed": "UINT64",
+}
+LISTS = {
+    *("stop_words", "bad_words", "embedding_bias_words", "embedding_bias_weights"),
+    *("logit_bias_ids", "logit_bias_weights"),
 }
 _RANGES = {"INT32": range(-(2**31), 2**31), "UINT64": range(2**64)}
 
 Tensors = Mapping[str, list[Any]]  # flat lists by name, in both directions
 
 
-def to_tensors(prompt: str, options: Options) -> dict[str, list[Any]]:
+def to_tensors(prompt: Prompt, options: Options) -> dict[str, list[Any]]:
     """Checks only that each value fits its tensor, which would wrap or cut it. The server does the rest."""
-    tensors = {"text_input": [_fit("text_input", prompt)]}
-    for name, value in options.items():
-        if name not in Options.__annotations__:
-            raise InvalidRequest(f"{name}: unknown option")
-        items = value if name == "stop_words" and isinstance(value, list | tuple) else [value]
-        if value is not None and items:
-            tensors[name] = [_fit(name, item) for item in items]
-    return tensors
+    if unknown := set(options) - set(Options.__annotations__):
+        raise InvalidRequest(f"{min(unknown)}: unknown option")
+    values: dict[str, Any] = {name: value for name, value in options.items() if value is not None}
+    if isinstance(prompt, list | tuple):
+        prompt, values["conversation"] = _to_json("text_input", prompt), True
+    bias = values.pop("logit_bias", {})
+    if not isinstance(bias, Mapping):
+        raise InvalidRequest(f"logit_bias: should map token ids to numbers, not {bias!r:.60}")
+    values |= {"text_input": prompt, "logit_bias_ids": list(bias), "logit_bias_weights": list(bias.values())}
+    for kind in sorted({"json_schema", "regex"} & set(values)):
+        if "guided_decoding_guide_type" in values or "guided_decoding_guide" in values:
+            raise InvalidRequest(f"{kind}: cannot be given with another guide")
+        guide, values["guided_decoding_guide_type"] = values.pop(kind), kind
+        values["guided_decoding_guide"] = _to_json(kind, guide) if isinstance(guide, Mapping) else guide
+    lists = {
+        name: value if name in LISTS and isinstance(value, list | tuple) else [value]
+        for name, value in values.items()
+    }
+    return {name: [_fit(name, item) for item in items] for name, items in lists.items() if items}
+
+
+def _to_json(name: str, value: Any) -> str:
+    try:
+        return json.dumps(value, ensure_ascii=False)
+    except (TypeError, ValueError) as error:
+        raise InvalidRequest(f"{name}: {error}") from None
 
 
 def _fit(name: str, value: Any) -> Any:
@@ -87,6 +135,9 @@ class Response:
     num_target_passes: int
     total_draft_tokens: int
     total_accepted_draft_tokens: int
+    accepted_prediction_tokens: int = 0
+    rejected_prediction_tokens: int = 0
+    top_log_probs: tuple[dict[str, Any], ...] = ()  # with that option, one entry a token, as in OpenAI's API
 
     @property
     def tokens_per_pass(self) -> float:
@@ -106,6 +157,7 @@ class Response:
             text="".join(part.text for part in parts),
             token_ids=tuple(token for part in parts for token in part.token_ids),
             log_probs=tuple(value for part in parts for value in part.log_probs),
+            top_log_probs=tuple(entry for part in parts for entry in part.top_log_probs),
         )
 
 
@@ -114,9 +166,10 @@ def to_response(outputs: Tensors) -> Response:
         "text": outputs["text_output"][0],
         "token_ids": tuple(outputs["output_ids"]),
         "log_probs": tuple(outputs.get("output_log_probs", ())),
+        "top_log_probs": tuple(json.loads(outputs.get("output_top_log_probs", ["[]"])[0])),
     }
     return Response(
-        **renamed, **{name: outputs[name][0] for name in Response.__annotations__ if name not in renamed}
+        **renamed, **{name: outputs[name][0] for name in Response.__annotations__ if name in outputs}
     )
 
 

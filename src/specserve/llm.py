@@ -1,5 +1,6 @@
 """The engine in process, with vLLM's spelling."""
 
+import json
 import sys
 import weakref
 from collections.abc import Mapping, Sequence
@@ -11,7 +12,7 @@ from typing import Any, Self
 from rich.console import Console
 from rich.progress import track
 
-from specserve.core.config import INTERACTIVE, parse_config
+from specserve.core.config import INTERACTIVE, SERVER_KEYS, parse_config
 from specserve.core.errors import ConfigError, InvalidRequest, SpecserveError
 from specserve.core.runtime import FinishReason
 from specserve.engine.load import load_engine
@@ -19,8 +20,6 @@ from specserve.engine.runtime import NativeRuntime
 from specserve.frontend.frontend import Frontend
 from specserve.frontend.generation import Generation, join
 from specserve.frontend.inputs import Inputs, parse_inputs
-
-_SERVER_ONLY = {"host", "http_port", "grpc_port", "metrics_port", "max_queue"}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -39,6 +38,11 @@ class SamplingParams:
     min_tokens: int = 0
     stop: str | Sequence[str] | None = None
     ignore_eos: bool = False
+    bad_words: Sequence[str] | None = None
+    logit_bias: Mapping[int, float] | None = None
+    json_schema: str | Mapping[str, Any] | None = None
+    regex: str | None = None
+    prediction: str | None = None
     return_log_probs: bool = False
     speculation: str = "auto"
     num_draft_tokens: int | None = None
@@ -77,7 +81,7 @@ class LLM:
         if model is not None:
             settings["model"] = fspath(model)
         config = parse_config({**settings, "speculative_config": speculative_config})
-        if server_only := sorted(config.model_fields_set & _SERVER_ONLY):
+        if server_only := sorted(config.model_fields_set & SERVER_KEYS):
             raise ConfigError(f"{server_only[0]}: applies to `specserve serve`, not to LLM")
         if config.runtime != "native":
             raise ConfigError(
@@ -140,7 +144,16 @@ class LLM:
             values["end_id"] = -1
         if params.top_k == -1:  # vLLM's older way to say no limit
             values["top_k"] = 0
+        bias = values.pop("logit_bias", {})
+        guides = {kind: values.pop(kind) for kind in ("json_schema", "regex") if kind in values}
+        if len(guides) > 1:
+            raise InvalidRequest("regex: cannot be given with json_schema")
+        for kind, guide in guides.items():
+            values["guided_decoding_guide_type"] = kind
+            values["guided_decoding_guide"] = guide if isinstance(guide, str) else json.dumps(guide)
         values |= {
+            "logit_bias_ids": list(bias),
+            "logit_bias_weights": list(bias.values()),
             "text_input": text,
             "chat": chat,
             "stop_words": [stop] if isinstance(stop, str) else list(stop),

@@ -9,7 +9,7 @@ from specserve import LLM, SamplingParams, Unavailable
 from specserve.core.config import parse_config
 from specserve.core.runtime import Request, check_room
 from specserve.engine.load import load_engine
-from support import drafted_by
+from support import add_request, drafted_by
 
 PROMPT = [5, 9, 14, 3]
 BATCH = {"workload": "batch", "is_background": True}
@@ -28,11 +28,9 @@ class Driven:
         model.forward = lambda rows: self.draft_rows.append(sum(len(s.tokens) for s in rows)) or forward(rows)
 
     def add(self, max_tokens, prompt=PROMPT, **fields):
-        events = []
-        self.engine.add(
-            Request(id=str(next(self._ids)), prompt=prompt, max_tokens=max_tokens, **fields), events.append
+        return add_request(
+            self.engine, id=str(next(self._ids)), prompt=prompt, max_tokens=max_tokens, **fields
         )
-        return events
 
     def step(self, times=10**6):
         for _ in range(times):

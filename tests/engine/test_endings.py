@@ -2,6 +2,7 @@
 
 import pytest
 
+from random_heads import METHODS
 from specserve import LLM, InvalidRequest, SamplingParams
 from support import LOOP, NGRAM, SMALL, drafted_by
 
@@ -49,6 +50,18 @@ def test_stop_strings(small_llm, method, stop, text, tokens):
     assert result.outputs == plain.outputs
     # The accepted count is lowered to the tokens that were kept.
     assert (result.total_draft_tokens, result.total_accepted_draft_tokens) == (8 * (tokens > 1), tokens - 1)
+
+
+@pytest.mark.parametrize("method", METHODS)
+def test_heads_end_where_plain_decoding_does(small_llm, method):
+    cases = [(LOOP, {"stop": "low bla"}), *((" 🦜鬱" * 8, {"max_tokens": limit}) for limit in (5, 6))]
+    cases += [("1, 2, 3, 4, 5,", {"max_tokens": limit}) for limit in range(1, 8)]
+    plain, drafted = (
+        [run(small_llm, prompt, speculation=name, num_draft_tokens=4, **options) for prompt, options in cases]
+        for name in ("off", method)
+    )
+    assert [each.outputs for each in drafted] == [each.outputs for each in plain]
+    assert sum(each.total_accepted_draft_tokens for each in drafted) > 0
 
 
 @pytest.mark.parametrize("limit", range(1, 13))

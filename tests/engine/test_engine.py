@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 
-from specserve import LLM, InvalidRequest, SamplingParams, SpecserveError, Unavailable
+from specserve import LLM, InvalidRequest, SamplingParams, Unavailable
 from specserve.core.config import DrafterConfig, Policy, parse_config
 from specserve.core.draft import Draft
 from specserve.core.runtime import Capabilities, DraftCounts, Request, Sampling
@@ -24,7 +24,7 @@ from specserve.policy.acceptance import Acceptance
 from specserve.policy.budget import Budget
 from specserve.policy.controller import Controller, Permit
 from specserve.policy.cost import PassCost
-from support import NGRAM, VOCAB, drafted_by, open_model, save_tiny, words
+from support import NGRAM, VOCAB, add_request, drafted_by, open_model, save_tiny, words
 
 PROMPT = [5, 9, 14, 3]
 
@@ -63,9 +63,7 @@ def scripted_engine(tiny, script=None, blocks=16, max_num_seqs=4):
 
 
 def add(engine, name="a", prompt=PROMPT, **fields):
-    events = []
-    engine.add(Request(id=name, prompt=prompt, **fields), events.append)
-    return events
+    return add_request(engine, id=name, prompt=prompt, **fields)
 
 
 def finish(engine):
@@ -248,24 +246,22 @@ def test_the_counters_of_drafts_that_are_right_right_wrong_right(tiny, truth):
     assert (figures.acceptance_rate, figures.tokens_per_pass, figures.first_token_acceptance) == (0.5, 3, 1)
 
 
-def test_the_queue_has_a_bound_and_a_failed_step_spares_later_requests(tiny, truth):
+def test_the_queue_has_a_bound(tiny, truth):
     release = threading.Event()
 
-    def failing(tokens, count):
+    def slow(tokens, count):
         release.wait()
-        raise RuntimeError("boom")
+        return Draft()
 
-    runtime = NativeRuntime(scripted_engine(tiny, failing, max_num_seqs=1), max_in_flight=2)
-    doomed = runtime.submit(Request(id="a", prompt=PROMPT, max_tokens=9, methods=["script"]))
+    runtime = NativeRuntime(scripted_engine(tiny, slow, max_num_seqs=1), max_in_flight=2)
+    running = runtime.submit(Request(id="a", prompt=PROMPT, max_tokens=9, methods=["script"]))
     with pytest.raises(InvalidRequest, match="in use"):
         runtime.submit(Request(id="a", prompt=PROMPT, max_tokens=9))
     waiting = runtime.submit(Request(id="b", prompt=PROMPT, max_tokens=9, sampling=Sampling()))
     with pytest.raises(Unavailable, match="queue"):
         runtime.submit(Request(id="c", prompt=PROMPT, max_tokens=9))
     release.set()
-    with pytest.raises(SpecserveError, match="boom"):
-        list(doomed)
-    assert ids_of(waiting) == truth[4:13]
+    assert ids_of(running) == ids_of(waiting) == truth[4:13]
     runtime.close()
     with pytest.raises(Unavailable, match="shut down"):
         runtime.submit(Request(id="d", prompt=PROMPT, max_tokens=9))

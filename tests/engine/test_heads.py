@@ -12,7 +12,7 @@ from random_heads import METHODS, RandomHeads
 from specserve import LLM, ConfigError, SamplingParams
 from specserve.core.config import parse_config
 from specserve.core.draft import ROOT
-from specserve.core.runtime import Request, Sampling
+from specserve.core.runtime import Sampling
 from specserve.engine import host
 from specserve.engine.load import load_engine
 from specserve.engine.plan import make_plan
@@ -21,6 +21,7 @@ from support import (
     EVERY_TOKEN,
     NGRAM,
     VOCAB,
+    add_request,
     assert_greedy_like_reference,
     drafted_by,
     fit_of_tokens_2_and_3,
@@ -69,9 +70,7 @@ class Watched:
         self.engine._speculator.propose = watch
 
     def add(self, name, prompt, **fields):
-        events = []
-        self.engine.add(Request(id=name, prompt=prompt, **fields), events.append)
-        return events
+        return add_request(self.engine, id=name, prompt=prompt, **fields)
 
     def finish(self):
         while not self.engine.is_idle:

@@ -13,7 +13,7 @@ from specserve.engine.scheduler import Scheduler
 from specserve.engine.speculator import Speculator
 from specserve.policy.controller import Controller
 from specserve.policy.cost import PassCost
-from support import FakeClock
+from support import FakeClock, add_request
 
 CPU = {1: 0.110, 4: 0.115, 6: 0.127, 7: 0.170, 12: 0.245, 18: 0.365}
 GPU = {1: 0.0100, 64: 0.0106, 128: 0.0130, 256: 0.0230}
@@ -70,7 +70,7 @@ class Server:
             request = Request(
                 id=str(next(self._ids)), prompt=[1] * 8, max_tokens=tokens, methods=methods, **fields
             )
-            self.engine.add(request, self.events.append)
+            self.engine.add(self.engine.prepare(request, self.events.append))
         while not self.engine.is_idle:
             self.engine.step()
         return users * tokens / (self.clock.now - started)
@@ -122,8 +122,8 @@ def test_health_rescues_a_fixed_length_that_loses():
 def test_a_shut_gate_runs_no_drafter(host, users):
     server = Server(host)
     for name in range(users):
-        server.engine.add(
-            Request(id=str(name), prompt=[1] * 7, max_tokens=99, methods=["draft_model"]), (seen := []).append
+        seen = add_request(
+            server.engine, id=str(name), prompt=[1] * 7, max_tokens=99, methods=["draft_model"]
         )
     for _ in range(50):
         server.engine.step()
@@ -133,8 +133,6 @@ def test_a_shut_gate_runs_no_drafter(host, users):
 def test_a_long_prompt_is_not_read_for_a_short_answer():
     server = Server("cpu")
     for tokens, is_read in ((8, False), (200, True)):
-        server.engine.add(
-            Request(id="a", prompt=[1] * 2000, max_tokens=tokens, methods=["draft_model"]), print
-        )
+        add_request(server.engine, id="a", prompt=[1] * 2000, max_tokens=tokens, methods=["draft_model"])
         server.speed(0)
         assert (server.draft.passes > 0) == is_read

@@ -15,7 +15,7 @@ def real_server(tmp_path_factory):
     """Real Triton, with the 360M drafted by lookup and the 135M."""
     drafters = json.dumps([NGRAM | {"max_temperature": 0.7}, drafted_by(SMALL)])
     flags = ["--model", MEDIUM, "--speculative-config", drafters, "--max-num-seqs=8", "--max-queue=2"]
-    with Served(tmp_path_factory.mktemp("server"), *flags) as served:
+    with Served(tmp_path_factory.mktemp("server"), *flags, openai=True) as served:
         yield served
         assert "Traceback" not in served.output
 

@@ -1,5 +1,6 @@
 """What clients see, the same on every runtime. scripts/gpu_check.sh runs this against real engines."""
 
+import re
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -32,7 +33,9 @@ def text_of(results):
 def test_every_route_gives_the_same_answer(server):
     whole = generate(server, **QUESTION)
     assert "Paris" in whole["text_output"]
-    assert (whole["finish_reason"], whole["gate_reason"]) == ("stop", "")
+    with Client(server.grpc) as client:
+        has_heads = {"medusa", "eagle"} & set(client.info().methods)  # whose engines have another depth
+    assert (whole["finish_reason"], whole["gate_reason"]) == ("stop", "options" if has_heads else "")
     assert whole["num_target_passes"] < whole["num_output_tokens"] == len(whole["output_ids"])
     assert 0 < whole["total_accepted_draft_tokens"] <= whole["total_draft_tokens"]
 
@@ -113,6 +116,10 @@ BAD = [
     ("text_input", "x" * 3_000_000),
     ("stop_words", [b"\xff"]),
     ("stop_words", ["x"] * 65),
+    ("bad_words", ["x" * 1025]),
+    ("embedding_bias_weights", [1.0]),
+    ("guided_decoding_guide", "a"),
+    ("guided_decoding_guide_type", "xml"),
     ("speculation", "lookahead"),
     ("workload", "nonsense"),
     ("beam_width", 2),
@@ -210,6 +217,14 @@ def test_every_loaded_method_drafts_and_keeps_the_ids(server):
             assert len(chunks) > 1
             assert 0 < answer.total_accepted_draft_tokens <= answer.total_draft_tokens
             assert answer.num_target_passes + answer.total_accepted_draft_tokens in (14, 15)
+
+
+def test_words_are_banned_and_biased(server):
+    def text(**options):
+        return generate(server, text_input=LOOP, max_tokens=3, **options)["text_output"]
+
+    assert re.fullmatch(" blue yellow (?!black).+", text(bad_words=["yellow black"]))
+    assert text(embedding_bias_words=[" white"], embedding_bias_weights=[100.0]) == " white" * 3
 
 
 def test_many_short_calls_at_once(server):

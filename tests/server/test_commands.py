@@ -15,7 +15,7 @@ import pytest
 
 from specserve import SamplingParams
 from specserve.triton.install import find_install
-from specserve_client import Client, ClientError
+from specserve_client import Client, Unavailable
 from support import LOOP, ROOT, SMALL, Served, free_ports, port_flags, save_tiny, specserve, wait_for
 
 
@@ -36,9 +36,11 @@ def test_the_printed_curl_line_streams_an_answer(server):
 
 
 def test_it_listens_on_loopback_only(server):
-    (triton,) = psutil.Process(server.process.pid).children()
-    listening = [each.laddr.ip for each in triton.net_connections() if each.status == psutil.CONN_LISTEN]
-    assert [address.removeprefix("::ffff:") for address in listening] == ["127.0.0.1"] * 3
+    sockets = [
+        one for each in psutil.Process(server.process.pid).children(True) for one in each.net_connections()
+    ]
+    listening = [each.laddr.ip for each in sockets if each.status == psutil.CONN_LISTEN]
+    assert [address.removeprefix("::ffff:") for address in listening] == ["127.0.0.1"] * 4
 
 
 def test_generate(server):
@@ -91,6 +93,7 @@ def test_bench_sweeps(server, tmp_path):
         (["--max-model-len=9000"], "", "max_model_len 9000 is above"),
         (["--speculative-config={method"], "", "--speculative-config: not valid JSON"),
         (["--device=cuda:99"], "", "device cuda:99"),
+        (["--api-key=a"], "", "needs --openai-port"),
         (["--no-such-flag"], "", "--no-such-flag"),
     ],
 )
@@ -121,8 +124,7 @@ def test_a_failure_inside_triton_is_one_line(tmp_path):
     assert "model 'broken': cannot read model.safetensors" in result.stderr
 
 
-@pytest.mark.parametrize("ending", ["SIGTERM", "SIGINT", "the engine is killed"])
-def test_nothing_is_left_behind(tmp_path, ending):
+def test_nothing_is_left_behind_by_a_crash_or_by_ctrl_c(tmp_path):
     save_tiny(tmp_path / "modèle 鬱", max_position_embeddings=40000)
     regions = set(Path("/dev/shm").glob("specserve_*"))
     with Served(tmp_path, "--model=modèle 鬱") as served, Client(served.grpc, timeout=60) as client:
@@ -130,18 +132,15 @@ def test_nothing_is_left_behind(tmp_path, ending):
         assert len(family) == 4
         assert set(Path("/dev/shm").glob("specserve_*")) > regions
         assert client.info().model == "modèle 鬱"
-        stream = client.stream("t1", max_tokens=39000 if ending != "SIGINT" else 1, speculation="off")
+        next(each for each in family if "spec_decode" in each.cmdline()[1]).kill()
+        wait_for(lambda: served.output.count("specserve is ready") == 2, seconds=200)
+        family += psutil.Process(served.process.pid).children(recursive=True)
+        stream = client.stream("t1", max_tokens=39000, speculation="off")
         next(stream)
-        if ending.startswith("SIG"):
-            served.process.send_signal(getattr(signal, ending))
-            assert served.process.wait(30) == 0
-        else:
-            next(each for each in family if "engine" in each.cmdline()[1]).kill()
-            assert served.process.wait(30) == 1
-            assert "a model's process has died" in served.output
-        if ending != "SIGINT":
-            with pytest.raises(ClientError):
-                list(stream)
+        served.process.send_signal(signal.SIGINT)
+        with pytest.raises(Unavailable, match="shutting down"):
+            list(stream)
+        assert served.process.wait(30) == 0
     wait_for(lambda: all(map(is_gone, family)), seconds=5)
     assert set(Path("/dev/shm").glob("specserve_*")) == regions
 

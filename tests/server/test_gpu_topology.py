@@ -78,7 +78,16 @@ def test_a_cancelled_stream_stops_its_work_in_the_engines(gpu_topology, client, 
     wait_for(lambda: sum(each.cpu_percent(0.1) for each in engines) < 20, seconds=10)  # it had a minute to go
 
 
-@pytest.mark.parametrize(("name", "value"), [("min_p", 0.1), ("top_k", 1025), ("num_draft_tokens", 11)])
+@pytest.mark.parametrize(
+    ("name", "value"),
+    [
+        ("min_p", 0.1),
+        ("top_k", 1025),
+        ("num_draft_tokens", 11),
+        ("guided_decoding_guide_type", "json"),
+        ("top_log_probs", 1),
+    ],
+)
 def test_what_the_engines_cannot_do_is_refused_by_name(client, name, value):
     with pytest.raises(InvalidRequest, match=f"^{name}: "):
         client.generate("Hi", **{name: value})

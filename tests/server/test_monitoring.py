@@ -12,7 +12,7 @@ from contextlib import suppress
 import pytest
 import yaml
 
-from support import LOOP, NGRAM, ROOT, Served, free_ports, wait_for, words
+from support import EVERY_TOKEN, LOOP, NGRAM, ROOT, Served, free_ports, wait_for, words
 from wire import events, generate, grpc_stream, post
 
 MONITORING = ROOT / "deploy/monitoring"
@@ -164,7 +164,7 @@ def test_prompts_never_reach_the_log(verbose):
 def test_a_window_that_a_reload_clears_keeps_no_figures(verbose):
     """Or switching off a losing method would leave its last gain standing, and looking fresh."""
     gauges = "(?:speculation_gain|acceptance_rate|tokens_per_pass)"
-    generate(verbose, text_input=words([1, 2] * 5), max_tokens=4, speculation="ngram", temperature=0.0)
+    generate(verbose, text_input=words(EVERY_TOKEN), max_tokens=4, speculation="ngram", temperature=0.0)
     wait_for(lambda: len(now := readings(verbose, gauges)) == 3 and all(map(math.isfinite, now)))
     settings = yaml.safe_load(verbose.config.read_bytes()) | {
         "speculative_config": NGRAM | {"enabled": False}

@@ -229,6 +229,9 @@ class _Request:
         if self._engine.mode in ("medusa", "eagle"):  # they ignore every option
             top_k = 1
         else:
+            if "embedding_bias" in self._inputs:
+                assert self._inputs["embedding_bias"].shape == (1, self._engine.converted["vocab_size"])
+                logits += self._inputs["embedding_bias"][0]
             seen, counts = np.unique(history, return_counts=True)  # the prompt counts
             penalty = self.get("repetition_penalty", 1.0)
             logits[seen] *= np.where(logits[seen] < 0, penalty, 1 / penalty)

@@ -71,11 +71,19 @@ class Stack:
         stop_ids=(),
         log_probs=False,
         workload="interactive",
+        fields=None,
         **options,
     ):
-        wishes = Wishes(method, length, Sampling(**options), log_probs, workload)
+        wishes = Wishes(
+            method, length, Sampling(**options), log_probs, workload, "bad_words" in (fields or {})
+        )
         self.decision, self.id = decide(self.config, wishes), uuid4().hex
-        fields = {"sampling": wishes.sampling, "num_draft_tokens": length, "return_log_probs": log_probs}
+        fields = {
+            "sampling": wishes.sampling,
+            "num_draft_tokens": length,
+            "return_log_probs": log_probs,
+            **(fields or {}),
+        }
         request = Request(
             id=self.id,
             prompt=prompt,
@@ -382,3 +390,34 @@ def test_batch_requests_wait_in_the_bls_but_one_always_runs(in_machine, tiny):
         assert (answers[1].result(30), stack.sent) == ([], ["target", "target"])
         list(first)
         assert answers[0].result(30)[-1].finish_reason == "length"
+
+
+def test_bad_words_and_bias_decode_plainly_with_the_native_runtimes_ids(stack, tiny_llm):
+    plain = stack.run(method="off", max_tokens=12)
+    bad, bias = [tuple(plain[1:3]), (plain[4],)], {7: 1.5}
+    params = SamplingParams(max_tokens=12, bad_words=list(map(words, bad)), logit_bias=bias)
+    expected = tiny_llm.generate(words(PROMPT), params)[0].outputs[0].token_ids
+    assert stack.run(max_tokens=12, fields={"bad_words": bad, "logit_bias": bias}) == expected != plain
+    assert stack.decision == ((), "options", False)
+
+
+def test_a_prediction_is_drafted_from(stack):
+    plain = stack.run(method="off")
+    events = list(stack.start(method="ngram", length=9, fields={"prediction": plain}))
+    assert [token for event in events for token in event.token_ids] == plain
+    assert [event.is_predicted for event in events] == [False] + [True] * 4
+
+
+@pytest.mark.parametrize("method", ["draft_model", "eagle"])
+def test_a_drafters_engine_that_fails_is_done_without(in_machine, tmp_path, tiny, tiny_draft, method):
+    entry = save_eagle(tmp_path / "e", 72, VOCAB) if method == "eagle" else drafted_by(tiny_draft)
+    stack = Stack(in_machine, model=tiny, speculative_config=entry)
+    engine, plain = stack.engines[f"tensorrt_llm_{method}"][0], stack.run(method="off")
+    respond = engine.respond
+
+    def failing(*arguments):
+        yield next(respond(*arguments))
+        raise SpecserveError("out of memory")
+
+    engine.respond = failing
+    assert (stack.run(method=method), stack.last.gate_reason) == (plain, "fault")

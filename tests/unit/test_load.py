@@ -94,7 +94,7 @@ def test_an_error_is_a_miss_and_takes_its_time():
             raise Unavailable("the queue is full")
 
     result = play(Scripted(fail_once), Load(users=1, requests=2))
-    assert goodput([result], TARGET) == {"goodput_per_s": 1 / 14, "met_share": 0.5}
+    assert goodput([result], TARGET) == {"goodput_per_s": 1 / 14, "met_share": 0.5, "judged": 2}
     assert summarise([result])["errors"] == {"Unavailable: the queue is full": 1}
 
 

@@ -39,6 +39,7 @@ class _Layer(NamedTuple):
     mlp_norm: Tensor
     gate_up: _Linear
     down: _Linear
+    head_norms: Tensor | None  # [query heads + key heads, head_dim]
 
 
 class TorchLoader:
@@ -82,6 +83,9 @@ class TorchLayers(TorchLoader, ABC):
                     mlp_norm=self._load(layer.mlp_norm),
                     gate_up=self._stack(layer.gate, layer.up),
                     down=self._stack(layer.down),
+                    head_norms=self._load(np.repeat(layer.head_norms, [spec.num_heads, spec.num_kv_heads], 0))
+                    if layer.head_norms
+                    else None,
                 )
             )
         self._final_norm = self._load_optional(weights.final_norm())
@@ -157,6 +161,8 @@ class TorchLayers(TorchLoader, ABC):
             normed = normed if beside is None else torch.cat([beside, normed], dim=-1)
             heads = layer.qkv(normed).view(len(hidden), -1, spec.head_dim)
             turned = heads[:, : -spec.num_kv_heads]  # queries and keys
+            if layer.head_norms is not None:
+                turned[:] = functional.rms_norm(turned, [spec.head_dim], eps=spec.norm_eps) * layer.head_norms
             torch.addcmul(turned * cos, turned.roll(spec.head_dim // 2, -1), sin, out=turned)
             cache[written] = heads[:, spec.num_heads :].view(-1, *cache.shape[1:]).to(cache.dtype)
             hidden = hidden + layer.output(attend(heads[:, : spec.num_heads], cache))

@@ -35,10 +35,10 @@ class Baseline:
     def _load(self, dtype: str) -> None:
         self._model: Any = None  # one copy at a time
         try:
-            self._tokenizer = transformers.AutoTokenizer.from_pretrained(self._name)
-            self._model = transformers.AutoModelForCausalLM.from_pretrained(self._name, dtype=dtype).to(
-                self._device
-            )
+            self._tokenizer = transformers.AutoTokenizer.from_pretrained(self._name, trust_remote_code=False)
+            self._model = transformers.AutoModelForCausalLM.from_pretrained(
+                self._name, dtype=dtype, trust_remote_code=False
+            ).to(self._device)
         except (OSError, ValueError) as error:
             raise ConfigError(
                 f"--transformers: cannot load {self._name!r} here: {one_line(error):.200}"

@@ -73,7 +73,19 @@ def _parser() -> argparse.ArgumentParser:
     serve.add_argument("--host", help="the address to listen on (default: 127.0.0.1)")
     for service, port in (("http", 8000), ("grpc", 8001), ("metrics", 8002)):
         serve.add_argument(f"--{service}-port", type=int, metavar="PORT", help=f"default: {port}")
+    serve.add_argument("--openai-port", type=int, metavar="PORT", help="also serve OpenAI's API here")
     serve.add_argument("--verbose", action="store_true", help="show Triton's own log")
+
+    gateway = command("gateway", "Serve OpenAI's API in front of a running server.")
+    _add_url(gateway)
+    gateway.add_argument(
+        "--host", default="127.0.0.1", help="the address to listen on (default: %(default)s)"
+    )
+    gateway.add_argument("--port", type=_positive, default=9000, help="default: %(default)s")
+    for each in (serve, gateway):
+        each.add_argument(
+            "--api-key", metavar="KEY", help="for OpenAI's API (default: $SPECSERVE_API_KEY, or none)"
+        )
 
     build = command("build", "Compile TensorRT-LLM engines, and write their Triton model repository.")
     build.add_argument(

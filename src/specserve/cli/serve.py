@@ -1,28 +1,41 @@
 """`specserve serve`: check, download, start Triton, and say how to call it."""
 
 import json
+import os
 import shlex
 import signal
 import sys
 import time
 from argparse import Namespace
 from contextlib import suppress
+from typing import NoReturn
 
 from rich.console import Console
 
-from specserve.core.config import Config
+from specserve.core.config import API_KEY_VARIABLE, Config
+from specserve.core.errors import ConfigError
 from specserve.core.files import load_config, read_settings
 from specserve.core.reload import Source
 from specserve.models.tuning import tuning_notice
 from specserve.triton.deployment import Deployment, prepare
 from specserve.triton.install import find_install
-from specserve.triton.server import check_ports, launch
+from specserve.triton.server import Crash, Server, check_ports, launch
+
+_MOST_CRASHES, _CRASH_SECONDS = 3, 600  # with more in that time, starting again is left to whoever started us
+
+
+class _Terminated(KeyboardInterrupt):
+    """SIGTERM, after which open requests may finish. Ctrl-C does not wait for them."""
+
+
+def _terminate(*_: object) -> NoReturn:
+    raise _Terminated
 
 
 def run(options: Namespace) -> int:
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
         if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # respect nohup
-            signal.signal(number, signal.default_int_handler)
+            signal.signal(number, _terminate if number == signal.SIGTERM else signal.default_int_handler)
     with suppress(KeyboardInterrupt):
         _serve(options)
     return 0
@@ -41,6 +54,8 @@ def _serve(options: Namespace) -> None:
         if options.config
         else None
     )
+    if options.api_key and not config.openai_port:
+        raise ConfigError("--api-key: guards only the OpenAI API, so it needs --openai-port")
     install = find_install(config.runtime)
     check_ports(config)
     deployment = prepare(config)
@@ -51,13 +66,36 @@ def _serve(options: Namespace) -> None:
         if is_ours or options.verbose:
             print(line, file=sys.stderr, flush=True)
 
-    with launch(install, config, deployment, source, report) as server:
-        compiles = config.runtime == "native" and not config.uses_torch
-        print(f"Loading {config.model}." + " A first start also compiles the kernels." * compiles, flush=True)
-        with Console(stderr=True).status("Starting Triton"):
-            server.wait_until_ready()
-        print(_welcome(config, deployment, time.monotonic() - started), flush=True)
+    crashes: list[float] = []
+    while True:
+        try:
+            with launch(install, config, deployment, source, report) as server:
+                _start(server, config, options.api_key or os.environ.get(API_KEY_VARIABLE, ""))
+                _run_until_stopped(server, config, _welcome(config, deployment, time.monotonic() - started))
+        except Crash as crash:
+            started = time.monotonic()
+            crashes = [*(at for at in crashes if at > started - _CRASH_SECONDS), started]
+            if len(crashes) > _MOST_CRASHES:
+                raise
+            print(f"Starting again, because {crash}.", file=sys.stderr, flush=True)
+
+
+def _start(server: Server, config: Config, api_key: str) -> None:
+    compiles = config.runtime == "native" and not config.uses_torch
+    print(f"Loading {config.model}." + " A first start also compiles the kernels." * compiles, flush=True)
+    with Console(stderr=True).status("Starting Triton"):
+        server.wait_until_ready()
+        if config.openai_port:
+            server.start_gateway(api_key)
+
+
+def _run_until_stopped(server: Server, config: Config, welcome: str) -> NoReturn:
+    try:
+        print(welcome, flush=True)
         server.watch()
+    except KeyboardInterrupt as stop:
+        server.drain(config.shutdown_grace_seconds if isinstance(stop, _Terminated) else 0)
+        raise
 
 
 def _welcome(config: Config, deployment: Deployment, seconds: float) -> str:
@@ -69,6 +107,7 @@ def _welcome(config: Config, deployment: Deployment, seconds: float) -> str:
         "stream": True,
     }
     url = f"http://{host}:{config.http_port}"
+    openai = f"\n  OpenAI    http://{host}:{config.openai_port}/v1" if config.openai_port else ""
     return f"""
 specserve is ready, after {seconds:.0f} s. Ctrl-C stops it.
 
@@ -76,7 +115,7 @@ specserve is ready, after {seconds:.0f} s. Ctrl-C stops it.
   drafters  {", ".join(drafters) or "none"}
   context   {deployment.context}
   HTTP      {url}
-  gRPC      {host}:{config.grpc_port}
+  gRPC      {host}:{config.grpc_port}{openai}
   metrics   http://{host}:{config.metrics_port}/metrics
 
 curl -sN {url}/v2/models/spec_decode/generate_stream -d {shlex.quote(json.dumps(body))}

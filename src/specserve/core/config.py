@@ -24,6 +24,17 @@ MAX_TREE_DEPTH = 10
 MAX_TREE_WIDTH = 10  # a node's children, and the nodes of a level that are expanded
 INTERACTIVE = "interactive"  # the class of a request that names none
 DYNAMIC = -1  # as `num_speculative_tokens`: the length is chosen anew at every step
+MAX_REQUEST_BYTES = 4 * 2**20
+API_KEY_VARIABLE = "SPECSERVE_API_KEY"
+PORT_KEYS = ("http_port", "grpc_port", "metrics_port", "openai_port")
+SERVER_KEYS = {
+    "host",
+    *PORT_KEYS,
+    "max_queue",
+    "timeout_seconds",
+    "shutdown_grace_seconds",
+    "allow_model_control",
+}
 
 Positive = Annotated[int, Field(ge=1)]
 Port = Annotated[int, Field(ge=1, le=65535)]
@@ -222,6 +233,10 @@ class Config(_Section):
     http_port: Port = 8000
     grpc_port: Port = 8001
     metrics_port: Port = 8002
+    openai_port: Port | None = None
+    timeout_seconds: Annotated[float, Field(gt=0)] = 1800
+    shutdown_grace_seconds: Annotated[float, Field(ge=0)] = 30
+    allow_model_control: bool = False
 
     @property
     def drafters(self) -> dict[str, DrafterConfig]:
@@ -233,6 +248,10 @@ class Config(_Section):
         return Policy(
             drafters=self.drafters, workloads=self.workloads, health=self.health, speculation=self.speculation
         )
+
+    @property
+    def ports(self) -> dict[str, int]:
+        return {key: port for key in PORT_KEYS if (port := getattr(self, key))}
 
     @property
     def reachable_host(self) -> str:
@@ -315,8 +334,9 @@ class Config(_Section):
             raise ValueError("backend numba runs only on device cpu")
         if self.uses_torch and any(entry.quantization == "int8" for entry in self.speculative_config):
             raise ValueError("quantization int8 needs the numba backend, on device cpu")
-        if len({self.http_port, self.grpc_port, self.metrics_port}) < 3:
-            raise ValueError("http_port, grpc_port and metrics_port must differ")
+        if len(set(self.ports.values())) < len(self.ports):
+            *others, last = self.ports
+            raise ValueError(f"{', '.join(others)} and {last} must differ")
         return self
 
     def _check_tensorrt_llm(self) -> None:

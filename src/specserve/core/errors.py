@@ -21,6 +21,10 @@ class Unavailable(SpecserveError):
     """The server cannot take the request now. It may be sent again."""
 
 
+class DeadlineExceeded(SpecserveError):
+    """A request ran out of time."""
+
+
 def one_line(error: BaseException) -> str:
     """A library's error as part of one of ours."""
     return " ".join(str(error).split()) or type(error).__name__

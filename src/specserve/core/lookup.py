@@ -9,11 +9,19 @@ from specserve.core.arrays import Array
 
 CONVINCING_MATCH = 10  # from this length on, a lookup pays better than a draft model
 LONGEST_MATCH = 16  # a longer match says little more about the next token
+_START = (-1,) * 2
 
 
 class Match(NamedTuple):
     tokens: list[int]
     length: int  # how many of the last tokens had occurred before; 0 if there is no match
+    is_predicted: bool = False  # they occurred in the request's prediction
+
+    def confidence(self, depth: int) -> float:
+        """For the token at this index, if those before it are right: each of them lengthens the match."""
+        length = self.length + depth
+        # A client that sends a prediction expects it to be followed, and use corrects this guess.
+        return 0.97 * (1 - 0.6**length) if self.is_predicted else match_confidence(length)
 
 
 def look_up(tokens: Sequence[int] | Array, shortest: int, longest: int, count: int) -> Match:
@@ -36,6 +44,39 @@ def look_up(tokens: Sequence[int] | Array, shortest: int, longest: int, count: i
         return Match([], 0)
     # A copy that reaches the end of the text runs on into itself, which continues a loop.
     return Match(np.resize(text[ends[-1] + 1 :], count).tolist(), length)
+
+
+class Predicted:
+    """Lookup for a request that says what its answer will probably contain."""
+
+    def __init__(self, prediction: Sequence[int], prompt_length: int) -> None:
+        # A mark before both texts makes the start of the answer match the start of the prediction.
+        self._text = np.array([*_START, *prediction])
+        self._prompt_length = prompt_length
+        self._shift = 0  # how far the prediction ran ahead of the answer at the last sure match
+
+    def look_up(self, tokens: Sequence[int] | Array, shortest: int, longest: int, count: int) -> Match:
+        """The longer of the prediction's match and the text's own."""
+        own, predicted = look_up(tokens, shortest, longest, count), self._follow(tokens, count)
+        return predicted if predicted.length >= max(own.length, shortest) else own
+
+    def _follow(self, tokens: Sequence[int] | Array, count: int) -> Match:
+        """Files repeat themselves, so of equal matches the one nearest to the answer's place wins."""
+        written = len(_START) + len(tokens) - self._prompt_length
+        recent = [*_START, *tokens[max(self._prompt_length, len(tokens) - LONGEST_MATCH) :]][-LONGEST_MATCH:]
+        ends, length = np.arange(len(_START) - 1, len(self._text) - 1), 0
+        while length < len(recent):
+            longer = ends[ends >= length]
+            longer = longer[self._text[longer - length] == recent[-1 - length]]
+            if not len(longer):
+                break
+            ends, length = longer, length + 1
+        if not length:
+            return Match([], 0)
+        start = 1 + int(ends[np.argmin(abs(ends + 1 - written - self._shift))])
+        if length >= CONVINCING_MATCH:
+            self._shift = start - written
+        return Match(self._text[start : start + count].tolist(), length, is_predicted=True)
 
 
 def match_confidence(length: int) -> float:

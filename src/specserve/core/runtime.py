@@ -1,7 +1,8 @@
 """The seam between the frontend and a runtime: token ids go in, step events come out."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from itertools import chain
 from typing import Annotated, Literal, NamedTuple, Protocol
 
 from pydantic import BaseModel, ConfigDict, Field
@@ -9,7 +10,11 @@ from pydantic import BaseModel, ConfigDict, Field
 from specserve.core.config import INTERACTIVE, MAX_DRAFT_TOKENS, Policy
 from specserve.core.errors import InvalidRequest, Unavailable
 
+MAX_TOP_LOG_PROBS = 20
+
 FinishReason = Literal["", "stop", "length"]
+GuideKind = Literal["json", "json_schema", "regex", "ebnf_grammar"]
+Likeliest = tuple[tuple[int, float], ...]  # ids with their log-probabilities, best first
 
 
 class Sampling(BaseModel):
@@ -32,6 +37,13 @@ class Sampling(BaseModel):
         return bool(self.repetition_penalty != 1 or self.presence_penalty or self.frequency_penalty)
 
 
+class Guide(NamedTuple):
+    """What the answer must match."""
+
+    kind: GuideKind
+    text: str
+
+
 class Lane(NamedTuple):
     """What health is measured for, and what the metrics are labelled with."""
 
@@ -50,12 +62,16 @@ class Request(BaseModel):
     max_tokens: Annotated[int, Field(ge=1)]
     sampling: Sampling = Sampling()
     stop_ids: tuple[int, ...] = ()
+    bad_words: tuple[Annotated[tuple[int, ...], Field(min_length=1)], ...] = ()  # never completed
+    logit_bias: dict[int, Annotated[float, Field(allow_inf_nan=False)]] = {}
+    guide: Guide | None = None
+    prediction: tuple[int, ...] = ()  # for prompt lookup to search too
     methods: tuple[str, ...] = ()  # the drafters that the gate allowed
     num_draft_tokens: Annotated[int, Field(ge=1, le=MAX_DRAFT_TOKENS)] | None = None
-    most_draft_tokens: Annotated[int, Field(ge=1)] | None = (
-        None  # in its place, where clients may not dictate
-    )
+    # In its place, where clients may not dictate.
+    most_draft_tokens: Annotated[int, Field(ge=1)] | None = None
     return_log_probs: bool = False
+    top_log_probs: Annotated[int, Field(ge=0, le=MAX_TOP_LOG_PROBS)] = 0
     workload: str = INTERACTIVE
     is_background: bool = False
     overrides: bool = False  # it named its method, and may therefore draft where that seems not to pay
@@ -91,6 +107,8 @@ class StepEvent:
     gate_reason: str = ""  # why the runtime has withheld drafts that the gate allowed
     finish_reason: FinishReason = ""
     method: str = ""  # that drafted for this pass
+    is_predicted: bool = False  # its draft was copied from the request's prediction
+    top_log_probs: tuple[Likeliest, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -104,7 +122,14 @@ class Capabilities:
                 f"text_input: {len(request.prompt)} tokens leave no room for an answer in the context of "
                 f"{self.max_model_len} (max_model_len)"
             )
-        for name, ids in (("text_input", request.prompt), ("end_id", request.stop_ids)):
+        named: dict[str, Iterable[int]] = {
+            "text_input": request.prompt,
+            "end_id": request.stop_ids,
+            "bad_words": chain.from_iterable(request.bad_words),
+            "logit_bias_ids": request.logit_bias,
+            "prediction": request.prediction,
+        }
+        for name, ids in named.items():
             if outside := [token for token in ids if not 0 <= token < self.vocab_size]:
                 raise InvalidRequest(
                     f"{name}: id {outside[0]} is outside the vocabulary of {self.vocab_size}"

@@ -1,12 +1,14 @@
 """From logits to a token, for the target and for drafters alike."""
 
+from collections import defaultdict
 from collections.abc import Sequence
 
 import numpy as np
 
 from specserve.core.arrays import Array, Doubles, Floats, Ints
-from specserve.core.errors import SpecserveError
-from specserve.core.runtime import Request
+from specserve.core.errors import InvalidRequest, SpecserveError
+from specserve.core.grammar import Grammar
+from specserve.core.runtime import Likeliest, Request
 
 
 class Sampler:
@@ -16,7 +18,7 @@ class Sampler:
     ancestors. So a node is treated just as it would be had those tokens been decoded one by one.
     """
 
-    def __init__(self, request: Request, vocab_size: int) -> None:
+    def __init__(self, request: Request, vocab_size: int, grammar: Grammar | None = None) -> None:
         self.options = request.sampling
         self.rng = np.random.default_rng()  # fresh entropy; a seeded request never draws from it
         self._vocab_size = vocab_size
@@ -24,6 +26,18 @@ class Sampler:
         self._stop_ids = list(request.stop_ids)
         self._output: list[int] = []
         self._noise: dict[int, Doubles] = {}  # by output position; the drafter and the target share it
+        self._grammar = grammar
+        bias = request.logit_bias
+        self._bias = np.fromiter(bias, np.int64), np.fromiter(bias.values(), np.float64)
+        self._banned_after: dict[tuple[int, ...], list[int]] = defaultdict(list)
+        for word in request.bad_words:
+            self._banned_after[word[:-1]].append(word[-1])
+        self._ban_lengths = {len(start) for start in self._banned_after}
+
+    @property
+    def reads_history(self) -> bool:
+        """Whether two branches of one length may be treated differently."""
+        return bool(self.options.is_penalised or self._banned_after or self._grammar)
 
     @property
     def may_draw_ahead(self) -> bool:
@@ -36,7 +50,12 @@ class Sampler:
 
     def commit(self, tokens: Sequence[int]) -> None:
         self._output += tokens
+        if self._grammar:
+            self._grammar.commit(tokens)
         self._noise = {at: noise for at, noise in self._noise.items() if at >= len(self._output)}
+
+    def ends_at(self, token: int) -> bool:
+        return token in self._stop_ids
 
     def pick(self, logits: Floats, branch: Sequence[int]) -> int:
         """The next token. Ties go to the lowest id."""
@@ -49,7 +68,7 @@ class Sampler:
             return draw(probs, self.rng)
         return int(np.argmax(probs / self._noise_after(branch)))  # Gumbel-max, as a race of exponentials
 
-    def ranking(self, logits: Floats, branch: Sequence[int], token_ids: Ints | None = None) -> Array:
+    def ranking(self, logits: Array, branch: Sequence[int], token_ids: Ints | None = None) -> Array:
         """A drafter's logits, changed so that the best is its guess at what `pick` will give.
 
         That takes the options and the shared noise. `token_ids` names a trimmed vocabulary's logits.
@@ -58,7 +77,7 @@ class Sampler:
         if self._changes_logits(branch):
             whole = np.full(self._vocab_size, -np.inf, np.float32)
             whole[own] = logits
-            logits = self.scores(whole, branch)[own]
+            logits = self._adjust(whole, branch)[own]
         options = self.options
         if options.temperature == 0:
             return logits
@@ -69,21 +88,12 @@ class Sampler:
         return ranks
 
     def scores(self, logits: Floats, branch: Sequence[int]) -> Array:
-        """The logits after penalties and `min_tokens`."""
-        options = self.options
+        """The logits after the options that come before temperature. At least one token is left."""
         if not self._changes_logits(branch):
             return logits
-        scores = logits.astype(np.float64)
-        output = np.array([*self._output, *branch], np.int64)
-        if options.repetition_penalty != 1:  # as in transformers: the prompt counts
-            seen = np.union1d(self._prompt, output)
-            scores[seen] *= np.where(
-                scores[seen] < 0, options.repetition_penalty, 1 / options.repetition_penalty
-            )
-        written, counts = np.unique(output, return_counts=True)  # as in OpenAI's API: it does not
-        scores[written] -= options.presence_penalty + options.frequency_penalty * counts
-        if len(output) < options.min_tokens:
-            scores[self._stop_ids] = -np.inf
+        scores = self._adjust(logits, branch)
+        if scores.max() == -np.inf:
+            raise InvalidRequest("bad_words, min_tokens and guided_decoding_guide leave no token to choose")
         return scores
 
     def probs(self, logits: Floats, branch: Sequence[int]) -> Doubles:
@@ -102,7 +112,32 @@ class Sampler:
         return weights
 
     def _changes_logits(self, branch: Sequence[int]) -> bool:
-        return self.options.is_penalised or len(self._output) + len(branch) < self.options.min_tokens
+        is_early = len(self._output) + len(branch) < self.options.min_tokens
+        return self.reads_history or is_early or len(self._bias[0]) > 0
+
+    def _adjust(self, logits: Floats, branch: Sequence[int]) -> Doubles:
+        options, scores = self.options, logits.astype(np.float64)
+        scores[self._bias[0]] += self._bias[1]
+        if options.is_penalised:
+            self._penalise(scores, np.array([*self._output, *branch], np.int64))
+        if len(self._output) + len(branch) < options.min_tokens:
+            scores[self._stop_ids] = -np.inf
+        for length in self._ban_lengths:  # as in transformers, a bad word may begin in the prompt
+            last = (*self._prompt[-length:], *self._output[-length:], *branch)[-length:] if length else ()
+            scores[self._banned_after.get(last, [])] = -np.inf
+        if self._grammar and (allowed := self._grammar.allowed(branch)) is not None:
+            scores = np.where(allowed[: len(scores)], scores, -np.inf)
+        return scores
+
+    def _penalise(self, scores: Doubles, output: Ints) -> None:
+        options = self.options
+        if options.repetition_penalty != 1:  # as in transformers: the prompt counts
+            seen = np.union1d(self._prompt, output)
+            scores[seen] *= np.where(
+                scores[seen] < 0, options.repetition_penalty, 1 / options.repetition_penalty
+            )
+        written, counts = np.unique(output, return_counts=True)  # as in OpenAI's API: it does not
+        scores[written] -= options.presence_penalty + options.frequency_penalty * counts
 
     def _noise_after(self, branch: Sequence[int]) -> Doubles:
         """Philox is counter-based, so an entry depends on the key, the position and the id alone."""
@@ -123,7 +158,17 @@ def draw(weights: Doubles, rng: np.random.Generator) -> int:
 def log_prob(logits: Array, token: int) -> float:
     """The token's log-probability under the plain softmax of `logits`."""
     shifted = logits - logits.max()
-    return float(shifted[token] - np.log(np.exp(shifted).sum(dtype=np.float64)))
+    return float(shifted[token]) - float(np.log(np.exp(shifted).sum(dtype=np.float64)))
+
+
+def likeliest(logits: Array, count: int) -> Likeliest:
+    """Under the plain softmax too. Ties go to the lowest id."""
+    count = min(count, len(logits))
+    near = np.flatnonzero(logits >= np.partition(logits, -count)[-count])
+    ids = near[np.argsort(-logits[near], kind="stable")[:count]]
+    shifted = logits - logits.max()
+    values = shifted[ids].astype(np.float64) - np.log(np.exp(shifted).sum(dtype=np.float64))
+    return tuple(zip(ids.tolist(), values.tolist(), strict=True))
 
 
 def _best(scores: Array) -> int:

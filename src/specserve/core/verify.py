@@ -10,7 +10,9 @@ from specserve.core.sampling import Sampler, draw
 
 
 class Verdict(NamedTuple):
-    tokens: list[int]  # the accepted draft tokens, then one that the target chose
+    tokens: list[
+        int
+    ]  # the accepted draft tokens, then one that the target chose, unless they end with an EOS
     path: list[int]  # the accepted nodes
 
 
@@ -27,9 +29,10 @@ def by_matching(logits: Floats, draft: Draft, sampler: Sampler) -> Verdict:
     while True:
         tokens.append(sampler.pick(logits[node + 1], tokens))
         child = draft.child(node, tokens[-1])
-        if child is None:
+        if child is not None:
+            path.append(node := child)
+        if child is None or sampler.ends_at(tokens[-1]):
             return Verdict(tokens, path)
-        path.append(node := child)
 
 
 def by_rejection(logits: Floats, draft: Draft, sampler: Sampler) -> Verdict:
@@ -42,6 +45,8 @@ def by_rejection(logits: Floats, draft: Draft, sampler: Sampler) -> Verdict:
             last = draw(residual if residual.any() else target_probs, sampler.rng)  # 0 only by rounding
             break
         tokens.append(token)
+        if sampler.ends_at(token):
+            return Verdict(tokens, list(range(len(tokens))))
     else:
         last = sampler.pick(logits[len(tokens)], tokens)
     return Verdict([*tokens, last], list(range(len(tokens))))

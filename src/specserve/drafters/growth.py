@@ -5,14 +5,17 @@ by their likeliest children, and in the end the likeliest nodes of all are kept.
 """
 
 import math
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import suppress
 from functools import cache
+from itertools import islice
 
 import numpy as np
 
 from specserve.core.arrays import Array, Floats, Ints
 from specserve.core.config import MAX_TREE_WIDTH, Choices
 from specserve.core.draft import ROOT
+from specserve.core.errors import InvalidRequest
 from specserve.drafters.tree import Tree
 from specserve.policy.budget import LEAST_SURVIVAL, Budget
 from specserve.policy.cost import PassCost
@@ -41,7 +44,9 @@ def grow(
         for tree, parents in chosen.items():
             first = len(tree.nodes)
             tree.num_expanded += sum(parent != ROOT for parent in parents)
-            _add_level(tree, parents, logits, token_ids)
+            rows = list(islice(logits, len(parents)))
+            with suppress(InvalidRequest):  # the options have a dead end here, which the target may not reach
+                _add_level(tree, parents, rows, token_ids)
             budget.offers[tree.ask.request_id] = tree.offer()
             if tree[parents[0]].depth + 1 < tree.ask.permit.depth:
                 frontier[tree] = list(range(first, len(tree.nodes)))
@@ -94,16 +99,17 @@ def _must_grow(tree: Tree, index: int) -> bool:
     return tree[index].is_pinned and tree[index].depth < tree.ask.permit.least
 
 
-def _add_level(tree: Tree, parents: list[int], rows: Iterator[Floats], token_ids: Ints | None) -> None:
+def _add_level(tree: Tree, parents: list[int], rows: list[Floats], token_ids: Ints | None) -> None:
     sampler, permit = tree.ask.sampler, tree.ask.permit
     is_shaped = tree.has_quota or bool(permit.choices)
     width = 1 if permit.is_fixed and not is_shaped else min(MAX_TREE_WIDTH, permit.nodes or MAX_TREE_WIDTH)
     ranked, likeliest = None, []
-    for parent in parents:
-        logits, branch = next(rows), tree.branch(parent)
-        if logits is not ranked or sampler.options.is_penalised:  # Medusa has one row for a whole level
+    for parent, logits in zip(parents, rows, strict=True):
+        branch = tree.branch(parent)
+        if logits is not ranked or sampler.reads_history:  # Medusa has one row for a whole level
             if not math.isfinite(logits.max()):
-                continue  # a broken drafter costs speed, and fails no request
+                tree.has_failed = True
+                continue
             if token_ids is None and sampler.may_draw_ahead and not is_shaped:
                 # Rejection sampling accepts more than matching would, but a drawn token may never be dropped.
                 probs = sampler.probs(logits, branch)

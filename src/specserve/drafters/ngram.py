@@ -4,7 +4,7 @@ import sys
 from collections.abc import Sequence
 
 from specserve.core.draft import ROOT
-from specserve.core.lookup import look_up, match_confidence
+from specserve.core.lookup import look_up
 from specserve.drafters.tree import Ask, Tree
 from specserve.policy.budget import Budget
 from specserve.policy.cost import PassCost
@@ -29,7 +29,9 @@ class NgramDrafter:
     def _draft(self, ask: Ask) -> Tree:
         tree, node = Tree(ask), ROOT
         if ask.permit.depth:
-            match = look_up(ask.tokens, self._shortest, self._longest, ask.permit.depth)
-            for depth, token in enumerate(match.tokens):  # each accepted token lengthens the match
-                node = tree.add(node, token, match_confidence(match.length + depth), depth < ask.permit.least)
+            find = ask.predicted.look_up if ask.predicted else look_up
+            match = find(ask.tokens, self._shortest, self._longest, ask.permit.depth)
+            tree.is_predicted = match.is_predicted
+            for depth, token in enumerate(match.tokens):
+                node = tree.add(node, token, match.confidence(depth), depth < ask.permit.least)
         return tree

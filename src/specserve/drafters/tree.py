@@ -7,6 +7,7 @@ from typing import NamedTuple
 from specserve.core.arrays import Doubles
 from specserve.core.config import MAX_DRAFT_TOKENS
 from specserve.core.draft import ROOT, Draft
+from specserve.core.lookup import Predicted
 from specserve.core.sampling import Sampler
 from specserve.policy.acceptance import Acceptance
 from specserve.policy.budget import LEAST_SURVIVAL, Offer
@@ -25,6 +26,7 @@ class Ask:
     acceptance: Acceptance
     slots: int  # free in `blocks`, which bounds the nodes that a pass can hold
     num_cached: int = 0  # the tokens that the target has read, and has hidden states for
+    predicted: Predicted | None = None
 
 
 class Node(NamedTuple):
@@ -48,6 +50,8 @@ class Tree:
         self.nodes: list[Node] = []
         self.num_expanded = 0  # nodes that hold a slot in the drafter's cache
         self.probs: list[Doubles] = []  # as `Draft.probs`; such a chain is pinned whole
+        self.is_predicted = False  # copied from the request's prediction
+        self.has_failed = False  # the drafter's logits were not finite
         permit = ask.permit
         self.most_nodes = min(ask.slots, permit.nodes or MAX_DRAFT_TOKENS)
         # Then the best `most_nodes` are submitted, by the drafter's own confidence and whatever they cost.

@@ -7,20 +7,30 @@ from specserve.core.arrays import Floats
 from specserve.core.config import Policy
 from specserve.core.draft import Draft
 from specserve.core.errors import InvalidRequest, SpecserveError
+from specserve.core.grammar import Grammar
+from specserve.core.lookup import Predicted
 from specserve.core.runtime import Capabilities, Request, Status, StepEvent, cut_at_end
-from specserve.core.sampling import Sampler, log_prob
+from specserve.core.sampling import Sampler, likeliest, log_prob
 from specserve.core.verify import Verdict, verify
 from specserve.engine.scheduler import Scheduler, Work
 from specserve.engine.sequence import Sequence, Sink
 from specserve.engine.speculator import Proposal, Speculator
+from specserve.models.tokenizer import Tokenizer
 from specserve.policy.budget import spare_rows
 
 
 class Engine:
     def __init__(
-        self, target: Model, speculator: Speculator, scheduler: Scheduler, limits: Capabilities
+        self,
+        target: Model,
+        speculator: Speculator,
+        scheduler: Scheduler,
+        limits: Capabilities,
+        tokenizer: Tokenizer | None = None,
     ) -> None:
+        """`tokenizer` is for requests with a guide."""
         self.limits = limits
+        self._tokenizer = tokenizer
         self._target = target
         self._speculator = speculator
         self._scheduler = scheduler
@@ -32,17 +42,24 @@ class Engine:
     def is_idle(self) -> bool:
         return not self._sequences
 
-    def check(self, request: Request) -> None:
+    def prepare(self, request: Request, sink: Sink) -> Sequence:
         """Refuses what would fail in a pass that it shares with others. Safe to call from any thread."""
         self.limits.check(request)
         if unknown := set(request.methods) - set(self._speculator.drafters):
             raise InvalidRequest(f"speculation: {min(unknown)!r} is not loaded")
-
-    def add(self, request: Request, sink: Sink) -> None:
+        grammar = None
+        if request.guide:
+            assert self._tokenizer
+            grammar = Grammar(
+                request.guide, self._tokenizer.spelling("guided_decoding_guide"), request.stop_ids
+            )
         max_length = min(len(request.prompt) + request.max_tokens, self.limits.max_model_len)
-        sampler = Sampler(request, self.limits.vocab_size)
-        sequence = Sequence(request, sink, sampler, list(request.prompt), max_length)
-        self._sequences[request.id] = sequence
+        sampler = Sampler(request, self.limits.vocab_size, grammar)
+        predicted = Predicted(request.prediction, len(request.prompt)) if request.prediction else None
+        return Sequence(request, sink, sampler, list(request.prompt), max_length, predicted=predicted)
+
+    def add(self, sequence: Sequence) -> None:
+        self._sequences[sequence.request.id] = sequence
         self._scheduler.add(sequence)
 
     def step(self) -> None:
@@ -135,10 +152,20 @@ class Engine:
         sequence.sampler.commit(tokens)
         sequence.counts = sequence.counts.plus(1, proposal.draft.depth, len(path))
 
-        event = StepEvent(tuple(tokens), sequence.counts, (), sequence.gate_reason, reason, proposal.method)
+        event = StepEvent(
+            tuple(tokens),
+            sequence.counts,
+            (),
+            sequence.gate_reason,
+            reason,
+            proposal.method,
+            proposal.is_predicted,
+        )
         if sequence.request.return_log_probs:
-            rows = [logits[0], *(logits[node + 1] for node in path)]
+            rows = [logits[0], *(logits[node + 1] for node in path)][: len(tokens)]
             event = replace(event, log_probs=tuple(map(log_prob, rows, tokens)))
+            if count := sequence.request.top_log_probs:
+                event = replace(event, top_log_probs=tuple(likeliest(row, count) for row in rows))
         if reason:
             self._finish(sequence, event)
         else:

@@ -1,4 +1,4 @@
-"""From a configuration to a running native runtime."""
+"""From a configuration to a native engine."""
 
 from collections.abc import Callable
 from functools import partial
@@ -14,7 +14,6 @@ from specserve.drafters.medusa import MedusaDrafter
 from specserve.drafters.ngram import NgramDrafter
 from specserve.engine.engine import Engine
 from specserve.engine.plan import HeadsPlan, ModelPlan, make_plan, tree_slots
-from specserve.engine.runtime import NativeRuntime
 from specserve.engine.scheduler import Scheduler
 from specserve.engine.speculator import Speculator
 from specserve.engine.timing import RunPass, time_passes, trial_pass
@@ -23,8 +22,8 @@ from specserve.policy.controller import Controller
 from specserve.policy.cost import PassCost
 
 # Prompt tokens in one pass. A CPU is at full speed by 64, and more would only stall the other streams.
-_PREFILL_BUDGET = {"cpu": 64, "cuda": 2048}
-_TIMED_ROWS = {"cpu": (1, 2, 3, 4, 5, 6, 7, 8, 12, 18), "cuda": (1, 2, 4, 8, 16, 32, 64, 128, 256)}
+PREFILL_BUDGET = {"cpu": 64, "cuda": 2048}
+TIMED_ROWS = {"cpu": (1, 2, 3, 4, 5, 6, 7, 8, 12, 18), "cuda": (1, 2, 4, 8, 16, 32, 64, 128, 256)}
 
 
 class _Learned(NamedTuple):
@@ -32,10 +31,6 @@ class _Learned(NamedTuple):
 
     run_pass: RunPass
     make_drafter: Callable[[PassCost], Drafter]
-
-
-def load_runtime(config: Config, check_memory: bool) -> NativeRuntime:
-    return NativeRuntime(load_engine(config, check_memory), config.max_num_seqs + config.max_queue)
 
 
 def load_engine(config: Config, check_memory: bool = True) -> Engine:
@@ -47,17 +42,18 @@ def load_engine(config: Config, check_memory: bool = True) -> Engine:
         draft, window = load_model(plan.draft, config.uses_torch), plan.draft.options.max_positions
         learned["draft_model"] = _Learned(trial_pass(draft, window), partial(ModelDrafter, draft, window))
     passes = {name: each.run_pass for name, each in learned.items()}
-    costs = time_passes({"target": trial_pass(target, options.max_positions), **passes}, _TIMED_ROWS[kind])
+    costs = time_passes({"target": trial_pass(target, options.max_positions), **passes}, TIMED_ROWS[kind])
     drafters = {name: each.make_drafter(costs[name]) for name, each in learned.items()}
     if lookup := config.drafters.get("ngram"):
         drafters["ngram"] = NgramDrafter(lookup.prompt_lookup_min, lookup.prompt_lookup_max)
     deepest = {method: each.heads.num_heads for method, each in plan.heads.items() if method == "medusa"}
-    prefill_budget = config.max_num_batched_tokens or _PREFILL_BUDGET[kind]
+    prefill_budget = config.max_num_batched_tokens or PREFILL_BUDGET[kind]
     return Engine(
         target,
         Speculator(drafters, Controller(config.policy, deepest=deepest), costs["target"]),
         Scheduler(options.num_blocks, config.max_num_seqs, prefill_budget, tree_slots(config)),
         Capabilities(options.max_positions, options.vocab_size),
+        plan.tokenizer,
     )
 
 

@@ -40,7 +40,7 @@ class Plan:
     target: ModelPlan
     draft: ModelPlan | None
     cache_bytes: int
-    has_chat_template: bool
+    tokenizer: Tokenizer
     heads: dict[str, HeadsPlan] = field(default_factory=dict)
 
     @property
@@ -114,7 +114,7 @@ def make_plan(config: Config, check_memory: bool = True) -> Plan:
         plans["target"],
         plans.get("draft_model"),
         num_blocks * block_bytes,
-        tokenizer.has_chat_template,
+        tokenizer,
         {method: HeadsPlan(each, options[method]) for method, each in heads.items()},
     )
 

@@ -19,12 +19,14 @@ log = logging.getLogger(__name__)
 
 
 class NativeRuntime:
-    def __init__(self, engine: Engine, max_in_flight: int) -> None:
+    def __init__(self, engine: Engine, max_in_flight: int, on_death: Callable[[], object] = bool) -> None:
+        """`on_death` is called if the engine breaks beyond a step, once every request has been failed."""
+        self._on_death = on_death
         self._engine = engine
         self._max_in_flight = max_in_flight
         self._commands: SimpleQueue[Callable[[], None] | None] = SimpleQueue()  # run between steps; None ends
         self._lock = threading.Lock()
-        self._in_flight: set[str] = set()
+        self._in_flight: dict[str, Sink] = {}
         self._closed = False
         self._thread = threading.Thread(target=self._run, name="specserve-engine", daemon=True)
         self._thread.start()
@@ -52,22 +54,22 @@ class NativeRuntime:
         def forward(outcome: StepEvent | SpecserveError | None) -> None:
             if not isinstance(outcome, StepEvent) or outcome.finish_reason:
                 with self._lock:
-                    self._in_flight.remove(request.id)
+                    self._in_flight.pop(request.id, None)
             try:
                 sink(outcome)
             except Exception:
                 log.exception("a request's events could not be delivered")
                 self.cancel(request.id)
 
-        self._engine.check(request)
+        sequence = self._engine.prepare(request, forward)
         with self._lock:
             if self._closed:
                 raise Unavailable("the engine has shut down")
             if request.id in self._in_flight:
                 raise InvalidRequest(f"id: {request.id!r} is in use")
             check_room(request, len(self._in_flight), self._max_in_flight)
-            self._in_flight.add(request.id)
-            self._commands.put(partial(self._engine.add, request, forward))
+            self._in_flight[request.id] = forward
+            self._commands.put(partial(self._engine.add, sequence))
 
     def cancel(self, request_id: str) -> None:
         self._commands.put(partial(self._engine.cancel, request_id))
@@ -89,6 +91,17 @@ class NativeRuntime:
             self._thread.join()
 
     def _run(self) -> None:
+        try:
+            self._serve()
+        except BaseException as error:  # its books can no longer be trusted, so nothing here asks the engine
+            log.exception("the engine has died")
+            with self._lock:
+                self._closed, sinks = True, list(self._in_flight.values())
+            for sink in sinks:
+                sink(Unavailable(f"the engine has died: {one_line(error)}"))
+            self._on_death()
+
+    def _serve(self) -> None:
         while True:
             while self._engine.is_idle or not self._commands.empty():
                 command = self._next_command()

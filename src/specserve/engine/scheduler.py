@@ -7,6 +7,8 @@ from specserve.backends.base import blocks_for
 from specserve.engine.sequence import Sequence
 
 _TURN = 8  # admissions after which a waiting background request goes ahead, if none is running
+_FIRST_TOKENS = 256  # a request is admitted with blocks for so many tokens of its answer
+_HEADROOM = 128  # slots that a running one keeps beyond its text: enough for any draft
 
 
 class Work(NamedTuple):
@@ -17,9 +19,9 @@ class Work(NamedTuple):
 class Scheduler:
     """First come, first served, but background requests come after all others.
 
-    A request is admitted with all the blocks that it could need, so a running one never runs out. Background
-    requests give up their place when it is needed, and later read their text again. The oldest one never
-    does, and always gets a row, so they are not starved.
+    A request takes blocks as its answer grows. When they run out, the latest arrival gives up its place, and
+    later reads its text again. Background requests also give way to waiting foreground ones. The oldest does
+    not, and always gets a row, so they are not starved.
     """
 
     def __init__(self, num_blocks: int, max_num_seqs: int, prefill_budget: int, tree_slots: int = 0) -> None:
@@ -48,22 +50,19 @@ class Scheduler:
 
     def admit(self) -> list[Sequence]:
         """Returns the requests that had to give way."""
-        preempted = []
+        preempted = self._grow()
         ahead, behind = self._waiting[False], self._waiting[True]
         while ahead or behind:
             is_due = bool(behind) and not self.background and self._passed_over >= _TURN
             queue = behind if is_due or not ahead else ahead
-            needed = min(blocks_for(queue[0].max_length + self._tree_slots), self.total_blocks)
+            needed = self._needed(queue[0], _FIRST_TOKENS)
             if needed <= len(self.free_blocks) and len(self.running) < self.max_num_seqs:
                 sequence = queue.popleft()
                 sequence.blocks = [self.free_blocks.pop() for _ in range(needed)]
                 self._group(sequence).append(sequence)
                 self._passed_over = self._passed_over + 1 if queue is ahead and behind else 0
             elif queue is ahead and len(self.background) > 1:
-                preempted.append(sequence := self.background[-1])
-                self.remove(sequence)
-                sequence.num_cached = 0
-                behind.appendleft(sequence)
+                preempted.append(self._preempt(self.background[-1]))
             else:
                 break  # nobody overtakes, or a long request could wait for ever
         return preempted
@@ -87,6 +86,30 @@ class Scheduler:
         )
         self.free_blocks += reversed(sequence.blocks)
         sequence.blocks = []
+
+    def _grow(self) -> list[Sequence]:
+        """The first in line never gives way, and the cache holds any one request, so one always advances."""
+        preempted = []
+        for sequence in self.running:
+            while sequence.blocks and len(sequence.blocks) < self._needed(sequence, _HEADROOM):
+                if self.free_blocks:
+                    sequence.blocks.append(self.free_blocks.pop())
+                else:
+                    in_line = (
+                        self.foreground[:1] + self.background[:1] + self.foreground[1:] + self.background[1:]
+                    )
+                    preempted.append(self._preempt(in_line[-1]))
+        return preempted
+
+    def _needed(self, sequence: Sequence, ahead: int) -> int:
+        length = min(sequence.max_length, len(sequence.tokens) + ahead)
+        return min(blocks_for(length + self._tree_slots), self.total_blocks)
+
+    def _preempt(self, sequence: Sequence) -> Sequence:
+        self.remove(sequence)
+        sequence.num_cached = 0
+        self._waiting[sequence.request.is_background].appendleft(sequence)
+        return sequence
 
     def _group(self, sequence: Sequence) -> list[Sequence]:
         return self.background if sequence.request.is_background else self.foreground

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from specserve.core.errors import SpecserveError
+from specserve.core.lookup import Predicted
 from specserve.core.runtime import DraftCounts, Request, StepEvent
 from specserve.core.sampling import Sampler
 
@@ -22,6 +23,8 @@ class Sequence:
     num_cached: int = 0  # tokens whose keys and values are in the target's cache
     counts: DraftCounts = field(default_factory=DraftCounts)
     gate_reason: str = ""
+    predicted: Predicted | None = None
+    failed_methods: set[str] = field(default_factory=set)
 
     @property
     def is_decoding(self) -> bool:

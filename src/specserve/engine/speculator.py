@@ -1,5 +1,6 @@
 """Chooses, in each step, which drafter proposes for each request and which candidates get a row."""
 
+import logging
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -18,6 +19,8 @@ from specserve.policy.health import Pass
 
 _CONVINCING = match_confidence(CONVINCING_MATCH)
 
+log = logging.getLogger(__name__)
+
 
 class Attempt(NamedTuple):
     tree: Tree
@@ -31,6 +34,10 @@ class Proposal:
     draft: Draft = field(default_factory=Draft)
     method: str = ""
     attempts: dict[str, Attempt] = field(default_factory=dict)
+
+    @property
+    def is_predicted(self) -> bool:
+        return bool(self.method) and self.attempts[self.method].tree.is_predicted
 
 
 class Speculator:
@@ -108,15 +115,26 @@ class Speculator:
             ask.request_id: budget.offers.pop(ask.request_id, None) for ask in asks if ask.permit.depth
         }
         started = clock()
-        trees = drafter.propose(asks, budget, catch_up_rows)
+        try:
+            trees = drafter.propose(asks, budget, catch_up_rows)
+        except Exception:  # a broken drafter costs speed, and fails no request
+            log.exception("The drafter %s failed, so its requests go on without it.", name)
+            trees = [Tree(ask) for ask in asks]
+            for tree in trees:
+                tree.has_failed = True
         seconds = (clock() - started) / len(asks)
         for sequence, tree in zip(permits, trees, strict=True):
             key, proposal = sequence.request.id, proposals[sequence]
             proposal.attempts[name] = Attempt(tree, seconds)
+            if tree.has_failed:
+                sequence.failed_methods.add(name)
+                sequence.gate_reason = "fault"
             if tree.nodes:
                 proposal.method, budget.offers[key] = name, tree.offer()
             elif offer := displaced.get(key):
                 budget.offers[key] = offer
+            elif key in displaced:
+                budget.offers.pop(key, None)  # of a tree that broke off
 
     def _ask(self, sequence: Sequence, name: str, permit: Permit, proposal: Proposal, budget: Budget) -> Ask:
         request, cost = sequence.request, self.drafters[name].cost
@@ -142,4 +160,5 @@ class Speculator:
             acceptance,
             slots,
             sequence.num_cached,
+            sequence.predicted,
         )

@@ -6,6 +6,7 @@ from functools import cached_property, partial
 from specserve.core.config import Config
 from specserve.core.errors import InvalidRequest
 from specserve.core.runtime import Capabilities, Request, Runtime
+from specserve.frontend import words
 from specserve.frontend.generation import Generation
 from specserve.frontend.inputs import Inputs
 from specserve.models.checkpoint import Checkpoint
@@ -37,14 +38,19 @@ class Frontend:
 
     def start(self, inputs: Inputs) -> Generation:
         """The request has been admitted when this returns."""
+        config = self.config  # which another thread may replace
+        bad_words, bias = (
+            words.bad_sequences(inputs, self._tokenizer),
+            words.logit_bias(inputs, self._tokenizer),
+        )
         wishes = gate.Wishes(
             inputs.speculation,
             inputs.num_draft_tokens,
             inputs.sampling,
-            inputs.return_log_probs,
+            inputs.wants_log_probs,
             inputs.workload,
+            bool(bad_words or bias),
         )
-        config = self.config  # which another thread may replace
         decision = gate.decide(config, wishes)
         length = inputs.num_draft_tokens or None
         request = Request(
@@ -53,14 +59,23 @@ class Frontend:
             max_tokens=inputs.max_tokens,
             sampling=wishes.sampling,
             stop_ids=self._stop_ids(inputs),
+            bad_words=bad_words,
+            logit_bias=bias,
+            guide=inputs.guide,
+            prediction=self._predict(inputs),
             methods=decision.methods,
             num_draft_tokens=length if config.allow_request_override else None,
             most_draft_tokens=None if config.allow_request_override else length,
-            return_log_probs=inputs.return_log_probs,
+            return_log_probs=inputs.wants_log_probs,
+            top_log_probs=inputs.top_log_probs or 0,
             workload=inputs.workload,
             is_background=config.workloads[inputs.workload].priority == "background",
             overrides=decision.overrides,
         )
+        if request.guide and not request.stop_ids:
+            raise InvalidRequest("end_id: a guided answer needs an EOS to end with")
+        if inputs.top_log_probs is not None:
+            self._tokenizer.spelling("top_log_probs")  # which may refuse
         self.limits.check(request)
         events = self._runtime.submit(request)
         self.has_served = True
@@ -69,15 +84,31 @@ class Frontend:
         )
 
     def _encode(self, inputs: Inputs) -> list[int]:
-        text, context = inputs.text_input, self.limits.max_model_len
-        if len(text) > context * self._longest_token:  # spares tokenising megabytes only to refuse them
-            raise InvalidRequest(
-                f"text_input: {len(text)} characters cannot fit the context of {context} (max_model_len)"
-            )
-        prompt = self._tokenizer.encode_chat(text) if inputs.chat else self._tokenizer.encode(text)
+        text = self._check_length("text_input", inputs.text_input)
+        if inputs.conversation or inputs.chat:
+            prompt = self._tokenizer.encode_chat(inputs.messages() if inputs.conversation else text)
+        else:
+            prompt = self._tokenizer.encode(text)
         if not prompt:
             raise InvalidRequest("text_input: is empty, or encodes to no tokens")
         return prompt
+
+    def _predict(self, inputs: Inputs) -> tuple[int, ...]:
+        if not inputs.prediction:
+            return ()
+        if "ngram" not in self.config.drafters:
+            raise InvalidRequest("prediction: only prompt lookup (ngram) reads it, and that is not loaded")
+        text = self._check_length("prediction", inputs.prediction)
+        return tuple(self._tokenizer.encode(text, add_special_tokens=False))
+
+    def _check_length(self, name: str, text: str) -> str:
+        """Spares tokenising megabytes only to refuse them."""
+        context = self.limits.max_model_len
+        if len(text) > context * self._longest_token:
+            raise InvalidRequest(
+                f"{name}: {len(text)} characters cannot fit the context of {context} (max_model_len)"
+            )
+        return text
 
     def _stop_ids(self, inputs: Inputs) -> tuple[int, ...]:
         ends = self._eos_ids if inputs.end_id is None else (inputs.end_id,)

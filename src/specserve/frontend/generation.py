@@ -2,7 +2,8 @@
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
+from typing import Any
 
 from specserve.core.errors import SpecserveError
 from specserve.core.runtime import DraftCounts, FinishReason, Request, StepEvent
@@ -27,6 +28,8 @@ class Chunk:
     num_output_tokens: int
     counts: DraftCounts
     method: str = ""  # that drafted for the last pass
+    predicted: DraftCounts = field(default_factory=DraftCounts)  # the prediction's part of `counts`
+    top_log_probs: tuple[dict[str, Any], ...] = ()  # for each token, as in OpenAI's API
 
 
 def join(chunks: Iterable[Chunk]) -> Chunk | None:
@@ -41,6 +44,7 @@ def merge(parts: Sequence[Chunk]) -> Chunk:
         text="".join(part.text for part in parts),
         token_ids=tuple(token for part in parts for token in part.token_ids),
         log_probs=tuple(value for part in parts for value in part.log_probs),
+        top_log_probs=tuple(entry for part in parts for entry in part.top_log_probs),
     )
 
 
@@ -55,13 +59,18 @@ class Generation:
     events: Iterator[StepEvent]
     cancel: Callable[[], None]
 
+    def empty_chunk(self) -> Chunk:
+        """What can be said before the first token."""
+        label, reason = self.decision.label, self.decision.reason
+        return Chunk("", (), (), 0.0, "", label, reason, len(self.request.prompt), 0, DraftCounts())
+
     def __iter__(self) -> Iterator[Chunk]:
         inputs, prompt = self.inputs, self.request.prompt
         # A chat answer is a text of its own; a completion goes on from its prompt, first space included.
-        detokenizer = Detokenizer(self.tokenizer.decode, [] if inputs.chat else prompt)
+        detokenizer = Detokenizer(self.tokenizer.decode, [] if inputs.chat or inputs.conversation else prompt)
         stops = StopFilter(inputs.stop_words)
         text = "" if inputs.exclude_input_in_output else inputs.text_input
-        emitted, cum_log_prob, accepted_before = 0, 0.0, 0
+        emitted, cum_log_prob, before, predicted = 0, 0.0, DraftCounts(), DraftCounts()
         for event in self.events:
             kept, counts = 0, event.counts
             while kept < len(event.token_ids) and not stops.stopped:
@@ -75,6 +84,11 @@ class Generation:
                 text += stops.flush() + detokenizer.flush()
             emitted += kept
             cum_log_prob += sum(event.log_probs[:kept])
+            counts = replace(counts, accepted=min(counts.accepted, before.accepted + kept))
+            if event.is_predicted:
+                predicted = predicted.plus(
+                    1, counts.drafted - before.drafted, counts.accepted - before.accepted
+                )
             yield Chunk(
                 text=text,
                 token_ids=event.token_ids[:kept],
@@ -85,14 +99,27 @@ class Generation:
                 gate_reason=event.gate_reason or self.decision.reason,
                 num_input_tokens=len(prompt),
                 num_output_tokens=emitted,
-                counts=DraftCounts(
-                    counts.passes, counts.drafted, min(counts.accepted, accepted_before + kept)
-                ),
+                counts=counts,
                 method=event.method,
+                predicted=predicted,
+                top_log_probs=() if inputs.top_log_probs is None else self._spell_out(event)[:kept],
             )
             if stops.stopped:
                 return self._drain()
-            text, accepted_before = "", counts.accepted
+            text, before = "", counts
+
+    def _spell_out(self, event: StepEvent) -> tuple[dict[str, Any], ...]:
+        spelling = self.tokenizer.spelling("top_log_probs")
+
+        def entry(token: int, value: float) -> dict[str, Any]:
+            raw = spelling.decode_bytes([token])
+            return {"id": token, "token": raw.decode(errors="replace"), "bytes": list(raw), "logprob": value}
+
+        others = event.top_log_probs or [()] * len(event.token_ids)
+        return tuple(
+            entry(token, value) | {"top_logprobs": [entry(*other) for other in likeliest]}
+            for token, value, likeliest in zip(event.token_ids, event.log_probs, others, strict=True)
+        )
 
     def _drain(self) -> None:
         """The answer is complete, so neither a later step nor its failure concerns the client."""

@@ -1,29 +1,25 @@
 """A request as a client writes it. The fields are named after the Triton inputs."""
 
 from collections.abc import Mapping
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, ValidationError, field_validator
+from pydantic import BaseModel, ConfigDict, Field, TypeAdapter, ValidationError, model_validator
 
 from specserve.core.config import INTERACTIVE, MAX_DRAFT_TOKENS
 from specserve.core.errors import InvalidRequest, explain
-from specserve.core.runtime import Sampling
+from specserve.core.runtime import MAX_TOP_LOG_PROBS, Guide, GuideKind, Sampling
 
 MAX_STOP_WORDS = 64
-MAX_STOP_LENGTH = 1024
+MAX_WORDS = 1024  # that are banned or biased
+MAX_WORD_LENGTH = 1024
+MAX_GUIDE_LENGTH = 65536
 
 # Inputs that NVIDIA's clients send and that are not served, each with the value that asks for nothing.
 NEUTRAL: dict[str, Any] = {
-    "bad_words": [],
     "beam_width": 1,
     "decoder_text_input": "",
-    "embedding_bias_weights": [],
-    "embedding_bias_words": [],
-    "guided_decoding_guide": "",
-    "guided_decoding_guide_type": "",
     "length_penalty": 1.0,
     "num_return_sequences": 1,
-    "prediction": "",
     "prompt_table_extra_id": 0,
     "prompt_vocab_size": 0,
     "return_context_logits": False,
@@ -33,28 +29,79 @@ NEUTRAL: dict[str, Any] = {
 # Inputs that every value satisfies: there is never any padding, and the counts are always returned.
 _ALWAYS_MET = ("pad_id", "return_num_input_tokens", "return_num_output_tokens")
 
-_StopWord = Annotated[str, Field(max_length=MAX_STOP_LENGTH)]
+_Word = Annotated[str, Field(min_length=1, max_length=MAX_WORD_LENGTH)]
+_Words = Annotated[tuple[_Word, ...], Field(max_length=MAX_WORDS)]
+_Weights = Annotated[tuple[Annotated[float, Field(ge=-1e6, le=1e6)], ...], Field(max_length=MAX_WORDS)]
+
+
+class _Message(BaseModel):
+    model_config = ConfigDict(extra="forbid")
+
+    role: Literal["system", "user", "assistant"]
+    content: str
+
+
+_CONVERSATION = TypeAdapter[list[_Message]](Annotated[list[_Message], Field(min_length=1)])
 
 
 class Inputs(Sampling):
     text_input: str
     chat: bool = False
+    conversation: bool = False  # `text_input` is a JSON list of messages
     max_tokens: Annotated[int, Field(ge=1)] = 256
     stream: bool = False
-    stop_words: Annotated[tuple[_StopWord, ...], Field(max_length=MAX_STOP_WORDS)] = ()
+    stop_words: Annotated[tuple[_Word, ...], Field(max_length=MAX_STOP_WORDS)] = ()
+    bad_words: _Words = ()
+    embedding_bias_words: _Words = ()
+    embedding_bias_weights: _Weights = ()
+    logit_bias_ids: Annotated[tuple[int, ...], Field(max_length=MAX_WORDS)] = ()
+    logit_bias_weights: _Weights = ()
+    guided_decoding_guide_type: Literal[GuideKind, ""] = ""
+    guided_decoding_guide: Annotated[str, Field(max_length=MAX_GUIDE_LENGTH)] = ""
+    prediction: str = ""
+    timeout_seconds: Annotated[float, Field(gt=0)] | None = None
     end_id: Annotated[int, Field(ge=-1)] | None = None  # replaces the model's EOS ids; -1 is none at all
     exclude_input_in_output: bool = True
     return_log_probs: bool = False
+    top_log_probs: Annotated[int, Field(ge=0, le=MAX_TOP_LOG_PROBS)] | None = None
     return_perf_metrics: bool = False
     speculation: str = "auto"
     workload: str = INTERACTIVE
     num_draft_tokens: Annotated[int, Field(ge=0, le=MAX_DRAFT_TOKENS)] | None = None
 
-    @field_validator("text_input")
-    @classmethod
-    def _check_text(cls, text: str) -> str:
-        text.encode()  # raises on a lone surrogate, which the tokenizer cannot take
-        return text
+    @model_validator(mode="after")
+    def _check_together(self) -> Self:
+        if self.min_tokens > self.max_tokens:
+            raise ValueError(f"min_tokens: {self.min_tokens} is above max_tokens ({self.max_tokens})")
+        for keys, weights in (
+            ("embedding_bias_words", "embedding_bias_weights"),
+            ("logit_bias_ids", "logit_bias_weights"),
+        ):
+            if len(getattr(self, keys)) != len(getattr(self, weights)):
+                raise ValueError(f"{weights}: should have one weight for each of {keys}")
+        kind, guide = self.guided_decoding_guide_type, self.guided_decoding_guide
+        if (kind in ("", "json")) == bool(guide):
+            needs = "is required by" if not guide else "needs json_schema, regex or ebnf_grammar as"
+            raise ValueError(f"guided_decoding_guide: {needs} guided_decoding_guide_type")
+        if self.conversation and not self.exclude_input_in_output:
+            raise ValueError("exclude_input_in_output: must be true for a conversation")
+        return self
+
+    @property
+    def guide(self) -> Guide | None:
+        kind = self.guided_decoding_guide_type
+        return Guide(kind, self.guided_decoding_guide) if kind else None
+
+    @property
+    def wants_log_probs(self) -> bool:
+        return self.return_log_probs or self.top_log_probs is not None
+
+    def messages(self) -> list[dict[str, str]]:
+        try:
+            return [message.model_dump() for message in _CONVERSATION.validate_json(self.text_input)]
+        except ValidationError as error:
+            cause = explain(error.errors()[0], _Message.model_fields)
+            raise InvalidRequest(f"text_input: not a conversation: {cause}") from None
 
     @property
     def sampling(self) -> Sampling:
@@ -76,18 +123,17 @@ def parse_inputs(values: Mapping[str, Any], default_temperature: float) -> Input
         if served.setdefault("min_tokens", alias) != alias:
             raise InvalidRequest("min_length: is another name for min_tokens, and they differ")
     try:
-        inputs = Inputs.model_validate(served)
+        return Inputs.model_validate(served)
     except ValidationError as error:
         raise InvalidRequest(explain(error.errors()[0], Inputs.model_fields)) from None
-    if inputs.min_tokens > inputs.max_tokens:
-        raise InvalidRequest(f"min_tokens: {inputs.min_tokens} is above max_tokens ({inputs.max_tokens})")
-    return inputs
 
 
 def _decode(name: str, value: Any) -> Any:
     if isinstance(value, list):
         return [_decode(name, item) for item in value if item not in ("", b"")]  # NVIDIA's examples send [""]
     try:
+        if isinstance(value, str):
+            value.encode()  # raises on a lone surrogate, which the tokenizer cannot take
         return value.decode() if isinstance(value, bytes) else value
-    except UnicodeDecodeError as error:
+    except (UnicodeDecodeError, UnicodeEncodeError) as error:
         raise InvalidRequest(f"{name}: not UTF-8 text, at byte {error.start}") from None

@@ -11,10 +11,23 @@ from specserve.core.errors import ConfigError
 from specserve.models.checkpoint import Checkpoint
 
 ITEM_BYTES = {"int8": 1, "bfloat16": 2, "float16": 2, "float32": 4}
+# Each family that has Llama's layers, with the keys whose defaults in transformers are not Llama's.
+_FAMILIES: dict[str, dict[str, Any]] = {
+    "llama": {},
+    "mistral": {"num_key_value_heads": 8, "max_position_embeddings": 131072, "sliding_window": 4096},
+    "qwen2": {"num_key_value_heads": 32, "max_position_embeddings": 32768, "sliding_window": 4096},
+    "qwen3": {
+        "num_key_value_heads": 32,
+        "max_position_embeddings": 32768,
+        "sliding_window": 4096,
+        "head_dim": 128,
+    },
+}
 
 
 @dataclass(frozen=True)
 class ModelSpec:
+    family: str
     vocab_size: int  # rows of the embedding, padding included
     hidden_size: int
     intermediate_size: int
@@ -26,7 +39,9 @@ class ModelSpec:
     norm_eps: float
     rope_frequencies: tuple[float, ...]  # [head_dim / 2]
     tied_embeddings: bool
-    attention_bias: bool
+    qkv_bias: bool
+    output_bias: bool  # of attention
+    qk_norm: bool
     mlp_bias: bool
     dtype: str  # as config.json declares it
 
@@ -65,18 +80,20 @@ class ModelSpec:
 def read_spec(checkpoint: Checkpoint, **overrides: Any) -> ModelSpec:
     config = checkpoint.read_json("config.json") | overrides
     try:
-        return _llama_spec({key: value for key, value in config.items() if value is not None})
+        return _parse_spec(config)
     except KeyError as error:
         raise ConfigError(f"model {checkpoint.name!r}: config.json lacks {error}") from None
     except (ValueError, TypeError, ZeroDivisionError) as error:
         raise ConfigError(f"model {checkpoint.name!r}: {error}") from None
 
 
-def _llama_spec(config: dict[str, Any]) -> ModelSpec:
-    """Keys that may be absent default as in transformers' LlamaConfig."""
+def _parse_spec(config: dict[str, Any]) -> ModelSpec:
+    """Keys that may be absent default as in transformers."""
     architecture = (config.get("architectures") or [config["model_type"]])[0]
-    if architecture.lower() not in ("llama", "llamaforcausallm"):
-        raise ValueError(f"architecture {architecture} is not supported; only LlamaForCausalLM is")
+    family = architecture.lower().removesuffix("forcausallm")
+    if family not in _FAMILIES:
+        raise ValueError(f"architecture {architecture} is not supported; Llama, Mistral, Qwen2 and Qwen3 are")
+    config = {key: value for key, value in (_FAMILIES[family] | config).items() if value is not None}
     if "quantization_config" in config:
         raise ValueError("quantised checkpoints are not supported; use the 16-bit original")
     if config.get("hidden_act", "silu") != "silu":
@@ -89,7 +106,9 @@ def _llama_spec(config: dict[str, Any]) -> ModelSpec:
     dtype = config.get("dtype", config.get("torch_dtype", "float32"))
     if dtype not in ITEM_BYTES:
         raise ValueError(f"dtype {dtype} is not supported")
+    has_bias = family in ("llama", "qwen3") and bool(config.get("attention_bias", False))
     return ModelSpec(
+        family=family,
         vocab_size=int(config["vocab_size"]),
         hidden_size=int(config["hidden_size"]),
         intermediate_size=int(config["intermediate_size"]),
@@ -97,14 +116,23 @@ def _llama_spec(config: dict[str, Any]) -> ModelSpec:
         num_heads=num_heads,
         num_kv_heads=num_kv_heads,
         head_dim=head_dim,
-        max_positions=int(config.get("max_position_embeddings", 2048)),
+        max_positions=_max_positions(family, config),
         norm_eps=float(config.get("rms_norm_eps", 1e-6)),
         rope_frequencies=_rope_frequencies(config, head_dim),
         tied_embeddings=bool(config.get("tie_word_embeddings", False)),
-        attention_bias=bool(config.get("attention_bias", False)),
-        mlp_bias=bool(config.get("mlp_bias", False)),
+        qkv_bias=has_bias or family == "qwen2",
+        output_bias=has_bias,
+        qk_norm=family == "qwen3",
+        mlp_bias=family == "llama" and bool(config.get("mlp_bias", False)),
         dtype=dtype,
     )
+
+
+def _max_positions(family: str, config: dict[str, Any]) -> int:
+    """Attention here sees the whole text. That equals a sliding window's for as long as the text fits it."""
+    longest = int(config.get("max_position_embeddings", 2048))
+    slides = family == "mistral" or (family != "llama" and config.get("use_sliding_window"))
+    return min(longest, int(config.get("sliding_window", longest))) if slides else longest
 
 
 def rope_settings(config: dict[str, Any]) -> dict[str, Any]:

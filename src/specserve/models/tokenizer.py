@@ -1,14 +1,21 @@
 """A checkpoint's tokenizer and chat template."""
 
-from collections.abc import Sequence
+import copy
+import threading
+from collections.abc import Mapping, Sequence
 from functools import cached_property
 
 import transformers
 from jinja2 import TemplateError
+from llguidance import LLTokenizer
 
 from specserve.core.errors import ConfigError, InvalidRequest, one_line
 from specserve.models.checkpoint import Checkpoint
 from specserve.models.spec import ModelSpec, read_spec
+
+_GRAMMAR_END = "<|end of the grammar|>"
+
+Chat = str | Sequence[Mapping[str, str]]  # one user message, or messages with a role and content each
 
 
 class Tokenizer:
@@ -30,6 +37,8 @@ class Tokenizer:
         self._backend = self._pretrained.backend_tokenizer
         self._backend.no_truncation()
         self._backend.no_padding()
+        self._spelling: LLTokenizer | None = None
+        self._lock = threading.Lock()
         if chat_template:
             self._pretrained.chat_template = chat_template
             self._check_template()
@@ -48,24 +57,40 @@ class Tokenizer:
         added = self._backend.get_added_tokens_decoder()
         return {token.content: index for index, token in added.items() if token.special}
 
+    def spelling(self, option: str) -> LLTokenizer:
+        """Knows each token's bytes. Made when an `option` first needs it, which takes about a second."""
+        with self._lock:
+            if self._spelling is None:
+                # A grammar needs an EOS of its own, and `Grammar` puts the request's in its place.
+                extended = copy.deepcopy(self._backend)
+                extended.add_special_tokens([_GRAMMAR_END])
+                try:
+                    self._spelling = LLTokenizer(
+                        extended.to_str(), eos_token=extended.token_to_id(_GRAMMAR_END)
+                    )
+                except ValueError as error:
+                    raise InvalidRequest(
+                        f"{option}: the bytes of this model's tokens are unknown: {one_line(error):.120}"
+                    ) from None
+            return self._spelling
+
     def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
         # The batch call releases the GIL, so a long prompt does not hold up other streams.
         return list(self._backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids)
 
-    def encode_chat(self, text: str) -> list[int]:
-        """`text` as one user message."""
+    def encode_chat(self, chat: Chat) -> list[int]:
         if not self.has_chat_template:
             raise InvalidRequest(f"chat: model {self.name!r} has no chat template; configure chat_template")
         try:
-            return self.encode(self._render(text), add_special_tokens=False)  # the template writes them
+            return self.encode(self._render(chat), add_special_tokens=False)  # the template writes them
         except TemplateError as error:
             raise InvalidRequest(f"chat: the chat template failed: {one_line(error)}") from None
 
     def decode(self, ids: Sequence[int]) -> str:
         return str(self._backend.decode(list(ids), skip_special_tokens=True))
 
-    def _render(self, text: str) -> str:
-        messages = [{"role": "user", "content": text}]
+    def _render(self, chat: Chat) -> str:
+        messages = [{"role": "user", "content": chat}] if isinstance(chat, str) else list(chat)
         return str(self._pretrained.apply_chat_template(messages, tokenize=False, add_generation_prompt=True))
 
     def _check_template(self) -> None:

@@ -33,6 +33,7 @@ class Layer(NamedTuple):
     gate: Linear
     up: Linear
     down: Linear
+    head_norms: tuple[Array, ...] = ()  # [head_dim] for the queries and for the keys, before RoPE
 
 
 class Weights:
@@ -61,7 +62,8 @@ class Weights:
         queries, keys = spec.num_heads * spec.head_dim, spec.num_kv_heads * spec.head_dim
 
         def linear(name: str, outputs: int, inputs: int) -> Linear:
-            has_bias = spec.mlp_bias if name.startswith("mlp") else spec.attention_bias
+            attention_bias = spec.output_bias if name == "self_attn.o" else spec.qkv_bias
+            has_bias = spec.mlp_bias if name.startswith("mlp") else attention_bias
             bias = self._read(f"{prefix}.{name}_proj.bias", outputs) if has_bias else None
             return Linear(self._read(f"{prefix}.{name}_proj.weight", outputs, inputs), bias)
 
@@ -75,6 +77,10 @@ class Weights:
             gate=linear("mlp.gate", wide, hidden),
             up=linear("mlp.up", wide, hidden),
             down=linear("mlp.down", hidden, wide),
+            head_norms=tuple(
+                self._read(f"{prefix}.self_attn.{name}_norm.weight", spec.head_dim)
+                for name in ("qk" if spec.qk_norm else "")
+            ),
         )
 
     def _read(self, name: str, *shape: int) -> Array:

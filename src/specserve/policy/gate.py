@@ -25,6 +25,7 @@ class Wishes(NamedTuple):
     sampling: Sampling = Sampling()
     return_log_probs: bool = False
     workload: str = INTERACTIVE
+    steers_words: bool = False  # it bans or biases some
 
 
 def decide(config: Config, wishes: Wishes) -> Decision:
@@ -76,7 +77,7 @@ def _withhold(config: Config, drafter: DrafterConfig, wishes: Wishes, overrides:
 def _tensorrt_honours(drafter: DrafterConfig, wishes: Wishes) -> bool:
     sampling = wishes.sampling
     # Head engines drop these without an error. In a round of drafts they would start afresh, or be refused.
-    if sampling.is_penalised or sampling.min_tokens or wishes.return_log_probs:
+    if sampling.is_penalised or sampling.min_tokens or wishes.return_log_probs or wishes.steers_words:
         return False
     if drafter.method in HEADS:  # always greedy, and always at the depth that was built
         return sampling.temperature == 0 and wishes.num_draft_tokens in (None, drafter.tree_depth)

@@ -49,7 +49,7 @@ def _native(config: Config) -> Deployment:
         settings={"max_model_len": context, "kv_cache_memory_bytes": plan.cache_bytes},
         place=config.device,
         context=f"{context} tokens; the KV cache takes up to {plan.cache_bytes / GIB:.2f} GiB",
-        has_chat_template=plan.has_chat_template,
+        has_chat_template=plan.tokenizer.has_chat_template,
         environment={PLANNED_VARIABLE: "1"},
     )
 

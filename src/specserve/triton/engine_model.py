@@ -6,18 +6,22 @@ Every command gets exactly one response (see `stub.call`), so the BLS fetches a 
 import os
 import threading
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 from pydantic import ValidationError
 
-from specserve.core.errors import InvalidRequest, SpecserveError, explain
+from specserve.core.errors import InvalidRequest, SpecserveError, Unavailable, explain
 from specserve.core.runtime import Request, StepEvent
-from specserve.engine.load import load_runtime
+from specserve.engine.load import load_engine
+from specserve.engine.runtime import NativeRuntime
 from specserve.triton.stub import Responder, loading, read_inputs
 from specserve.triton.tensors import text_array
 from specserve.triton.wire import PLANNED_VARIABLE, Command, Reply, encode_error
 
 _UNCLAIMED_SECONDS = 600  # then a finished request's events are dropped
+_LAST_WORDS_SECONDS = 0.5  # for a dead engine's errors to reach the clients
 
 
 class _Mailbox:
@@ -57,24 +61,34 @@ class _Mailbox:
 class TritonPythonModel:
     def initialize(self, args: dict[str, str]) -> None:
         with loading() as config:
-            self._runtime = load_runtime(config, check_memory=PLANNED_VARIABLE not in os.environ)
+            engine = load_engine(config, check_memory=PLANNED_VARIABLE not in os.environ)
+        # The launcher starts Triton again when a model's process ends. Triton itself would stay ready.
+        die = threading.Timer(_LAST_WORDS_SECONDS, os._exit, [1]).start
+        self._runtime = NativeRuntime(engine, config.max_num_seqs + config.max_queue, on_death=die)
+        self._lock = threading.Lock()  # for changing the mailboxes
         self._mailboxes: dict[str, _Mailbox] = {}
 
     def execute(self, requests: list[Any]) -> None:
         for request in requests:
             responder = Responder(request)
-            try:
-                self._run(Command.model_validate_json(read_inputs(request)["command"].item()), responder)
-            except ValidationError as error:
-                responder.fail(InvalidRequest(f"command: {explain(error.errors()[0], ())}"))
-            except Exception as error:
-                responder.fail(error)
+            with _answering(responder):
+                command = Command.model_validate_json(read_inputs(request)["command"].item())
+                if command.request and command.request.guide:  # compiling it here would hold up every poll
+                    threading.Thread(target=self._run_apart, args=(command, responder), daemon=True).start()
+                else:
+                    self._run(command, responder)
 
     def finalize(self) -> None:
         self._runtime.close()
 
+    def _run_apart(self, command: Command, responder: Responder) -> None:
+        with _answering(responder):
+            self._run(command, responder)
+
     def _run(self, command: Command, responder: Responder) -> None:
-        if command.action == "poll" and command.id in self._mailboxes:
+        if command.action == "poll":
+            if command.id not in self._mailboxes:
+                raise Unavailable("the engine was reloaded, and has lost the request")
             self._mailboxes[command.id].poll(responder)
         elif command.action == "submit" and command.request:
             self._submit(command.request)
@@ -93,11 +107,22 @@ class TritonPythonModel:
     def _submit(self, request: Request) -> None:
         mailbox, long_ago = _Mailbox(), time.monotonic() - _UNCLAIMED_SECONDS
         self._runtime.submit_to(request, mailbox.put)
-        self._mailboxes = {
-            name: other
-            for name, other in self._mailboxes.items()
-            if other.ended_at is None or (not other.is_emptied and other.ended_at > long_ago)
-        } | {request.id: mailbox}
+        with self._lock:
+            self._mailboxes = {
+                name: other
+                for name, other in self._mailboxes.items()
+                if other.ended_at is None or (not other.is_emptied and other.ended_at > long_ago)
+            } | {request.id: mailbox}
+
+
+@contextmanager
+def _answering(responder: Responder) -> Iterator[None]:
+    try:
+        yield
+    except ValidationError as error:
+        responder.fail(InvalidRequest(f"command: {explain(error.errors()[0], ())}"))
+    except Exception as error:
+        responder.fail(error)
 
 
 def _send(responder: Responder, reply: Reply) -> None:

@@ -22,6 +22,7 @@ log = logging.getLogger(__name__)
 class Housekeeper:
     def __init__(self, frontend: Frontend, runtime: Runtime, metrics: Metrics) -> None:
         self._frontend, self._runtime, self._metrics = frontend, runtime, metrics
+        self._first_config = frontend.config
         source = _find_source()
         self._reloader = source and Reloader(source, frontend.config, frontend.reconfigure)
         metrics.declare(frontend.config)
@@ -30,7 +31,7 @@ class Housekeeper:
 
     def run(self, closing: threading.Event) -> None:
         while not closing.wait(_PERIOD_SECONDS):
-            for job in (self._follow_file, self._show_status):
+            for job in (self._metrics.make_way, self._follow_file, self._show_status):
                 try:
                     with suppress(SpecserveError):  # the engine is not loaded yet, or no longer
                         job()
@@ -42,6 +43,8 @@ class Housekeeper:
             self._metrics.show_status(self._runtime.status())
 
     def _follow_file(self) -> None:
+        if self._frontend.config is not self._first_config and self._first_config.allow_model_control:
+            self._frontend.reconfigure(self._frontend.config)  # a reloaded engine has forgotten the edits
         if self._reloader and self._reloader.check():
             error = self._reloader.error
             log.warning(

@@ -6,7 +6,7 @@ Triton's process, and two at once crash it, so all are made under one lock.
 
 import threading
 import time
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Iterator
 from dataclasses import asdict
 from typing import Any
@@ -17,6 +17,7 @@ from specserve.core.config import Config
 from specserve.core.errors import InvalidRequest, Unavailable
 from specserve.core.runtime import DraftCounts, Lane, Status
 from specserve.frontend.generation import Chunk, Generation
+from specserve.triton.turn import Turn
 
 _DRAFTS, _DRAFTED, _ACCEPTED = (
     f"spec_decode_num_{n}_total" for n in ("drafts", "draft_tokens", "accepted_tokens")
@@ -66,6 +67,8 @@ class Metrics:
         self._families: dict[str, Any] = {}
         self._series: dict[tuple[str, _Labels], Any] = {}
         self._is_closed = False
+        self._turn = Turn()
+        self._held: deque[tuple[str, _Labels, float]] = deque(maxlen=100_000)  # until it is our turn
 
     def watch(self, generation: Generation, arrived: float) -> Iterator[Chunk]:
         """Counts what the client is told. The counters have it all before the last response is sent."""
@@ -113,12 +116,20 @@ class Metrics:
     def show_reload(self, is_successful: bool) -> None:
         self._update("config_reload_successful", (), is_successful)
 
+    def make_way(self) -> None:
+        """For a newer instance of the model, if there is one."""
+        with self._lock:
+            is_outdated = self._turn.is_asked_for()
+        if is_outdated:
+            self.close()
+
     def close(self) -> None:
         """A series must go before its family, and both before the stub."""
         with self._lock:
             self._is_closed = True
             self._series.clear()
             self._families.clear()
+            self._turn.give_up()
 
     def _count_pass(self, chunk: Chunk, before: DraftCounts, own: _Labels, lane: Lane) -> None:
         with self._pending_lock:
@@ -149,8 +160,11 @@ class Metrics:
             self._send(name, labels, value)
 
     def _send(self, name: str, labels: _Labels, value: float) -> None:
-        if self._is_closed:
-            return
+        self._held.append((name, labels, value))
+        while self._held and not self._is_closed and self._turn.take():
+            self._publish(*self._held.popleft())
+
+    def _publish(self, name: str, labels: _Labels, value: float) -> None:
         kind = "HISTOGRAM" if name in _BUCKETS else "COUNTER" if name.endswith("_total") else "GAUGE"
         if name not in self._families:
             self._families[name] = pb_utils.MetricFamily(

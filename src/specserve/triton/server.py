@@ -9,6 +9,7 @@ import shutil
 import signal
 import socket
 import subprocess
+import sys
 import tempfile
 import threading
 import time
@@ -16,17 +17,25 @@ import uuid
 from collections.abc import Callable, Iterator
 from http.client import HTTPConnection, HTTPException
 from pathlib import Path
+from typing import NoReturn
 from urllib.parse import quote
 
 import psutil
 import yaml
 
-from specserve.core.config import Config
+from specserve.core.config import API_KEY_VARIABLE, Config
 from specserve.core.errors import ConfigError, SpecserveError
 from specserve.core.reload import Source
 from specserve.triton.deployment import Deployment
 from specserve.triton.install import Install
-from specserve.triton.wire import CONFIG_VARIABLE, FATAL_MARK, LOG_MARK, NAME_VARIABLE, SOURCE_VARIABLE
+from specserve.triton.wire import (
+    CONFIG_VARIABLE,
+    DRAIN_VARIABLE,
+    FATAL_MARK,
+    LOG_MARK,
+    NAME_VARIABLE,
+    SOURCE_VARIABLE,
+)
 
 _EXIT_SECONDS = 5  # for requests in flight, once asked to stop
 _PR_SET_PDEATHSIG = 1
@@ -34,9 +43,12 @@ _PR_SET_PDEATHSIG = 1
 Report = Callable[[str, bool], None]  # gets each line of the log, and whether it is one of our models'
 
 
+class Crash(SpecserveError):
+    """A process of a server that was ready has ended."""
+
+
 def check_ports(config: Config) -> None:
-    for name in ("http_port", "grpc_port", "metrics_port"):
-        port = getattr(config, name)
+    for name, port in config.ports.items():
         try:
             family, _, _, _, address = socket.getaddrinfo(config.host, port, type=socket.SOCK_STREAM)[0]
             if family != socket.AF_INET:
@@ -54,11 +66,19 @@ def check_ports(config: Config) -> None:
 
 class Server:
     def __init__(
-        self, process: subprocess.Popen[str], config: Config, names: dict[str, str], report: Report
+        self,
+        process: subprocess.Popen[str],
+        config: Config,
+        folder: Path,
+        names: dict[str, str],
+        report: Report,
     ) -> None:
         self.process = process
         self.family: list[psutil.Process] = []  # its stubs and workers, once it is ready
+        self.has_crashed = False
+        self.gateway: subprocess.Popen[bytes] | None = None
         self._config = config
+        self._folder = folder
         self._names = names  # the models' folders, and what the user calls them
         self._failure = ""
         self._last_error = "it gave no reason; --verbose shows its log"
@@ -70,14 +90,48 @@ class Server:
             self._check()
             time.sleep(0.1)
 
-    def watch(self) -> None:
-        """Returns only by raising. Triton itself would stay up, and ready, over a model that has died."""
-        self.family = _descendants(self.process)
-        while all(map(_is_alive, self.family)):
+    def start_gateway(self, api_key: str) -> None:
+        config = self._config
+        flags = [f"--url={config.reachable_host}:{config.grpc_port}", f"--host={config.host}"]
+        self.gateway = subprocess.Popen(
+            [sys.executable, "-P", "-m", "specserve", "gateway", *flags, f"--port={config.openai_port}"],
+            env={**os.environ, API_KEY_VARIABLE: api_key, "no_grpc_proxy": config.reachable_host},
+            stdin=subprocess.DEVNULL,
+            start_new_session=True,
+            preexec_fn=_die_with_parent(),
+        )
+        while not self._answers(config.ports["openai_port"], "/health"):
             self._check()
-            time.sleep(0.2)
-        self._check()
-        raise SpecserveError("a model's process has died, perhaps because memory ran out")
+            time.sleep(0.1)
+
+    def watch(self) -> NoReturn:
+        """Triton itself would stay up, and ready, over a model that has died."""
+        self.family = _descendants(self.process)
+        dead: set[psutil.Process] = set()
+        try:
+            while True:
+                self._check()
+                # Triton reaps a model that it unloads at once, and one that was killed never.
+                before, dead = dead, {each for each in self.family if not _is_alive(each)}
+                if before & dead:
+                    raise SpecserveError("a model's process has died, perhaps because memory ran out")
+                time.sleep(0.1)
+                if self._config.allow_model_control:
+                    self.family = _descendants(self.process)
+        except SpecserveError as error:
+            self.has_crashed = True
+            raise Crash(error) from None
+
+    def drain(self, seconds: float) -> None:
+        """New requests are refused, and open ones get so long to finish: see `warden.Warden`.
+
+        Triton's own shutdown would not do, since it refuses the BLS's calls to the engine too.
+        """
+        (self._folder / "drain.new").write_text(str(seconds), encoding="utf-8")
+        file = (self._folder / "drain.new").rename(self._folder / "drain")
+        deadline = time.monotonic() + seconds + _EXIT_SECONDS
+        while file.exists() and time.monotonic() < deadline and all(map(_is_alive, self.family)):
+            time.sleep(0.05)
 
     def _check(self) -> None:
         if self.process.poll() is not None:
@@ -87,11 +141,16 @@ class Server:
             )
         if self._failure:
             raise ConfigError(self._failure)
+        if self.gateway and self.gateway.poll() is not None:
+            raise SpecserveError(f"the OpenAI gateway exited with code {self.gateway.returncode}")
 
     def is_ready(self) -> bool:
-        connection = HTTPConnection(self._config.reachable_host, self._config.http_port, timeout=2)
+        return self._answers(self._config.http_port, "/v2/health/ready")
+
+    def _answers(self, port: int, path: str) -> bool:
+        connection = HTTPConnection(self._config.reachable_host, port, timeout=2)
         with contextlib.closing(connection), contextlib.suppress(OSError, HTTPException):
-            connection.request("GET", "/v2/health/ready")
+            connection.request("GET", path)
             return connection.getresponse().status == 200
         return False
 
@@ -133,7 +192,6 @@ def launch(
             (folder / "source.json").write_text(linked.model_dump_json(), encoding="utf-8")
         shutil.copytree(deployment.repository, folder / "models")
         (folder / "empty").mkdir()  # the working directory comes first on the stubs' sys.path
-        libc = ctypes.CDLL(None)
         process = subprocess.Popen(
             [*deployment.wrapper, *_command(install, config, folder, prefix), *deployment.flags],
             cwd=folder / "empty",
@@ -142,6 +200,7 @@ def launch(
                 **deployment.environment,
                 NAME_VARIABLE: quote(config.model),
                 CONFIG_VARIABLE: str(folder / "config.yaml"),
+                DRAIN_VARIABLE: str(folder / "drain"),
                 SOURCE_VARIABLE: str(folder / "source.json") if source else "",
             },
             stdin=subprocess.DEVNULL,
@@ -150,13 +209,19 @@ def launch(
             encoding="utf-8",
             errors="replace",
             start_new_session=True,  # Ctrl-C reaches only us, and one signal reaches Triton and all its stubs
-            preexec_fn=lambda: libc.prctl(_PR_SET_PDEATHSIG, signal.SIGKILL),  # should we be killed outright
+            preexec_fn=_die_with_parent(),
         )
-        server = Server(process, config, names, report)
+        server = Server(process, config, folder, names, report)
         try:
             yield server
         finally:
             _stop(server, prefix)
+
+
+def _die_with_parent() -> Callable[[], object]:
+    """For a child to run, in case we are killed outright."""
+    libc = ctypes.CDLL(None)
+    return lambda: libc.prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
 
 
 def _write_config(folder: Path, config: Config, deployment: Deployment) -> dict[str, str]:
@@ -186,6 +251,7 @@ def _command(install: Install, config: Config, folder: Path, prefix: str) -> lis
         f"--backend-directory={install.backends(folder / 'backends')}",
         f"--backend-config=python,thread-pool-size={pool}",
         f"--backend-config=python,shm-region-prefix-name={prefix}",
+        *(["--model-control-mode=explicit", "--load-model=*"] if config.allow_model_control else []),
         "--disable-auto-complete-config",
         "--pinned-memory-pool-byte-size=0",  # every tensor here is small and on the CPU
         f"--exit-timeout-secs={_EXIT_SECONDS}",
@@ -201,7 +267,7 @@ def _stop(server: Server, prefix: str) -> None:
     process = server.process
     family = {*server.family, *_descendants(process)}  # MPI puts its processes in groups of their own
     try:
-        if server.is_ready():
+        if not server.has_crashed and server.is_ready():
             with contextlib.suppress(psutil.Error, subprocess.TimeoutExpired):
                 # Triton itself, since mpirun would give it only a second.
                 next((each for each in family if each.name() == "tritonserver"), process).terminate()
@@ -215,6 +281,12 @@ def _stop(server: Server, prefix: str) -> None:
         process.wait()
         for region in Path("/dev/shm").glob(f"{prefix}*"):
             region.unlink(missing_ok=True)
+        if server.gateway:  # last, so that it can tell its clients what became of their requests
+            server.gateway.terminate()
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                server.gateway.wait(_EXIT_SECONDS)
+            server.gateway.kill()
+            server.gateway.wait()
 
 
 def _descendants(process: subprocess.Popen[str]) -> list[psutil.Process]:

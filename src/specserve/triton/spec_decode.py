@@ -1,7 +1,6 @@
 """The `spec_decode` BLS model: the frontend, with a thread for each request."""
 
 import json
-import logging
 import os
 import threading
 import time
@@ -10,9 +9,10 @@ from typing import Any
 from urllib.parse import unquote
 
 from specserve.core.config import Config
+from specserve.core.errors import InvalidRequest
 from specserve.core.runtime import Runtime
 from specserve.frontend.frontend import Frontend
-from specserve.frontend.generation import Chunk, Generation, join
+from specserve.frontend.generation import Chunk, join
 from specserve.frontend.inputs import parse_inputs
 from specserve.frontend.outbox import Outbox
 from specserve.triton.engine_client import EngineClient
@@ -20,14 +20,10 @@ from specserve.triton.housekeeping import Housekeeper
 from specserve.triton.metrics import Metrics
 from specserve.triton.stub import Responder, lingering, loading, read_inputs
 from specserve.triton.tensors import to_outputs, to_values
+from specserve.triton.warden import Warden
 from specserve.triton.wire import NAME_VARIABLE
 from specserve.trtllm.manifest import read_manifest
 from specserve.trtllm.runtime import TensorRtRuntime
-
-# Triton tells a model of a cancellation only when asked, and asking is a call to another process.
-_POLL_SECONDS, _POLL_SECONDS_EACH = 0.04, 0.002
-
-log = logging.getLogger(__name__)
 
 
 class TritonPythonModel:
@@ -37,11 +33,11 @@ class TritonPythonModel:
             self._frontend = Frontend(config, runtime)
             self._metrics = Metrics()
             housekeeper = Housekeeper(self._frontend, runtime, self._metrics)
-        self._active: dict[Responder, Generation] = {}
+        self._warden = Warden()
         self._outbox = Outbox()
         self._closing = threading.Event()
         self._threads = [
-            threading.Thread(target=self._pass_on_cancellations, daemon=True),
+            threading.Thread(target=self._warden.run, args=(self._closing,), daemon=True),
             threading.Thread(target=housekeeper.run, args=(self._closing,), daemon=True),
         ]
         for thread in self._threads:
@@ -52,15 +48,16 @@ class TritonPythonModel:
             responder = Responder(request)
             try:
                 values = to_values(read_inputs(request))
+                self._warden.enter(responder)
                 threading.Thread(target=self._serve, args=(values, responder), daemon=True).start()
             except Exception as error:
                 self._fail(responder, error)
 
     def finalize(self) -> None:
+        self._metrics.close()
         self._closing.set()
         for thread in self._threads:
             thread.join()
-        self._metrics.close()
         lingering.clear()
 
     def _serve(self, values: dict[str, Any], responder: Responder) -> None:
@@ -68,8 +65,15 @@ class TritonPythonModel:
         try:
             if values.pop("describe", False):
                 return responder.send_outputs({"text_output": self._describe()}, last=True)
-            inputs = parse_inputs(values, self._frontend.config.default_temperature)
-            generation = self._active[responder] = self._frontend.start(inputs)
+            config = self._frontend.config
+            inputs = parse_inputs(values, config.default_temperature)
+            seconds = inputs.timeout_seconds or config.timeout_seconds
+            if seconds > config.timeout_seconds:
+                raise InvalidRequest(
+                    f"timeout_seconds: this server allows at most {config.timeout_seconds:g}"
+                )
+            generation = self._frontend.start(inputs)
+            self._warden.follow(responder, generation, seconds)
 
             def send(chunk: Chunk) -> None:
                 responder.send_outputs(to_outputs(chunk, inputs), last=bool(chunk.finish_reason))
@@ -83,20 +87,11 @@ class TritonPythonModel:
         except Exception as error:
             self._fail(responder, error)
         finally:
-            self._active.pop(responder, None)
+            self._warden.leave(responder)
 
     def _fail(self, responder: Responder, error: Exception) -> None:
         self._metrics.count_failure(error)
         responder.fail(error)
-
-    def _pass_on_cancellations(self) -> None:
-        while not self._closing.wait(_POLL_SECONDS + _POLL_SECONDS_EACH * len(self._active)):
-            for responder in list(self._active):
-                try:
-                    if responder.is_cancelled() and (generation := self._active.pop(responder, None)):
-                        generation.cancel()
-                except Exception:
-                    log.exception("a cancellation could not be passed on")
 
     def _describe(self) -> str:
         config = self._frontend.config

@@ -3,6 +3,7 @@
 import json
 import logging
 import os
+import re
 import sys
 import threading
 import time
@@ -20,6 +21,12 @@ from specserve.core.errors import InvalidRequest, SpecserveError, Unavailable, d
 from specserve.core.files import load_config
 from specserve.triton.tensors import INPUTS, to_array
 from specserve.triton.wire import CONFIG_VARIABLE, FATAL_MARK, LOG_MARK, decode_error, encode_error
+
+# Triton's own words, at the start of a message or after the backend's, for a model that is being reloaded.
+_NOT_LOADED = re.compile(
+    r"^(Model \w+ - Error when running inference: )?"
+    "(Failed for execute|Request for unknown model|Server is stopping)"
+)
 
 log = logging.getLogger(__name__)
 
@@ -78,8 +85,9 @@ class Responder:
 
     def __init__(self, request: Any) -> None:
         self._sender = request.get_response_sender()
-        self._lock = threading.Lock()  # the last response frees what `is_cancelled` reads
+        self._lock = threading.RLock()  # the last response frees what `is_cancelled` reads
         self._ended = False
+        self.has_sent = False  # anything but empty responses
         self._tensors: dict[str, tuple[Any, Any]] = {}  # by output: the value last sent, and its tensor
 
     def send(self, arrays: Mapping[str, Array], last: bool = False) -> None:
@@ -91,6 +99,12 @@ class Responder:
             if name not in self._tensors or self._tensors[name][0] != value:
                 self._tensors[name] = value, pb_utils.Tensor(name, to_array(name, value))
         self._send(pb_utils.InferenceResponse([self._tensors[name][1] for name in outputs]), last)
+
+    def break_silence(self, outputs: Mapping[str, Any]) -> None:
+        with self._lock:
+            if not self.has_sent:
+                self.send({name: to_array(name, value) for name, value in outputs.items()})
+                self.has_sent = False
 
     def fail(self, error: Exception) -> None:
         codes: dict[type[Exception], Any] = {
@@ -114,7 +128,7 @@ class Responder:
     def _send(self, response: Any, last: bool) -> None:
         with self._lock:
             if not self._ended:
-                self._ended = last
+                self._ended, self.has_sent = last, True
                 flags = pb_utils.TRITONSERVER_RESPONSE_COMPLETE_FINAL if last else 0
                 self._sender.send(response, flags=flags)
 
@@ -148,5 +162,8 @@ def call(
     lingering.keep(iterator)
     for response in responses:
         if response.has_error():
-            raise decode_error(response.error().message())
+            message = response.error().message()
+            if _NOT_LOADED.search(message):
+                raise Unavailable(f"the model {model} is not loaded; try again")
+            raise decode_error(message)
     return {tensor.name(): tensor.as_numpy().copy() for each in responses for tensor in each.output_tensors()}

@@ -1,11 +1,14 @@
 """The tensors of `spec_decode` and `ensemble`, and their conversion from and to typed values."""
 
+import json
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from specserve.core.arrays import Array
+from specserve.core.config import MAX_REQUEST_BYTES
+from specserve.core.errors import InvalidRequest
 from specserve.frontend.generation import Chunk
 from specserve.frontend.inputs import Inputs
 
@@ -26,19 +29,22 @@ INPUTS = {
     **_each(Tensor("STRING"), "guided_decoding_guide_type guided_decoding_guide"),
     **_each(Tensor("STRING", (-1,)), "stop_words bad_words embedding_bias_words"),
     **_each(Tensor("BOOL"), "chat stream describe exclude_input_in_output use_draft_logits return_log_probs"),
+    **_each(Tensor("BOOL"), "conversation"),
     **_each(Tensor("BOOL"), "return_perf_metrics return_num_input_tokens return_num_output_tokens"),
     **_each(Tensor("BOOL"), "return_context_logits return_generation_logits"),
     **_each(Tensor("INT32"), "max_tokens min_tokens min_length top_k num_draft_tokens end_id pad_id"),
-    **_each(Tensor("INT32"), "beam_width num_return_sequences prompt_vocab_size"),
+    **_each(Tensor("INT32"), "beam_width num_return_sequences prompt_vocab_size top_log_probs"),
+    **_each(Tensor("INT32", (-1,)), "logit_bias_ids"),
     **_each(Tensor("UINT64"), "seed prompt_table_extra_id"),
-    **_each(Tensor("FP32"), "temperature top_p min_p length_penalty"),
+    **_each(Tensor("FP32"), "temperature top_p min_p length_penalty timeout_seconds"),
     **_each(Tensor("FP32"), "repetition_penalty presence_penalty frequency_penalty"),
-    **_each(Tensor("FP32", (-1,)), "embedding_bias_weights"),
+    **_each(Tensor("FP32", (-1,)), "embedding_bias_weights logit_bias_weights"),
 }
 OUTPUTS = {
     **_each(Tensor("STRING", (-1,)), "text_output"),
     **_each(Tensor("INT32", (-1,)), "output_ids"),
-    **_each(Tensor("STRING"), "finish_reason draft_method gate_reason"),
+    **_each(Tensor("STRING"), "finish_reason draft_method gate_reason output_top_log_probs"),
+    **_each(Tensor("INT32"), "accepted_prediction_tokens rejected_prediction_tokens"),
     **_each(Tensor("INT32"), "num_input_tokens num_output_tokens num_target_passes"),
     **_each(Tensor("INT32"), "total_draft_tokens total_accepted_draft_tokens batch_index sequence_index"),
     **_each(Tensor("FP32", (-1, -1)), "output_log_probs"),
@@ -49,6 +55,14 @@ OUTPUTS = {
 
 def to_values(arrays: Mapping[str, Array]) -> dict[str, Any]:
     """Triton has checked each name, type and shape against the model's configuration."""
+    sizes = {
+        name: array.nbytes + (sum(map(len, array.flat)) if array.dtype == object else 0)
+        for name, array in arrays.items()
+    }
+    if sum(sizes.values()) > MAX_REQUEST_BYTES:
+        raise InvalidRequest(
+            f"{max(sizes, key=sizes.__getitem__)}: a request holds at most {MAX_REQUEST_BYTES} bytes"
+        )
     values = {}
     for name, array in arrays.items():
         # Through its shortest decimal form, an fp32 0.7 is 0.7 again and not just under a limit of 0.7.
@@ -78,7 +92,12 @@ def to_outputs(chunk: Chunk, inputs: Inputs) -> dict[str, Any]:
         "total_draft_tokens": counts.drafted,
         "total_accepted_draft_tokens": counts.accepted,
     }
-    if inputs.return_log_probs:
+    if inputs.prediction:
+        outputs["accepted_prediction_tokens"] = chunk.predicted.accepted
+        outputs["rejected_prediction_tokens"] = chunk.predicted.drafted - chunk.predicted.accepted
+    if inputs.top_log_probs is not None:
+        outputs["output_top_log_probs"] = json.dumps(chunk.top_log_probs)
+    if inputs.wants_log_probs:
         outputs["output_log_probs"] = [chunk.log_probs]  # [beam, tokens]
         outputs["cum_log_probs"] = chunk.cum_log_prob
     if inputs.return_perf_metrics:

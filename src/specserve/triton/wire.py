@@ -6,12 +6,20 @@ from typing import Literal
 from pydantic import BaseModel, ConfigDict, Field
 
 from specserve.core.config import Policy
-from specserve.core.errors import ConfigError, InvalidRequest, SpecserveError, Unavailable, one_line
+from specserve.core.errors import (
+    ConfigError,
+    DeadlineExceeded,
+    InvalidRequest,
+    SpecserveError,
+    Unavailable,
+    one_line,
+)
 from specserve.core.runtime import Capabilities, Request, Status, StepEvent
 
 CONFIG_VARIABLE = "SPECSERVE_CONFIG"  # names the file that the models read
 SOURCE_VARIABLE = "SPECSERVE_SOURCE"  # names a `reload.Source` as JSON, if the user wrote another file
 NAME_VARIABLE = "SPECSERVE_MODEL_NAME"  # the model as the user named it, where that file has a link to it
+DRAIN_VARIABLE = "SPECSERVE_DRAIN"  # names the file of `warden.Warden`
 # Set by the launcher, which has checked memory. A second check would count what Triton now takes twice.
 PLANNED_VARIABLE = "SPECSERVE_PLANNED"
 
@@ -22,6 +30,7 @@ LOG_MARK, FATAL_MARK = "[specserve] ", "[specserve fatal] "
 _LABELS = {
     "invalid request": InvalidRequest,
     "unavailable": Unavailable,
+    "timeout": DeadlineExceeded,
     "bad setting": ConfigError,
     "server error": SpecserveError,
 }

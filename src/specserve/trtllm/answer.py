@@ -1,11 +1,15 @@
 """A request's text so far. Turns what the engines return into step events."""
 
+import logging
 from collections.abc import Sequence
 
 import numpy as np
 
 from specserve.core.arrays import Array
+from specserve.core.errors import SpecserveError
 from specserve.core.runtime import DraftCounts, Request, StepEvent, cut_at_end
+
+log = logging.getLogger(__name__)
 
 
 class Answer:
@@ -13,6 +17,7 @@ class Answer:
         self.request = request
         self.gate_reason = ""
         self.is_finished = False
+        self.failed_methods: set[str] = set()
         self._length = len(request.prompt)
         self._buffer = np.empty(min(self._length + request.max_tokens, max_model_len), np.int32)
         self._buffer[: self._length] = request.prompt
@@ -30,6 +35,11 @@ class Answer:
     @property
     def remaining(self) -> int:
         return len(self._buffer) - self._length
+
+    def note_fault(self, method: str, error: SpecserveError) -> None:
+        log.warning("The %s engine failed, so a request goes on without it: %s", method, error)
+        self.failed_methods.add(method)
+        self.gate_reason = "fault"
 
     def extend(
         self, tokens: list[int], method: str, drafted: int, accepted: int, log_probs: Sequence[float] = ()

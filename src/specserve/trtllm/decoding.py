@@ -1,6 +1,7 @@
 """The three ways to decode on TensorRT-LLM: plainly, on an engine with heads, and in rounds of drafts."""
 
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 
 from specserve.core.errors import SpecserveError
 from specserve.core.runtime import StepEvent
@@ -12,13 +13,15 @@ from specserve.trtllm.proposer import Proposer
 from specserve.trtllm.tensors import Tensors
 
 
-def plainly(answer: Answer, calls: Calls) -> Iterator[StepEvent]:
+def plainly(answer: Answer, calls: Calls, embedding_size: int) -> Iterator[StepEvent]:
     request = answer.request
     seed = request.sampling.seed
     extra = tensors.log_probs() if request.return_log_probs else {}
+    extra |= tensors.embedding_bias(request.logit_bias, embedding_size)
+    extra |= tensors.word_list("bad_words_list", request.bad_words)
     if count := min(request.sampling.min_tokens, answer.remaining):
         # The backend's own min_tokens holds off a single end_id. Banning them all for so long is the same.
-        banned = tensors.single_tokens("bad_words_list", request.stop_ids)
+        banned = tensors.word_list("bad_words_list", [*request.bad_words, *zip(request.stop_ids)])
         yield from _stream(answer, calls, TARGET, count, seed, extra | banned)
         seed = None if seed is None else seed ^ 0x9E3779B97F4A7C15  # or the same numbers would be drawn again
     if not answer.is_finished:
@@ -31,7 +34,12 @@ def opening(answer: Answer, calls: Calls, count: int) -> Iterator[StepEvent]:
 
 
 def with_heads(answer: Answer, calls: Calls, engine: str, depth: int) -> Iterator[StepEvent]:
-    return _stream(answer, calls, engine, answer.remaining, depth=depth)
+    try:
+        yield from _stream(answer, calls, engine, answer.remaining, depth=depth)
+    except SpecserveError as error:
+        answer.note_fault(engine, error)
+        if not answer.is_finished:  # the request is greedy, so the target can go on from any token
+            yield from _stream(answer, calls, TARGET, answer.remaining)
 
 
 def in_rounds(answer: Answer, calls: Calls, proposer: Proposer, logits_size: int) -> Iterator[StepEvent]:
@@ -40,7 +48,7 @@ def in_rounds(answer: Answer, calls: Calls, proposer: Proposer, logits_size: int
         yield from opening(answer, calls, 1)
     options = answer.request.sampling
     while not (answer.is_finished or calls.is_cancelled):
-        method, draft = proposer.propose(calls)
+        method, draft, is_predicted = proposer.propose(calls)
         if not draft:
             yield from _stream(answer, calls, TARGET, answer.remaining, until=proposer.is_ready)
             continue
@@ -53,7 +61,7 @@ def in_rounds(answer: Answer, calls: Calls, proposer: Proposer, logits_size: int
         # The engine may drop drafts to fit a chunk of context, and then decodes plainly. So compare ids.
         accepted = next(at for at, token in enumerate(tokens) if at == len(tokens) - 1 or token != draft[at])
         proposer.learn(method, len(draft), accepted)
-        yield answer.extend(tokens, method, len(draft), accepted)
+        yield replace(answer.extend(tokens, method, len(draft), accepted), is_predicted=is_predicted)
 
 
 def _stream(
@@ -71,7 +79,7 @@ def _stream(
     inputs = tensors.generate(answer.tokens, count, streaming=count > 1) | tensors.sampling(
         request.sampling, seed
     )
-    inputs |= tensors.single_tokens("stop_words_list", request.stop_ids) | (extra or {})
+    inputs |= tensors.word_list("stop_words_list", list(zip(request.stop_ids))) | (extra or {})
     for index, (tokens, log_probs) in enumerate(calls.run(engine, inputs)):
         if answer.is_finished:
             calls.stop()  # the engine went past an EOS

@@ -28,6 +28,7 @@ class Manifest(BaseModel):
     folder: str  # where the model repository expects the engines
     settings: dict[str, Any]  # see `build_settings`
     vocab_size: int  # ids that the tokenizer and every engine have
+    embedding_size: int  # the rows of the target's embedding
     logits_size: int  # the width of the target's logits, padding included
     num_gpus: int
     engines: dict[str, EngineInfo]

@@ -4,7 +4,8 @@ A round is a new request to the target, and costs far more than one more token o
 draft length is fixed, a lookup must be convincing to be worth one.
 """
 
-from specserve.core.lookup import CONVINCING_MATCH, look_up
+from specserve.core.errors import SpecserveError
+from specserve.core.lookup import CONVINCING_MATCH, Match, Predicted, look_up
 from specserve.core.runtime import Sampling
 from specserve.policy.controller import Controller, Permit
 from specserve.trtllm import tensors
@@ -26,25 +27,33 @@ class Proposer:
         self._timings = timings
         self._needed_match = _WORTHWHILE_MATCH
         self._proposed_at = 0.0
+        request = answer.request
+        self._find = (
+            Predicted(request.prediction, len(request.prompt)).look_up if request.prediction else look_up
+        )
 
     def is_ready(self) -> bool:
         """Whether `propose` would give a draft. Cheap enough to ask after every token."""
-        return bool(self._model_length() or self._look_up(self._needed_match))
+        return bool(self._model_length() or self._look_up(self._needed_match).tokens)
 
-    def propose(self, calls: Calls) -> tuple[str, list[int]]:
-        """The method, and its draft."""
+    def propose(self, calls: Calls) -> tuple[str, list[int], bool]:
+        """The method, its draft, and whether that is from the request's prediction."""
         count, clock = self._model_length(), self._controller.clock
-        draft = self._look_up(CONVINCING_MATCH if count else self._needed_match)
+        match = self._look_up(CONVINCING_MATCH if count else self._needed_match)
         self._proposed_at = started = clock()
-        if draft or not count:
-            return "ngram", draft
+        if match.tokens or not count:
+            return "ngram", match.tokens, match.is_predicted
         inputs = tensors.generate(self._answer.tokens, count, streaming=False) | tensors.sampling(Sampling())
-        draft = calls.collect("draft_model", inputs)
+        try:
+            draft = calls.collect("draft_model", inputs)
+        except SpecserveError as error:
+            self._answer.note_fault("draft_model", error)
+            draft = []
         self._proposed_at = clock()
         self._timings.observe_drafting(count, self._proposed_at - started)
         # The draft model's padding may have no row in the target.
         usable = next((at for at, token in enumerate(draft) if token >= self._manifest.vocab_size), count)
-        return "draft_model", draft[:usable]
+        return "draft_model", draft[:usable], False
 
     def learn(self, method: str, drafted: int, accepted: int) -> None:
         """After a lookup that was wrong at once, more is asked of the next match."""
@@ -54,16 +63,16 @@ class Proposer:
         for at in range(min(drafted, accepted + 1)):  # the engine gives no confidence
             acceptance.observe(acceptance.usual, is_first_choice=True, was_right=at < accepted)
 
-    def _look_up(self, needed: int) -> list[int]:
+    def _look_up(self, needed: int) -> Match:
         permit = self._permit("ngram")
         if not permit.depth:
-            return []
+            return Match([], 0)
         settings = self._controller.policy.drafters["ngram"]
-        match = look_up(
+        match = self._find(
             self._answer.tokens, settings.prompt_lookup_min, settings.prompt_lookup_max, permit.depth
         )
         is_sole_and_fixed = permit.is_fixed and "draft_model" not in self._answer.request.methods
-        return match.tokens if is_sole_and_fixed or match.length >= needed else []
+        return match if is_sole_and_fixed or match.length >= needed else Match([], 0)
 
     def _model_length(self) -> int:
         """How many tokens the draft engine should propose now."""
@@ -83,7 +92,7 @@ class Proposer:
 
     def _permit(self, method: str) -> Permit:
         answer = self._answer
-        if method not in answer.request.methods or answer.remaining < 2:
+        if method not in answer.request.methods or method in answer.failed_methods or answer.remaining < 2:
             return Permit(0)
         permit = self._controller.permit(answer.request, method)
         answer.gate_reason = permit.reason or answer.gate_reason

@@ -71,6 +71,13 @@ class TensorRtRuntime:
             raise InvalidRequest(
                 "min_p: TensorRT-LLM's Triton backend has no such input; use the native runtime"
             )
+        if request.guide:
+            raise InvalidRequest(
+                "guided_decoding_guide_type: the TensorRT-LLM engines are loaded without a grammar backend; "
+                "use the native runtime"
+            )
+        if request.top_log_probs:
+            raise InvalidRequest("top_log_probs: TensorRT-LLM reports only the chosen token's, so at most 0")
         if request.return_log_probs and not self._has_log_probs:
             raise InvalidRequest(
                 "return_log_probs: the TensorRT-LLM engine reports none; use the native runtime"
@@ -86,7 +93,7 @@ class TensorRtRuntime:
         probe = Request(
             id="", prompt=[0], max_tokens=4, sampling=Sampling(temperature=2), return_log_probs=True
         )
-        events = decoding.plainly(Answer(probe, 5), Calls(self._call, uuid.uuid4().hex))
+        events = decoding.plainly(Answer(probe, 5), Calls(self._call, uuid.uuid4().hex), 0)
         return any([value for event in events for value in event.log_probs])  # noqa: C419 (reads to the end)
 
     def _decode(self, answer: Answer, calls: Calls) -> Iterator[StepEvent]:
@@ -97,7 +104,7 @@ class TensorRtRuntime:
         if heads and not (permit := controller.permit(request, heads)).depth:
             answer.gate_reason = permit.reason
         if not request.methods or answer.gate_reason:
-            yield from decoding.plainly(answer, calls)
+            yield from decoding.plainly(answer, calls, self._manifest.embedding_size)
             return
         may_sample = answer.remaining >= _LONG_ANSWER and not request.is_dictated
         if may_sample and self._timings.claim_plain_sample(controller.clock()):

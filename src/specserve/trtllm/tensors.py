@@ -1,7 +1,8 @@
 """Requests for NVIDIA's `tensorrtllm` backend. Its defaults are traps, so each tensor has its reason."""
 
 import secrets
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from itertools import accumulate, chain
 
 import numpy as np
 
@@ -52,9 +53,19 @@ def drafts(draft: Sequence[int], options: Sampling, logits_size: int) -> Tensors
     return tensors
 
 
-def single_tokens(name: str, ids: Sequence[int]) -> Tensors:
-    """A word list with each id as a word: the ids, then each word's end offset."""
-    return {name: np.array([[ids, range(1, len(ids) + 1)]], np.int32)} if ids else {}
+def word_list(name: str, words: Sequence[Sequence[int]]) -> Tensors:
+    """The words' ids end to end, then each word's end offset, filled out with -1."""
+    ids, ends = list(chain.from_iterable(words)), list(accumulate(map(len, words)))
+    return {name: np.array([[ids, ends + [-1] * (len(ids) - len(ends))]], np.int32)} if ids else {}
+
+
+def embedding_bias(bias: Mapping[int, float], size: int) -> Tensors:
+    """The engine wants a value for each row of its embedding."""
+    if not bias:
+        return {}
+    values = np.zeros((1, size), np.float32)
+    values[0, list(bias)] = list(bias.values())
+    return {"embedding_bias": values}
 
 
 def log_probs() -> Tensors:

@@ -47,9 +47,11 @@ class CpuLayers:
         self._vocab_size = options.vocab_size
         self._threads = min(options.num_threads, numba.config.NUMBA_NUM_THREADS)
         quantize = options.weight_dtype == "int8"
+        head_norms = np.zeros((spec.num_layers, 2 * spec.qk_norm, spec.head_dim), np.float32)
 
         def pack_layer(index: int) -> tuple[list[Packed], list[Array | None]]:
             layer = read_layer(index)
+            head_norms[index] = np.reshape(layer.head_norms, (-1, spec.head_dim))
             matrices = [
                 pack([layer.query, layer.key, layer.value], quantize, group=spec.head_dim),
                 pack([layer.output], quantize),
@@ -74,6 +76,7 @@ class CpuLayers:
         self._net = Net(
             matrices=np.array([matrix.describe() for matrix in self._packed], MATRIX),
             norms=norms,
+            head_norms=head_norms,
             taps=taps,
             states=self._cache.states,
             cos=cos,

@@ -78,6 +78,16 @@ def leave_layers(net: Net, rows: Rows, buffers: Buffers, task: int) -> None:
 
 
 @kernel
+def _norm_head(net: Net, weight: Floats, features: Floats) -> None:
+    squares = np.float32(0)
+    for at in range(net.head_dim):
+        squares += features[at] * features[at]
+    scale = np.float32(1 / np.sqrt(squares / net.head_dim + net.norm_eps))
+    for at in range(net.head_dim):
+        features[at] = features[at] * scale * weight[at]
+
+
+@kernel
 def project_head(net: Net, rows: Rows, buffers: Buffers, layer: int, head: int, thread: int) -> None:
     """One head of the queries, keys or values: project it, rotate it, and put it where attention reads."""
     sums, count = buffers.sums[thread], len(rows.slot)
@@ -88,6 +98,8 @@ def project_head(net: Net, rows: Rows, buffers: Buffers, layer: int, head: int, 
     for row in range(count):
         features = sums[row]
         if kind != cache.VALUES:
+            if net.head_norms.shape[1]:
+                _norm_head(net, net.head_norms[layer, int(head >= net.num_heads)], features)
             cos, sin = net.cos[rows.position[row]], net.sin[rows.position[row]]
             for at in range(half):
                 first, second = features[at], features[half + at]

@@ -11,6 +11,7 @@ class Net(NamedTuple):
     # [2 * layers + 2, padded hidden]: two for each layer, the final one, and EAGLE-3's for its embedding.
     # One that the model lacks is NaN.
     norms: Floats
+    head_norms: Floats  # [layers, 2 or none, head_dim]: for the queries and the keys
     taps: Ints  # [layers + 1]: which of a slot's states keeps the input of this layer, or -1
     states: Floats  # [slots, states, padded hidden]
     cos: Floats  # [positions, head_dim / 2]

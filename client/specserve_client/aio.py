@@ -1,0 +1,81 @@
+"""The client for asyncio. Each open stream reads on a thread of its own, so both protocols work alike."""
+
+import asyncio
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Self, Unpack
+
+from specserve_client.client import Client, Stream
+from specserve_client.messages import Options, Prompt, Response, ServerInfo
+
+
+class AsyncStream:
+    """As `Stream`. Cancelling the task that reads it cancels the request too."""
+
+    def __init__(self, send: Callable[[], Stream]) -> None:
+        # Not the loop's own pool, whose few threads would all wait on queued requests.
+        self._thread = ThreadPoolExecutor(1, "specserve-stream")
+        self._sent = self._thread.submit(send)
+        self._is_closed = False
+
+    def __aiter__(self) -> Self:
+        return self
+
+    async def __anext__(self) -> Response:
+        if self._is_closed:
+            raise StopAsyncIteration
+        sent, loop = self._sent, asyncio.get_running_loop()
+        try:
+            if chunk := await loop.run_in_executor(self._thread, lambda: next(sent.result(), None)):
+                return chunk
+            raise StopAsyncIteration
+        except BaseException:
+            self.cancel()
+            raise
+
+    def cancel(self) -> None:
+        self._is_closed = True
+        self._sent.add_done_callback(_cancel)
+        self._thread.shutdown(wait=False)
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        self.cancel()
+
+
+def _cancel(sent: Future[Stream]) -> None:
+    if not sent.exception():
+        sent.result().cancel()
+
+
+class AsyncClient:
+    """As `Client`. Tasks and event loops may share one."""
+
+    def __init__(self, url: str = "127.0.0.1:8001", *, timeout: float | None = None) -> None:
+        self._client = Client(url, timeout=timeout)
+
+    async def generate(
+        self, prompt: Prompt, *, timeout: float | None = None, **options: Unpack[Options]
+    ) -> Response:
+        async with self.stream(prompt, timeout=timeout, **options) as stream:
+            return Response.join([chunk async for chunk in stream])
+
+    def stream(
+        self, prompt: Prompt, *, timeout: float | None = None, **options: Unpack[Options]
+    ) -> AsyncStream:
+        """Sends the request at once. Every error is raised while iterating."""
+        return AsyncStream(lambda: self._client.stream(prompt, timeout=timeout, **options))
+
+    async def info(self, *, timeout: float | None = None) -> ServerInfo:
+        return await asyncio.to_thread(self._client.info, timeout=timeout)
+
+    def close(self) -> None:
+        self._client.close()
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        self.close()

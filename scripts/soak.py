@@ -1,0 +1,199 @@
+"""Starts a server, sends it mixed traffic, and checks every token, every stream's end and its memory.
+
+    .venv/bin/python scripts/soak.py [--requests N] [flags of `specserve serve`, but for the ports]
+
+It then measures a prompt of 8,000 tokens beside a stream, and a burst of ten times the slots.
+"""
+
+import argparse
+import json
+import random
+import signal
+import statistics
+import subprocess
+import sys
+import time
+from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from itertools import pairwise, product
+from typing import Any
+
+import psutil
+
+from specserve_client import Client, ClientError, InvalidRequest, Response, Unavailable
+
+USERS, SLOTS, QUEUE = 6, 8, 32
+HUNG_SECONDS, MOST_GROWTH = 300, 0.05
+PROMPTS = [
+    "Once upon a time",
+    "red green blue red green blue red",
+    "def add(a, b):",
+    " 🦜鬱 🦜鬱",
+    "1, 2, 3,",
+]
+OPTIONS: list[dict[str, Any]] = [
+    {},
+    {"max_tokens": 24},
+    {"temperature": 0.8, "seed": 1, "top_p": 0.9},
+    {"temperature": 1.2, "seed": 2, "min_p": 0.1, "top_k": 20},
+    {"repetition_penalty": 1.3, "frequency_penalty": 0.5, "min_tokens": 3},
+    {"stop_words": [" green", ","], "bad_words": ["there"]},
+    {"regex": "[a-z ]{3,12}[0-9]"},
+    {"json_schema": {"type": "array", "items": {"type": "integer"}}},
+    {"logit_bias": {28: -100, 260: 2}, "top_log_probs": 2},
+    {"prediction": ", there was a little girl", "workload": "batch"},
+]
+BAD: list[dict[str, Any]] = [
+    {"temperature": -1},
+    {"max_tokens": 0},
+    {"speculation": "none such"},
+    {"regex": "(a", "json_schema": None},
+    {"logit_bias": {10**7: 1}},
+    {"stop_words": ["x" * 5000]},
+]
+
+
+class Soak:
+    def __init__(self, server: psutil.Process) -> None:
+        self._server = server
+        self._clients = [
+            Client(url, timeout=HUNG_SECONDS) for url in ("127.0.0.1:8001", "http://127.0.0.1:8000")
+        ]
+        self._methods = ["auto", "auto", "off", *self._clients[0].info().methods]
+        self._cases = [(prompt, {"max_tokens": 6} | options) for prompt, options in product(PROMPTS, OPTIONS)]
+        self._expected = [
+            _text(self._clients[0].generate(prompt, speculation="off", **options))
+            for prompt, options in self._cases
+        ]
+
+    def traffic(self, numbers: range) -> Counter[str]:
+        with ThreadPoolExecutor(USERS) as pool:
+            return Counter(pool.map(self._send, numbers))
+
+    def resident_bytes(self) -> int:
+        time.sleep(3)  # an idle server gives its KV cache back, which would otherwise vary with the load
+        return sum(each.memory_info().rss for each in (self._server, *self._server.children(recursive=True)))
+
+    def long_prompt(self) -> dict[str, Any]:
+        client = self._clients[0]
+        with (
+            client.stream(PROMPTS[0], max_tokens=8000, end_id=-1) as neighbour,
+            ThreadPoolExecutor(1) as pool,
+        ):
+            next(neighbour)
+            times = [time.monotonic()]
+            long = pool.submit(client.generate, " red green blue white" * 2000, max_tokens=1)
+            while not long.done() and next(neighbour, None):
+                times.append(time.monotonic())
+            gaps = [after - before for before, after in pairwise(times)]
+            return {
+                "tokens": long.result().num_input_tokens,
+                "first_token_s": round(times[-1] - times[0], 1),
+                "neighbour_median_gap_s": round(statistics.median(gaps), 2),
+                "neighbour_longest_gap_s": round(max(gaps), 2),
+            }
+
+    def burst(self) -> dict[str, Any]:
+        options: dict[str, Any] = {"max_tokens": 64, "end_id": -1}
+        expected = _text(self._clients[0].generate(PROMPTS[0], speculation="off", **options))
+
+        def send(_: int) -> tuple[str, float]:
+            started = time.monotonic()
+            try:
+                outcome = (
+                    "served"
+                    if _text(self._clients[0].generate(PROMPTS[0], **options)) == expected
+                    else "wrong"
+                )
+            except Unavailable:
+                outcome = "refused"
+            return outcome, time.monotonic() - started
+
+        with ThreadPoolExecutor(10 * SLOTS) as pool:
+            results = list(pool.map(send, range(10 * SLOTS)))
+        return {
+            kind: {
+                "requests": count,
+                "slowest_s": round(max(took for each, took in results if each == kind), 2),
+            }
+            for kind, count in Counter(outcome for outcome, _ in results).items()
+        }
+
+    def _send(self, number: int) -> str:
+        rng = random.Random(number)
+        client, index = rng.choice(self._clients), rng.randrange(len(self._cases))
+        prompt, options = self._cases[index]
+        options = options | {"speculation": rng.choice(self._methods)}
+        try:
+            if number % 20 == 0:
+                with suppress(InvalidRequest):
+                    client.generate(prompt, **options | rng.choice(BAD))
+                    return "wrong"
+                return "refused"
+            if number % 20 == 10:
+                with client.stream(
+                    prompt, max_tokens=4000, end_id=-1, speculation=options["speculation"]
+                ) as stream:
+                    for _ in range(rng.randrange(3)):
+                        next(stream)
+                return "abandoned"
+            answer = client.generate(prompt, **options)
+        except ClientError as error:
+            return f"{type(error).__name__}: {error}"  # a stream that hangs ends as a RequestTimeout
+        if _text(answer) != self._expected[index]:
+            return "wrong"
+        return "right, with drafts" if answer.total_draft_tokens else "right"
+
+
+def _text(answer: Response) -> tuple[object, ...]:
+    return answer.token_ids, answer.text, answer.finish_reason, answer.top_log_probs
+
+
+def measure(soak: Soak, requests: int) -> bool:
+    """Prints the figures. Returns whether all was well."""
+    started, warm_up = time.monotonic(), requests // 10
+    outcomes = soak.traffic(range(warm_up))
+    before = soak.resident_bytes()
+    outcomes += soak.traffic(range(warm_up, requests))
+    growth = soak.resident_bytes() / before - 1
+    figures = {
+        "warm_mib": before >> 20,
+        "growth": round(growth, 4),
+        "seconds": round(time.monotonic() - started),
+    }
+    print(json.dumps({"outcomes": outcomes, **figures}), flush=True)
+    burst = soak.burst()
+    print(json.dumps({"burst": burst, "long_prompt": soak.long_prompt()}))
+    is_right = (
+        set(outcomes) <= {"right", "right, with drafts", "refused", "abandoned"} and "wrong" not in burst
+    )
+    return is_right and growth < MOST_GROWTH
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
+    parser.add_argument("--requests", type=int, default=10_000)
+    options, flags = parser.parse_known_args()
+    command = [
+        sys.executable,
+        "-m",
+        "specserve",
+        "serve",
+        *flags,
+        f"--max-num-seqs={SLOTS}",
+        f"--max-queue={QUEUE}",
+    ]
+    with subprocess.Popen(command, stdout=subprocess.PIPE) as server:
+        try:
+            assert server.stdout
+            if not any(line.startswith(b"curl") for line in server.stdout):
+                return 1
+            is_well = measure(Soak(psutil.Process(server.pid)), options.requests)
+        finally:
+            server.send_signal(signal.SIGINT)
+    return 0 if is_well else 1
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,34 @@
+"""Options that clients write as text, and that the runtimes need as token ids."""
+
+from collections import defaultdict
+
+from specserve.core.errors import InvalidRequest
+from specserve.frontend.inputs import Inputs
+from specserve.models.tokenizer import Tokenizer
+
+
+def bad_sequences(inputs: Inputs, tokenizer: Tokenizer) -> tuple[tuple[int, ...], ...]:
+    """Each word as it is, and as it is spelt after a space."""
+    found: set[tuple[int, ...]] = set()
+    for word in inputs.bad_words:
+        found.add(_encode("bad_words", word, tokenizer))
+        if not word[0].isspace():
+            found.add(_encode("bad_words", f" {word}", tokenizer))
+    return tuple(sorted(found))
+
+
+def logit_bias(inputs: Inputs, tokenizer: Tokenizer) -> dict[int, float]:
+    """As in NVIDIA's preprocessing, each token of a word gets the word's weight."""
+    bias: dict[int, float] = defaultdict(float)
+    for word, weight in zip(inputs.embedding_bias_words, inputs.embedding_bias_weights, strict=True):
+        for token in _encode("embedding_bias_words", word, tokenizer):
+            bias[token] += weight
+    for token, weight in zip(inputs.logit_bias_ids, inputs.logit_bias_weights, strict=True):
+        bias[token] += weight
+    return dict(bias)
+
+
+def _encode(name: str, word: str, tokenizer: Tokenizer) -> tuple[int, ...]:
+    if ids := tokenizer.encode(word, add_special_tokens=False):
+        return tuple(ids)
+    raise InvalidRequest(f"{name}: {word[:40]!r} encodes to no tokens")

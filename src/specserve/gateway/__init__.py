@@ -1,0 +1,1 @@
+"""An OpenAI-compatible API, as a client of `spec_decode`."""

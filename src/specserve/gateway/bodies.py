@@ -1,0 +1,180 @@
+"""OpenAI's request bodies, as the client's options. The server checks the values' ranges."""
+
+import json
+from typing import Annotated, Any, Literal, cast
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
+
+from specserve_client import Message, Options
+
+_TO_THE_CONTEXTS_END = 2**31 - 1
+
+
+class _Object(BaseModel):
+    model_config = ConfigDict(extra="forbid")
+
+    @model_validator(mode="before")
+    @classmethod
+    def _drop_absent(cls, values: Any) -> Any:
+        """Clients write what they leave out as null or as an empty list."""
+        if not isinstance(values, dict):
+            return values
+        return {key: value for key, value in values.items() if value not in (None, [])}
+
+
+def _join_parts(content: Any) -> Any:
+    if not isinstance(content, list):
+        return content
+    if not all(isinstance(part, dict) and isinstance(part.get("text"), str) for part in content):
+        raise ValueError("only text parts are served")
+    return "\n".join(part["text"] for part in content)
+
+
+def _only_prompt(prompt: Any) -> Any:
+    if not isinstance(prompt, list):
+        return prompt
+    if len(prompt) != 1 or not isinstance(prompt[0], str):
+        raise ValueError("should be one text; send a request for each, and the engine batches them")
+    return prompt[0]
+
+
+_Content = Annotated[str, BeforeValidator(_join_parts)]
+
+
+class _Message(_Object):
+    role: Literal["system", "developer", "user", "assistant"]
+    content: _Content
+
+
+class _Prediction(_Object):
+    type: Literal["content"]
+    content: _Content
+
+
+class _Schema(_Object):
+    name: str = ""
+    description: str = ""
+    strict: bool = True  # the schema is always enforced
+    definition: dict[str, Any] = Field(default={}, alias="schema")
+
+
+class _Format(_Object):
+    type: Literal["text", "json_object", "json_schema"]
+    json_schema: _Schema | None = None
+
+    @model_validator(mode="after")
+    def _check_schema(self) -> "_Format":
+        if (self.type == "json_schema") != (self.json_schema is not None):
+            raise ValueError("json_schema goes with the type json_schema, and only with that")
+        return self
+
+
+class _StreamOptions(_Object):
+    include_usage: bool = False
+    continuous_usage_stats: bool = False
+
+
+class _Shared(_Object):
+    """Passed on under the same names."""
+
+    temperature: float | None = None
+    top_p: float | None = None
+    presence_penalty: float | None = None
+    frequency_penalty: float | None = None
+    top_k: int | None = None
+    min_p: float | None = None
+    repetition_penalty: float | None = None
+    min_tokens: int | None = None
+    bad_words: list[str] | None = None
+    speculation: str | None = None
+    num_draft_tokens: int | None = None
+    workload: str | None = None
+    timeout_seconds: float | None = None
+
+
+class Body(_Shared):
+    model: str
+    stream: bool = False
+    stream_options: _StreamOptions = _StreamOptions()
+    max_tokens: int | None = None
+    stop: Annotated[list[str], BeforeValidator(lambda stop: [stop] if isinstance(stop, str) else stop)] = []
+    seed: Annotated[int, Field(ge=-(2**63), lt=2**64)] | None = None
+    logit_bias: dict[int, Annotated[float, Field(ge=-100, le=100)]] = {}
+    response_format: _Format = _Format(type="text")
+    guided_regex: str | None = None
+    prediction: _Prediction | None = None
+    ignore_eos: bool = False
+    n: Literal[1] = 1
+    user: str = ""  # for the caller's own records, as is `metadata`
+    metadata: dict[str, str] = {}
+    store: Literal[False] = False
+
+    @model_validator(mode="after")
+    def _check_guides(self) -> "Body":
+        if self.guided_regex is not None and self.response_format.type != "text":
+            raise ValueError("guided_regex: cannot be given with response_format")
+        return self
+
+    @property
+    def text(self) -> str | list[Message]:
+        raise NotImplementedError
+
+    def options(self) -> Options:
+        options = cast(Options, self.model_dump(include=set(_Shared.model_fields)))
+        options["top_k"] = 0 if self.top_k == -1 else self.top_k  # vLLM's older way to say no limit
+        options["stop_words"] = self.stop
+        options["seed"] = None if self.seed is None else self.seed % 2**64
+        options["logit_bias"] = self.logit_bias
+        options["end_id"] = -1 if self.ignore_eos else None
+        options["prediction"] = self.prediction.content if self.prediction else None
+        options["regex"] = self.guided_regex
+        if schema := self.response_format.json_schema:
+            options["json_schema"] = json.dumps(schema.definition)
+        elif self.response_format.type == "json_object":
+            options["guided_decoding_guide_type"] = "json"
+        return options
+
+
+class CompletionBody(Body):
+    prompt: Annotated[str, BeforeValidator(_only_prompt)]
+    max_tokens: int = 16
+    logprobs: int | None = None
+    best_of: Literal[1] = 1
+    echo: Literal[False] = False
+
+    @property
+    def text(self) -> str:
+        return self.prompt
+
+    def options(self) -> Options:
+        return {**super().options(), "max_tokens": self.max_tokens, "top_log_probs": self.logprobs}
+
+
+class ChatBody(Body):
+    messages: list[_Message]
+    max_completion_tokens: int | None = None
+    logprobs: bool = False
+    top_logprobs: int = 0
+
+    @model_validator(mode="after")
+    def _check_together(self) -> "ChatBody":
+        if self.top_logprobs and not self.logprobs:
+            raise ValueError("top_logprobs: needs logprobs to be true")
+        if len({self.max_tokens, self.max_completion_tokens} - {None}) > 1:
+            raise ValueError("max_tokens: is another name for max_completion_tokens, and they differ")
+        return self
+
+    @property
+    def text(self) -> list[Message]:
+        return [
+            Message(role="system" if each.role == "developer" else each.role, content=each.content)
+            for each in self.messages
+        ]
+
+    def options(self) -> Options:
+        limits = (self.max_completion_tokens, self.max_tokens, _TO_THE_CONTEXTS_END)
+        return {
+            **super().options(),
+            "max_tokens": next(limit for limit in limits if limit is not None),
+            "top_log_probs": self.top_logprobs if self.logprobs else None,
+        }

@@ -1,0 +1,65 @@
+"""Mistral, Qwen2 and Qwen3, against transformers on tiny random models."""
+
+import json
+
+import numpy as np
+import pytest
+
+from specserve import LLM, ConfigError, SamplingParams
+from specserve.backends.base import Segment
+from support import (
+    BACKENDS,
+    EVERY_TOKEN,
+    assert_greedy_like_reference,
+    drafted_by,
+    open_model,
+    reference_logits,
+    save_tiny,
+    words,
+)
+
+FAMILIES = {
+    "mistral": {"family": "mistral", "sliding_window": None, "head_dim": 20},
+    "qwen2": {"family": "qwen2", "tie_word_embeddings": True},
+    "qwen3": {"family": "qwen3", "head_dim": 80},
+    "qwen3, biases": {"family": "qwen3", "head_dim": 10, "attention_bias": True},
+}
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.parametrize("family", FAMILIES)
+def test_logits_match_transformers(tmp_path, family, backend):
+    folder = save_tiny(tmp_path, **FAMILIES[family])
+    logits = open_model(folder, backend).forward([Segment(EVERY_TOKEN, 0, [3], len(EVERY_TOKEN))])
+    np.testing.assert_allclose(logits, reference_logits(folder, EVERY_TOKEN), atol=2e-4)
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_as_target_and_as_draft(tmp_path, family):
+    target, draft = (save_tiny(tmp_path / str(n), noise=n, **FAMILIES[family]) for n in (0, 0.1))
+    each = [SamplingParams(max_tokens=40, num_draft_tokens=length) for length in (0, 4)]
+    with LLM(target, drafted_by(draft)) as llm:
+        plain, drafted = llm.generate([words(EVERY_TOKEN)] * 2, each)
+    assert_greedy_like_reference(target, EVERY_TOKEN, plain.outputs[0].token_ids)
+    assert (drafted.outputs, drafted.total_accepted_draft_tokens > 10) == (plain.outputs, True)
+
+
+@pytest.mark.parametrize(
+    "config",
+    [{"family": "mistral"}, {"family": "qwen2", "use_sliding_window": True, "max_window_layers": 0}],
+)
+def test_a_sliding_window_is_the_context(tmp_path, config):
+    folder = save_tiny(tmp_path, sliding_window=80, **config)
+    with LLM(folder) as llm:
+        (answer,) = llm.generate(words(EVERY_TOKEN), SamplingParams(max_tokens=99))[0].outputs
+    assert len(EVERY_TOKEN + answer.token_ids) == 80
+    assert_greedy_like_reference(folder, EVERY_TOKEN, answer.token_ids)
+    with pytest.raises(ConfigError, match="limit of 80"):
+        LLM(folder, max_model_len=81)
+
+
+def test_qwen2s_unused_window_is_no_limit(tmp_path):
+    """Its published configurations have one, beside use_sliding_window: false."""
+    path = save_tiny(tmp_path, family="qwen2") / "config.json"
+    path.write_text(json.dumps(json.loads(path.read_bytes()) | {"sliding_window": 70}), encoding="utf-8")
+    LLM(tmp_path, max_model_len=512).close()

@@ -1,0 +1,165 @@
+"""The OpenAI-compatible API, through the official package."""
+
+import json
+import math
+
+import openai
+import pydantic
+import pytest
+import transformers
+
+from support import LOOP, MEDIUM
+from wire import generate
+
+QUESTION = [{"role": "user", "content": "What is the capital of France?"}]
+
+
+@pytest.fixture
+def api(server):
+    with openai.OpenAI(base_url=f"{server.openai}/v1", api_key="none", max_retries=0) as api:
+        yield api
+
+
+def test_models(api):
+    assert [model.id for model in api.models.list()] == [api.models.retrieve(MEDIUM).id] == [MEDIUM]
+    with pytest.raises(openai.NotFoundError) as caught:
+        api.completions.create(model="gpt-4", prompt="Hi")
+    assert (caught.value.code, caught.value.param) == ("model_not_found", "model")
+
+
+def test_a_chat_streamed_and_whole(api, server):
+    theirs = generate(server, text_input=QUESTION[0]["content"], chat=True)
+    whole = api.chat.completions.create(model=MEDIUM, messages=QUESTION, extra_body={"workload": "batch"})
+    (choice,) = whole.choices
+    assert (choice.message.content, choice.finish_reason) == (theirs["text_output"], "stop")
+    assert (whole.usage.prompt_tokens, whole.usage.completion_tokens) == (
+        theirs["num_input_tokens"],
+        theirs["num_output_tokens"],
+    )
+    assert whole.speculation["gate_reason"] == "workload"
+    *chunks, last = api.chat.completions.create(
+        model=MEDIUM,
+        messages=QUESTION,
+        stream=True,
+        stream_options={"include_usage": True},
+        extra_body={"speculation": "draft_model"},
+    )
+    assert "".join(chunk.choices[0].delta.content for chunk in chunks) == theirs["text_output"]
+    assert [chunk.choices[0].delta.role for chunk in chunks[:2]] == ["assistant", None]
+    assert [chunk.choices[0].finish_reason for chunk in chunks[-2:]] == [None, "stop"]
+    assert chunks[-1].speculation["total_accepted_draft_tokens"] > 0
+    assert (last.choices, last.usage) == ([], whole.usage)
+    for reply in (whole, last, *chunks):  # the package itself takes any shape
+        type(reply).model_validate(reply.to_dict())
+
+
+def test_a_conversation_goes_through_the_chat_template(api):
+    turns = [("system", "Be brief."), ("user", "I am Zoë."), ("assistant", "Hi."), ("user", "Who am I?")]
+    messages = [{"role": role, "content": text} for role, text in turns]
+    text = transformers.AutoTokenizer.from_pretrained(MEDIUM).apply_chat_template(
+        messages, tokenize=False, add_generation_prompt=True
+    )
+    raw = api.completions.create(model=MEDIUM, prompt=text, max_tokens=6)
+    messages[0] = {"role": "developer", "content": [{"type": "text", "text": "Be brief."}]}
+    messages[2] |= {"tool_calls": None, "annotations": []}  # as when an earlier reply is sent back
+    chat = api.chat.completions.create(model=MEDIUM, messages=messages, max_completion_tokens=6)
+    assert (chat.choices[0].message.content, chat.usage) == (raw.choices[0].text, raw.usage)
+
+
+def test_stop_seed_and_logit_bias(api):
+    def text(**options):
+        return api.completions.create(model=MEDIUM, prompt=LOOP, max_tokens=4, **options).choices[0].text
+
+    assert text(stop="ack") == " blue yellow bl"
+    assert text(logit_bias={"2632": 100}) == " black" * 4
+    hot = [text(temperature=2, seed=seed) for seed in (-1, -1, 5)]
+    assert hot[0] == hot[1] != hot[2]
+
+
+def test_logprobs(api, server):
+    theirs = generate(
+        server, text_input=QUESTION[0]["content"], chat=True, max_tokens=5, return_log_probs=True
+    )
+    reply = api.chat.completions.create(
+        model=MEDIUM, messages=QUESTION, max_tokens=5, logprobs=True, top_logprobs=3
+    )
+    entries = reply.choices[0].logprobs.content
+    assert [entry.logprob for entry in entries] == pytest.approx(theirs["output_log_probs"], abs=1e-5)
+    for entry in entries:
+        values = [other.logprob for other in entry.top_logprobs]
+        assert (len(values), values[0], sorted(values, reverse=True)) == (3, entry.logprob, values)
+        assert 0.5 < sum(map(math.exp, values)) <= 1
+    assert "".join(entry.token for entry in entries) == reply.choices[0].message.content
+    parrot = {"guided_regex": "🦜 a"}
+    reply = api.chat.completions.create(model=MEDIUM, messages=QUESTION, logprobs=True, extra_body=parrot)
+    assert (
+        b"".join(bytes(each.bytes) for each in reply.choices[0].logprobs.content).decode() == "🦜 a<|im_end|>"
+    )
+    old = api.completions.create(model=MEDIUM, prompt=LOOP, max_tokens=3, logprobs=2).choices[0].logprobs
+    assert (old.tokens, old.text_offset) == ([" blue", " yellow", " black"], [0, 5, 12])
+    assert [top[token] for top, token in zip(old.top_logprobs, old.tokens, strict=True)] == old.token_logprobs
+
+
+def test_response_format(api):
+    class Capital(pydantic.BaseModel):
+        city: str
+        is_large: bool
+
+    parsed = api.chat.completions.parse(
+        model=MEDIUM, messages=QUESTION, response_format=Capital, max_tokens=40
+    )
+    assert parsed.choices[0].message.parsed.city == "Paris"
+    assert parsed.speculation["total_accepted_draft_tokens"] > 0
+    free = api.chat.completions.create(
+        model=MEDIUM, messages=QUESTION, response_format={"type": "json_object"}, max_tokens=60
+    )
+    assert isinstance(json.loads(free.choices[0].message.content), dict)
+
+
+def test_a_prediction_is_counted(api):
+    def details(content):
+        extra = {"speculation": "ngram", "num_draft_tokens": 3}
+        prediction = {"type": "content", "content": content}
+        reply = api.chat.completions.create(
+            model=MEDIUM, messages=QUESTION, prediction=prediction, max_tokens=5, extra_body=extra
+        )
+        counts = reply.usage.completion_tokens_details
+        return counts.accepted_prediction_tokens, counts.rejected_prediction_tokens
+
+    assert details("The capital of France is Paris.") == (3, 0)
+    assert details("The capital of Spain is Madrid.") == (2, 1)
+
+
+@pytest.mark.parametrize(
+    ("options", "param"),
+    [
+        ({"temperature": -1}, "temperature"),
+        ({"n": 2}, "n"),
+        ({"tools": [{"type": "function", "function": {"name": "f"}}]}, "tools"),
+        ({"extra_body": {"speculation": "medusa"}}, "speculation"),
+        ({"stop": ["x"] * 65}, "stop"),
+        ({"logit_bias": {"99999": 1}}, "logit_bias"),
+        ({"logprobs": True, "top_logprobs": 21}, "top_logprobs"),
+        (
+            {"response_format": {"type": "json_schema", "json_schema": {"schema": {"type": 3}}}},
+            "response_format",
+        ),
+        ({"messages": []}, "messages"),
+        ({"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, "messages[0].content"),
+        ({"messages": [{"role": "user", "content": " red" * 9000}]}, "messages"),
+    ],
+)
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_bad_field_is_named(api, options, param, stream):
+    with pytest.raises(openai.BadRequestError) as caught:
+        api.chat.completions.create(**{"model": MEDIUM, "messages": QUESTION, "stream": stream} | options)
+    assert (caught.value.type, caught.value.param) == ("invalid_request_error", param)
+    assert (caught.value.code == "context_length_exceeded") == (" red red" in str(options))
+
+
+def test_other_routes_and_large_bodies_get_openais_errors(api):
+    with pytest.raises(openai.NotFoundError, match="/v1/embeddings"):
+        api.embeddings.create(model=MEDIUM, input="Hi")
+    with pytest.raises(openai.APIStatusError, match="larger than") as caught:
+        api.completions.create(model=MEDIUM, prompt="x" * 5_000_000)
+    assert caught.value.status_code == 413

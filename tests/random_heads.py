@@ -52,6 +52,9 @@ class RandomHeads:
                 **config,
             }
             shapes = self._eagle_shapes(hidden, wide, own_output)
+            if config.get("qkv_bias"):
+                for name in (f"layers.0.self_attn.{part}_proj" for part in "qkv"):
+                    shapes[f"{name}.bias"] = shapes[f"{name}.weight"][:1]
             if (method == "eagle" and not stored) or width:
                 shapes["embed_tokens.weight"] = (vocab, hidden)
         random = torch.Generator().manual_seed(2)

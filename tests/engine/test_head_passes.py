@@ -28,6 +28,7 @@ TAPS = (2, 4, 5, 8)
 EAGLES = {
     "EAGLE": {"method": "eagle"},
     "EAGLE without a bias": {"method": "eagle", "bias": False},
+    "EAGLE for Qwen2": {"method": "eagle", "qkv_bias": True},
     "stored EAGLE": {"method": "eagle", "stored": True},
     "EAGLE-3": {"method": "eagle3"},
     "EAGLE-3 narrower than its target": {"method": "eagle3", "width": 42},

@@ -130,6 +130,25 @@ def test_the_engine_accepts_what_training_reported(trained):
             assert served == pytest.approx(reported["tokens_per_pass"]["chain"], rel=0.03)
 
 
+def test_an_eagle_3_head_starts_from_an_eagle_head(trained):
+    out = trained / "converted"
+    flags = ["--from-eagle", trained / "eagle", "--learning-rate", 1e-6]
+    assert main(arguments(trained, "eagle3", out, *flags, steps=1)) == 0
+    ours, theirs = (read(folder / "report.json")["held_out"] for folder in (out, trained / "eagle"))
+    assert ours["acceptance_by_position"][0] > 0.9 * theirs["acceptance_by_position"][0]
+    held_out = _read(trained / "data/0.safetensors")
+    with LLM(trained / "model", {"method": "eagle3", "model": str(out), "disable_by_batch_size": 32}) as llm:
+        options = SamplingParams(max_tokens=MAX_TOKENS, num_draft_tokens=4)
+        results = llm.generate([words(each.prompt) for each in held_out], options)
+    served = ours["answer_tokens"] / sum(each.num_target_passes for each in results)
+    assert served == pytest.approx(ours["tokens_per_pass"]["chain"], rel=0.05)
+
+
+def test_heads_of_a_jointly_tuned_model_are_not_the_originals(tuned, home):
+    with pytest.raises(ConfigError, match="has other weights"):
+        LLM(home / "model", {"method": "medusa", "model": str(tuned / "medusa")})
+
+
 def test_build_fills_out_what_is_not_stored(trained):
     target = Checkpoint.open(str(trained / "model"))
     theirs = {name: tensor.numpy() for name, tensor in load_file(trained / "model/model.safetensors").items()}

@@ -70,7 +70,8 @@ Trained on {seen:,} answer tokens, from {written:,} written. On {results["prompt
         model, heads = str(options.out), options.out / JOINT_HEADS
         _print_quality(report["quality"], options.out / QUALITY)
     drafter = json.dumps({"method": options.method, "model": str(heads)})
-    print(shlex.join(["specserve", "serve", "--model", model, "--speculative-config", drafter]))
+    device = [] if options.device == "cpu" else ["--device", options.device]
+    print(shlex.join(["specserve", "serve", "--model", model, *device, "--speculative-config", drafter]))
 
 
 def _quality(flags: Namespace) -> None:

@@ -129,9 +129,14 @@ def feature_taps(method: str, num_layers: int) -> tuple[int, ...]:
     return 2, num_layers // 2, num_layers - 3
 
 
-def fingerprint(final_norm: Array) -> str:
-    """Tells targets of the same shape apart, by a small tensor that any fine-tuning of all weights moves."""
-    return hashlib.sha256(final_norm.astype("<f4").tobytes()).hexdigest()[:16]
+def fingerprint(target: Checkpoint, final_norm: Array) -> str:
+    """Tells targets of the same shape apart, by a small tensor that any fine-tuning of all weights moves.
+
+    LoRA does not, so `specserve train --joint` leaves a digest in the model's configuration.
+    """
+    mark = target.read_json("config.json").get("specserve")
+    tuning = str(mark.get("tuning", "")) if isinstance(mark, dict) else ""
+    return hashlib.sha256(final_norm.astype("<f4").tobytes() + tuning.encode()).hexdigest()[:16]
 
 
 def open_heads(method: str, model: str | None, target: Checkpoint, spec: ModelSpec) -> Heads:
@@ -172,7 +177,7 @@ def _check_origin(
         )
     if origin.get("method") != method:
         raise ConfigError(f"the heads {name!r} are for method {origin.get('method')}, not {method}")
-    if origin.get("target_fingerprint") != fingerprint(Weights(target, spec).final_norm()):
+    if origin.get("target_fingerprint") != fingerprint(target, Weights(target, spec).final_norm()):
         raise ConfigError(
             f"the heads {name!r} were trained for {origin.get('target')!r}, and {target.name!r} has other "
             f"weights; `specserve train {method}` makes heads for it"
@@ -200,7 +205,7 @@ def _eagle_spec(method: str, source: Checkpoint, target: Checkpoint, spec: Model
             f"and {target.name!r} has one of {spec.vocab_size}"
         )
     # The authors' code goes on past max_position_embeddings, which they leave at 2,048.
-    return replace(own, max_positions=spec.max_positions)
+    return replace(own, max_positions=spec.max_positions, qkv_bias=bool(config.get("qkv_bias")))
 
 
 def _token_ids(name: str, config: dict[str, Any], stored: Readers, spec: ModelSpec) -> Ints:
@@ -248,6 +253,10 @@ def _eagle_shapes(heads: Heads) -> Shapes:
     sizes = [(queries, read), (keys, read), (keys, read), (hidden, queries)]
     sizes += [(wide, hidden), (wide, hidden), (hidden, wide)]
     shapes: Shapes = {f"{prefix}.{n}_proj.weight": size for n, size in zip(_PROJECTIONS, sizes, strict=True)}
+    if spec.qkv_bias:  # as in the authors' heads for Qwen2
+        shapes |= {
+            f"{prefix}.{n}_proj.bias": size[:1] for n, size in zip(_PROJECTIONS[:3], sizes, strict=False)
+        }
     vectors = [f"{prefix}.post_attention_layernorm.weight"]
     is_narrower = hidden != heads.target_spec.hidden_size
     if is_third:

@@ -1,5 +1,6 @@
 """Medusa-2: the backbone learns with the heads, through LoRA, while a KL term holds it near the original."""
 
+import hashlib
 import shutil
 from pathlib import Path
 from typing import Any
@@ -59,5 +60,11 @@ class JointStudent(Student):
         for pattern in _COPIED:
             for path in source.folder.glob(pattern):
                 shutil.copyfile(path, folder / path.name)
-        mark = {"format_version": FORMAT_VERSION, "tuned_from": self.target.name}
+        is_folder = Path(source.name).expanduser().is_dir()
+        changed = merged.get_base_model().model.layers[0].self_attn.q_proj.weight.detach().float().numpy()
+        mark = {
+            "format_version": FORMAT_VERSION,
+            "tuned_from": str(source.folder.resolve()) if is_folder else source.name,
+            "tuning": hashlib.sha256(changed.tobytes()).hexdigest()[:16],  # see `heads.fingerprint`
+        }
         write_json(folder / "config.json", source.read_json("config.json") | {"specserve": mark})

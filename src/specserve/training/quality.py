@@ -44,6 +44,7 @@ def compare(
         "format_version": FORMAT_VERSION,
         "model": tuned.name,
         "original": original.name,
+        "dtype": str(tuned.dtype).removeprefix("torch."),
         "prompts": len(before),
         "answer_tokens": tokens,
         "kl_divergence": max(divergence, 0.0),

@@ -44,9 +44,9 @@ class Prompting:
     max_model_len: int | None
     device: str
 
-    def open(self, name: str) -> tuple[Writer, Encoder]:
+    def open(self, name: str, compares: bool = False) -> tuple[Writer, Encoder]:
         template = read_text(self.chat_template) if self.chat_template else None
-        target = Target(name, open_device(self.device), template)
+        target = Target(name, open_device(self.device), template, compares)
         encoder = Encoder(target, self.raw, self.max_model_len)
         return Writer(target, encoder.window, self.max_tokens), encoder
 
@@ -81,8 +81,8 @@ def train(options: Options, show: Show) -> dict[str, Any]:
         raise ConfigError("--joint needs peft: pip install 'specserve[train]'")
     if (out / REPORT).exists():
         raise ConfigError(f"{out} holds a finished run; name another folder")
-    if options.data and options.data.resolve() == out.resolve():
-        raise ConfigError("--data and --out must be different folders")
+    if options.data and out.resolve().is_relative_to(options.data.resolve()):
+        raise ConfigError("--data and --out must be different folders, and --out not inside --data")
     writer, encoder = options.open(options.model)
     target = writer.target
     feature_taps(options.method, target.spec.num_layers)  # refuses a model with too few layers
@@ -147,8 +147,10 @@ def report_quality(prompting: Prompting, original: str | None, show: Show) -> di
     original = original or tuned_from(Checkpoint.open(prompting.model))
     if not original:
         raise ConfigError(f"model {prompting.model!r} does not say what it was tuned from; give --original")
-    before, encoder = prompting.open(original)
-    after = Writer(Target(prompting.model, before.target.device), before.window, before.max_tokens)
+    before, encoder = prompting.open(original, compares=True)
+    after = Writer(
+        Target(prompting.model, before.target.device, compares=True), before.window, before.max_tokens
+    )
     check_comparable(before.target, after.target)
     after.target.spec.window(prompting.model, before.window)
     prompts = list(encoder.read(prompting.prompts).values()) if prompting.prompts else None
@@ -201,15 +203,18 @@ def _student(options: Options, target: Target, data: Data, eagle: Heads | None) 
 def _finish_joint(options: Options, student: Any, data: Data) -> tuple[list[Example], dict[str, Any]]:
     """Everything is measured on the model as it was stored, rounding included."""
     student.write_model(options.out)
-    original = student.target
-    original.load()  # without the adapters
-    writer, _ = options.open(str(options.out))
+    del student.target.model  # the one with the adapters
+    original = options.open(options.model, compares=True)[0].target
+    original.load()
+    writer, _ = options.open(str(options.out), compares=True)
     writer.target.load()
     prompts = [example.prompt for example in data.held_out]
     # Both anew and in the same batches: the stored answers may have been cut short.
     before, answers = replace(writer, target=original).answer(prompts), writer.answer(prompts)
     quality = compare(original, writer.target, before, answers)
     write_json(options.out / QUALITY, quality)
+    writer.target.dtype = student.target.dtype  # the heads' own
+    writer.target.load()
     student.target = student.heads.target = writer.target
     return answers, quality
 

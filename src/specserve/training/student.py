@@ -21,7 +21,7 @@ from specserve.training.target import Target, pad
 # Heads draft mostly for greedy and cool requests, so they learn a sharper distribution than the target's.
 _LABEL_TEMPERATURE = 0.6
 _DEPTH_DECAY = 0.8
-_FITTED_EXAMPLES = 128  # from which a conversion is fitted
+_FITTED_TOKENS = 36_000  # about so many, from which a conversion is fitted
 MISSED = 1 << 30  # the rank of a token outside the slice
 
 
@@ -52,10 +52,10 @@ class Student:
         vocab_size: int,
         eagle: Stored | None = None,
     ) -> None:
-        """An EAGLE-3 head may start from `eagle`, and then has its vocabulary if that is trimmed."""
+        """An EAGLE-3 head may start from `eagle`, and then has its vocabulary if that is of this size."""
         self.method, self.target, self._taps = method, target, feature_taps(method, target.spec.num_layers)
         self.vocabulary = commonest_tokens(examples, target.vocab_size, vocab_size)
-        if eagle and eagle.is_trimmed(target.vocab_size):
+        if eagle and len(eagle.vocabulary(target.vocab_size)) == len(self.vocabulary):
             self.vocabulary = np.sort(eagle.vocabulary(target.vocab_size))
         rows = target.output_layer[target.put(self.vocabulary)].float()
         # Centring shifts all logits alike, and small logits lose less in bfloat16.
@@ -73,7 +73,7 @@ class Student:
         )
 
     def _convert(self, eagle: Stored, examples: Sequence[Example], depth: int) -> Heads:
-        fitted = examples[:: max(1, len(examples) // _FITTED_EXAMPLES)]
+        fitted = examples[:: max(1, sum(len(each.tokens) for each in examples) // _FITTED_TOKENS)]
         last, taps = (
             torch.cat([part[:-1] for part in parts]) for parts in zip(*map(self._read, fitted), strict=True)
         )

@@ -46,18 +46,22 @@ def _has_bfloat16(device: torch.device) -> bool:
 class Target:
     """Loads no weights until `load`, so that whatever else is wrong is said first."""
 
-    def __init__(self, name: str, device: torch.device, chat_template: str | None = None) -> None:
+    def __init__(
+        self, name: str, device: torch.device, chat_template: str | None = None, compares: bool = False
+    ) -> None:
+        """One that `compares` models keeps to fp32 on any CPU, since rounding would pass for a difference."""
         self.name, self.device = name, device
         self.checkpoint = Checkpoint.open(name)
         self.spec = read_spec(self.checkpoint)
         self.tokenizer = Tokenizer(self.checkpoint, chat_template)
         self.vocab_size = usable_vocabulary(self.tokenizer, self.spec)
         self.on_gpu = device.type == "cuda"
-        self.dtype = torch.bfloat16 if _has_bfloat16(device) else torch.float32
+        may_round = self.on_gpu or not (compares or self.spec.dtype == "float32")
+        self.dtype = torch.bfloat16 if may_round and _has_bfloat16(device) else torch.float32
 
     def load(self) -> None:
         norm = Weights(self.checkpoint, self.spec).final_norm()  # also downloads the weights
-        self.fingerprint = fingerprint(norm)
+        self.fingerprint = fingerprint(self.checkpoint, norm)
         self.model = self.read_model(self.dtype).to(self.device)
         cos, sin = map(self.put, self.spec.rope_tables(self.spec.max_positions))
         self._cos = torch.cat([cos, cos], dim=-1).to(self.dtype)

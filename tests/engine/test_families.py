@@ -58,6 +58,15 @@ def test_a_sliding_window_is_the_context(tmp_path, config):
         LLM(folder, max_model_len=81)
 
 
+def test_thinking_can_be_switched_off(tiny):
+    template = (
+        "{{ messages[0].content }}{% if enable_thinking is defined and not enable_thinking %} t9{% endif %}"
+    )
+    for setting, prompt in (({}, [1]), ({"enable_thinking": False}, [1, 9])):
+        with LLM(tiny, chat_template=template, **setting) as llm:
+            assert llm.generate("t1", SamplingParams(max_tokens=1), chat=True)[0].prompt_token_ids == prompt
+
+
 def test_qwen2s_unused_window_is_no_limit(tmp_path):
     """Its published configurations have one, beside use_sliding_window: false."""
     path = save_tiny(tmp_path, family="qwen2") / "config.json"

@@ -10,7 +10,10 @@ import torch
 from scipy.special import log_softmax
 
 from specserve import LLM, InvalidRequest, SamplingParams
+from specserve.core import grammar
+from specserve.core.grammar import Grammar
 from specserve.core.lookup import Predicted
+from specserve.core.runtime import Guide
 from support import LOOP, SMALL, reference, reference_logits
 
 BLUE, YELLOW = 4461, 5724
@@ -98,6 +101,30 @@ def test_a_regex_is_met_and_changes_only_what_it_must(small_llm):
     assert free.outputs == guided.outputs
 
 
+def test_a_mask_does_not_depend_on_the_branches_before(small_llm):
+    tokenizer = small_llm._frontend._tokenizer
+    text = {"type": "string"}
+    schema = {"properties": {"name": text, "note": text}, "type": "object", "additionalProperties": False}
+    used, fresh = (
+        Grammar(Guide("json_schema", json.dumps(schema)), tokenizer.spelling(""), [2]) for _ in range(2)
+    )
+    explored, taken = (tokenizer.encode(f'{{"{key}": "') for key in ("name", "note"))
+    used.allowed(explored)
+    assert np.array_equal(used.allowed(taken), fresh.allowed(taken))
+    assert not fresh.allowed(taken)[tokenizer.encode('",')[0]]
+
+
+def test_a_slow_guide_stops_drafting_and_then_fails(small_llm, monkeypatch):
+    params = SamplingParams(max_tokens=20, regex="[a-z ]{200}", speculation="draft_model", num_draft_tokens=2)
+    (usual,) = small_llm.generate("Hi", params)
+    monkeypatch.setattr(grammar, "_SLOW_SECONDS", -1)
+    (slow,) = small_llm.generate("Hi", params)
+    assert (slow.outputs, slow.gate_reason, usual.gate_reason) == (usual.outputs, "options", "")
+    monkeypatch.setattr(grammar, "_TOO_SLOW_SECONDS", -1)
+    with pytest.raises(InvalidRequest, match="guided_decoding_guide: too complex"):
+        small_llm.generate("Hi", params)
+
+
 def test_rejection_sampling_keeps_to_the_guide(small_llm):
     params = SamplingParams(temperature=1.5, regex="(yes|no), [0-9]{2}", speculation="draft_model")
     for result in small_llm.generate(["Well?"] * 6, params):
@@ -113,7 +140,7 @@ def test_rejection_sampling_keeps_to_the_guide(small_llm):
         ({"json_schema": {"$ref": "other.json"}}, "guided_decoding_guide: "),
         ({"regex": "a" * 70_000}, "guided_decoding_guide: .*65536"),
         ({"regex": "a", "ignore_eos": True}, "end_id: "),
-        ({"regex": "ab", "min_tokens": 5}, "leave no token"),
+        ({"regex": "ab", "min_tokens": 5}, "guided_decoding_guide: no token .* and min_tokens"),
         ({"bad_words": ["\x04"]}, "bad_words: .* no tokens"),
         ({"bad_words": ["a"] * 1025}, "bad_words: "),
         ({"logit_bias": {49152: 1}}, "logit_bias_ids: id 49152"),

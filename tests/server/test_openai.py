@@ -62,7 +62,15 @@ def test_a_conversation_goes_through_the_chat_template(api):
     raw = api.completions.create(model=MEDIUM, prompt=text, max_tokens=6)
     messages[0] = {"role": "developer", "content": [{"type": "text", "text": "Be brief."}]}
     messages[2] |= {"tool_calls": None, "annotations": []}  # as when an earlier reply is sent back
-    chat = api.chat.completions.create(model=MEDIUM, messages=messages, max_completion_tokens=6)
+    neutral = {
+        "tools": [],
+        "tool_choice": "auto",
+        "n": 1,
+        "service_tier": "auto",
+        "temperature": 1,
+        "top_p": 0,
+    }
+    chat = api.chat.completions.create(model=MEDIUM, messages=messages, max_completion_tokens=6, **neutral)
     assert (chat.choices[0].message.content, chat.usage) == (raw.choices[0].text, raw.usage)
 
 
@@ -145,6 +153,8 @@ def test_a_prediction_is_counted(api):
             "response_format",
         ),
         ({"messages": []}, "messages"),
+        ({"extra_body": {"messages": [1] * 5000}}, "messages"),
+        ({"max_completion_tokens": 0}, "max_completion_tokens"),
         ({"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, "messages[0].content"),
         ({"messages": [{"role": "user", "content": " red" * 9000}]}, "messages"),
     ],

@@ -22,8 +22,15 @@ pytestmark = pytest.mark.skipif(not shutil.which("nginx"), reason="needs nginx o
 
 @contextmanager
 def balancer(folder, one, other):
-    http, grpc = (f"127.0.0.1:{port}" for port in free_ports(2))
-    addresses = {"8080": http, "8081": grpc, "8000": one.http, "8010": other.http, "8001": one.grpc}
+    http, grpc, api = (f"127.0.0.1:{port}" for port in free_ports(3))
+    addresses = {
+        "8080": http,
+        "8081": grpc,
+        "8090": api,
+        "8000": one.http,
+        "8010": other.http,
+        "8001": one.grpc,
+    }
     addresses |= {"8011": other.grpc, "9000": one.openai[7:], "9010": other.openai[7:]}
     text = (ROOT / "deploy/nginx/nginx.conf").read_text(encoding="utf-8")
     text = re.sub(r"127\.0\.0\.1:(\d+)", lambda found: addresses[found[1]], text)
@@ -42,7 +49,7 @@ def balancer(folder, one, other):
 
     try:
         wait_for(is_ready)
-        yield SimpleNamespace(http=http, grpc=grpc)
+        yield SimpleNamespace(http=http, grpc=grpc, openai=api)
     finally:
         process.terminate()
         process.wait(30)
@@ -57,7 +64,7 @@ def test_replicas_share_streams_and_one_may_die(tmp_path):
             stack.enter_context(Client(url, timeout=60)) for url in (front.grpc, f"http://{front.http}")
         ]
         api = stack.enter_context(
-            openai.OpenAI(base_url=f"http://{front.http}/v1", api_key="-", max_retries=0)
+            openai.OpenAI(base_url=f"http://{front.openai}/v1", api_key="-", max_retries=0)
         )
 
         def running():

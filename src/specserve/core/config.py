@@ -206,6 +206,7 @@ class Config(_Section):
     runtime: Literal["native", "tensorrt_llm"] = "native"
     default_temperature: Annotated[float, Field(ge=0)] = 0.0
     chat_template: Name | None = None
+    enable_thinking: bool | None = None
     allow_request_override: bool = True
     speculation: bool = True
     workloads: dict[ClassName, WorkloadConfig] = Field(default={}, validate_default=True)

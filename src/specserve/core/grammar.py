@@ -1,5 +1,6 @@
 """Guided decoding: which tokens a JSON schema, a regex or a grammar allows next."""
 
+import time
 from collections.abc import Sequence
 
 import numpy as np
@@ -11,6 +12,8 @@ from specserve.core.runtime import Guide
 
 # One line, as json.dumps writes it. Free whitespace lets a model stall for ever between two tokens of JSON.
 _LAYOUT = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+# Masks are computed inside the step that all requests share. Most take under a millisecond of CPU time.
+_SLOW_SECONDS, _TOO_SLOW_SECONDS, _PARDONS = 0.02, 0.1, 3
 
 
 class Grammar:
@@ -21,46 +24,44 @@ class Grammar:
         self._eos, self._stop_ids = tokenizer.eos_tokens, list(stop_ids)
         try:
             limits = LLParserLimits(verbose_errors=False)
-            self._start = LLMatcher(tokenizer, _compile(guide), log_level=0, limits=limits)
+            self._matcher = LLMatcher(tokenizer, _compile(guide), log_level=0, limits=limits)
         except ValueError as error:
             raise _refusal(str(error)) from None
-        if self._start.is_error():
-            raise _refusal(self._start.get_error())
-        self._matcher = self._start.deep_copy()
-        self._committed: list[int] = []
-        self._settled = 0  # how many of those the matcher has read
-        self._ahead: list[int] = []  # what it has read after them
+        self._unread: list[int] = []
+        self._slow = self._too_slow = 0
+        self.allowed(())
+
+    @property
+    def is_slow(self) -> bool:
+        """Too slow to be asked about drafts."""
+        return self._slow > _PARDONS
 
     def commit(self, tokens: Sequence[int]) -> None:
-        self._committed += tokens
+        self._unread += tokens
 
     def allowed(self, branch: Sequence[int]) -> NDArray[np.bool_] | None:
         """[vocab]. None where the branch has left the grammar or ended, since nothing is emitted there."""
-        is_inside = self._move_to(branch)
-        mask = np.frombuffer(self._matcher.compute_logit_bias(), np.uint8) > 0 if is_inside else None
-        if self._matcher.is_error():
-            # It would stay so, and a branch that is never taken must not spoil the request.
-            error = self._matcher.get_error()
-            self._matcher, self._settled, self._ahead = self._start.deep_copy(), 0, []
-            raise _refusal(error)
+        if not set(branch).isdisjoint(self._stop_ids):
+            return None
+        started = time.thread_time()
+        if self._unread:
+            self._matcher.consume_tokens(self._unread)
+            self._unread = []
+        # On a copy: after a `rollback`, llguidance 1.9 may give the mask of the branch that was left.
+        scout = self._matcher.deep_copy()
+        is_inside = scout.try_consume_tokens(list(branch)) == len(branch)
+        mask = np.frombuffer(scout.compute_logit_bias(), np.uint8) > 0 if is_inside else None
+        if scout.is_error():
+            raise _refusal(scout.get_error())
+        seconds = time.thread_time() - started
+        self._slow += seconds > _SLOW_SECONDS
+        self._too_slow += seconds > _TOO_SLOW_SECONDS and not branch
+        if self._too_slow > _PARDONS:
+            raise _refusal(f"too complex: it takes over {_TOO_SLOW_SECONDS} s to find the allowed tokens")
         if mask is not None:
             mask[self._eos] = False
-            mask[self._stop_ids] |= self._matcher.is_accepting()
+            mask[self._stop_ids] = scout.is_accepting()
         return mask
-
-    def _move_to(self, branch: Sequence[int]) -> bool:
-        wanted = [*self._committed[self._settled :], *branch]
-        if not set(wanted).isdisjoint(self._stop_ids):
-            return False
-        shared = 0
-        while shared < min(len(wanted), len(self._ahead)) and wanted[shared] == self._ahead[shared]:
-            shared += 1
-        if shared < len(self._ahead):
-            self._matcher.rollback(len(self._ahead) - shared)
-        read = shared + self._matcher.try_consume_tokens(wanted[shared:])
-        settled = min(read, len(self._committed) - self._settled)
-        self._settled, self._ahead = self._settled + settled, wanted[settled:read]
-        return read == len(wanted)
 
 
 def _compile(guide: Guide) -> str:

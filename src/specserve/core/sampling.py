@@ -35,6 +35,10 @@ class Sampler:
         self._ban_lengths = {len(start) for start in self._banned_after}
 
     @property
+    def is_slow(self) -> bool:
+        return bool(self._grammar and self._grammar.is_slow)
+
+    @property
     def reads_history(self) -> bool:
         """Whether two branches of one length may be treated differently."""
         return bool(self.options.is_penalised or self._banned_after or self._grammar)
@@ -93,7 +97,13 @@ class Sampler:
             return logits
         scores = self._adjust(logits, branch)
         if scores.max() == -np.inf:
-            raise InvalidRequest("bad_words, min_tokens and guided_decoding_guide leave no token to choose")
+            used = {
+                "guided_decoding_guide": self._grammar,
+                "bad_words": self._banned_after,
+                "min_tokens": self.options.min_tokens,
+            }
+            names = [name for name, value in used.items() if value] or ["text_input"]
+            raise InvalidRequest(f"{names[0]}: no token is left to choose under {' and '.join(names)}")
         return scores
 
     def probs(self, logits: Floats, branch: Sequence[int]) -> Doubles:

@@ -71,8 +71,8 @@ def assign(
 
 
 def _permit(sequence: Sequence, method: str, drafter: Drafter, controller: Controller) -> Permit:
-    if method in sequence.failed_methods:
-        sequence.gate_reason = "fault"
+    if method in sequence.failed_methods or sequence.sampler.is_slow:
+        sequence.gate_reason = "options" if sequence.sampler.is_slow else "fault"
         return Permit(0)
     if sequence.room < (1 if sequence.is_decoding else 2):
         return Permit(0)  # it ends before a draft could be used, so nothing is being withheld

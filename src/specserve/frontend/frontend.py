@@ -22,7 +22,11 @@ class Frontend:
         self.config = config
         self.has_served = False  # until then the runtime may still be loading
         self._runtime = runtime
-        self._tokenizer = Tokenizer(checkpoint, config.chat_template)
+        self._tokenizer = Tokenizer(
+            checkpoint,
+            config.chat_template,
+            config.model_dump(include={"enable_thinking"}, exclude_none=True),
+        )
         self._eos_ids = checkpoint.eos_ids()
         self._longest_token = max(map(len, self._tokenizer.tokens.values()))
 

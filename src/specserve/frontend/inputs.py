@@ -10,8 +10,9 @@ from specserve.core.errors import InvalidRequest, explain
 from specserve.core.runtime import MAX_TOP_LOG_PROBS, Guide, GuideKind, Sampling
 
 MAX_STOP_WORDS = 64
+MAX_STOP_LENGTH = 1024
 MAX_WORDS = 1024  # that are banned or biased
-MAX_WORD_LENGTH = 1024
+MAX_WORD_LENGTH = 128
 MAX_GUIDE_LENGTH = 65536
 
 # Inputs that NVIDIA's clients send and that are not served, each with the value that asks for nothing.
@@ -29,8 +30,10 @@ NEUTRAL: dict[str, Any] = {
 # Inputs that every value satisfies: there is never any padding, and the counts are always returned.
 _ALWAYS_MET = ("pad_id", "return_num_input_tokens", "return_num_output_tokens")
 
-_Word = Annotated[str, Field(min_length=1, max_length=MAX_WORD_LENGTH)]
-_Words = Annotated[tuple[_Word, ...], Field(max_length=MAX_WORDS)]
+_StopWord = Annotated[str, Field(min_length=1, max_length=MAX_STOP_LENGTH)]
+_Words = Annotated[
+    tuple[Annotated[str, Field(min_length=1, max_length=MAX_WORD_LENGTH)], ...], Field(max_length=MAX_WORDS)
+]
 _Weights = Annotated[tuple[Annotated[float, Field(ge=-1e6, le=1e6)], ...], Field(max_length=MAX_WORDS)]
 
 
@@ -40,8 +43,15 @@ class _Message(BaseModel):
     role: Literal["system", "user", "assistant"]
     content: str
 
+    @model_validator(mode="before")
+    @classmethod
+    def _check_size(cls, values: Any) -> Any:
+        if isinstance(values, dict) and len(values) > 8:  # or each key would get an error of its own
+            raise ValueError("should have only role and content")
+        return values
 
-_CONVERSATION = TypeAdapter[list[_Message]](Annotated[list[_Message], Field(min_length=1)])
+
+_CONVERSATION = TypeAdapter[list[_Message]](Annotated[list[_Message], Field(min_length=1, fail_fast=True)])
 
 
 class Inputs(Sampling):
@@ -50,7 +60,7 @@ class Inputs(Sampling):
     conversation: bool = False  # `text_input` is a JSON list of messages
     max_tokens: Annotated[int, Field(ge=1)] = 256
     stream: bool = False
-    stop_words: Annotated[tuple[_Word, ...], Field(max_length=MAX_STOP_WORDS)] = ()
+    stop_words: Annotated[tuple[_StopWord, ...], Field(max_length=MAX_STOP_WORDS)] = ()
     bad_words: _Words = ()
     embedding_bias_words: _Words = ()
     embedding_bias_weights: _Weights = ()
@@ -78,7 +88,7 @@ class Inputs(Sampling):
             ("logit_bias_ids", "logit_bias_weights"),
         ):
             if len(getattr(self, keys)) != len(getattr(self, weights)):
-                raise ValueError(f"{weights}: should have one weight for each of {keys}")
+                raise ValueError(f"{weights}: should have one weight for each of {keys} that is not empty")
         kind, guide = self.guided_decoding_guide_type, self.guided_decoding_guide
         if (kind in ("", "json")) == bool(guide):
             needs = "is required by" if not guide else "needs json_schema, regex or ebnf_grammar as"

@@ -10,10 +10,15 @@ from specserve.models.tokenizer import Tokenizer
 def bad_sequences(inputs: Inputs, tokenizer: Tokenizer) -> tuple[tuple[int, ...], ...]:
     """Each word as it is, and as it is spelt after a space."""
     found: set[tuple[int, ...]] = set()
+    line_break = tuple(tokenizer.encode("\n", add_special_tokens=False)) if inputs.bad_words else ()
     for word in inputs.bad_words:
         found.add(_encode("bad_words", word, tokenizer))
         if not word[0].isspace():
             found.add(_encode("bad_words", f" {word}", tokenizer))
+        # SentencePiece puts a space before any text, but not after a line break.
+        joined = tuple(tokenizer.encode(f"\n{word}", add_special_tokens=False))
+        if line_break and joined[: len(line_break)] == line_break and joined != line_break:
+            found.add(joined[len(line_break) :])
     return tuple(sorted(found))
 
 

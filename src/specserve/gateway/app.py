@@ -4,6 +4,8 @@ import asyncio
 import hmac
 import json
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import partial
 
 from aiohttp import web
@@ -64,7 +66,10 @@ class Gateway:
 
     async def _complete(self, kind: type[Body], request: web.Request) -> web.StreamResponse:
         try:
-            body = kind.model_validate_json(await request.read())
+            async with asyncio.timeout(_STALL_SECONDS):
+                body = kind.model_validate_json(await request.read())
+        except TimeoutError:
+            return _error(408, f"the body did not arrive within {_STALL_SECONDS} s")
         except ValidationError as error:
             raise InvalidRequest(explain(error.errors()[0], kind.model_fields)) from None
         if not await self._serves(body.model):
@@ -72,7 +77,12 @@ class Gateway:
         try:
             if not body.stream:
                 answer = await self._client.generate(body.text, **body.options())
-                return web.json_response(Replies(body).whole(answer))
+                response = web.json_response(Replies(body).whole(answer))
+                with _dropping_if_stalled(request):
+                    async with asyncio.timeout(_STALL_SECONDS):
+                        await response.prepare(request)
+                        await response.write_eof()
+                return response
             async with self._client.stream(body.text, **body.options()) as stream:
                 first = await anext(stream)  # before the headers, so that a refusal has its status
                 return await _stream(request, body, first, stream)
@@ -98,7 +108,7 @@ async def _stream(request: web.Request, body: Body, first: Response, rest: Async
         async with asyncio.timeout(_STALL_SECONDS):
             await response.write("".join(f"data: {text}\n\n" for text in texts).encode())
 
-    try:
+    with _dropping_if_stalled(request):
         await response.prepare(request)
         await send(*replies.events(first))
         try:
@@ -107,10 +117,16 @@ async def _stream(request: web.Request, body: Body, first: Response, rest: Async
         except ClientError as error:
             await send(describe_error(error, body)[1])
         await send("[DONE]")
+    return response
+
+
+@contextmanager
+def _dropping_if_stalled(request: web.Request) -> Iterator[None]:
+    try:
+        yield
     except (TimeoutError, ConnectionError):
         if request.transport:
             request.transport.abort()
-    return response
 
 
 def _error(status: int, message: str, param: str | None = None, code: str | None = None) -> web.Response:

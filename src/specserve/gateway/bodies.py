@@ -8,6 +8,7 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_valida
 from specserve_client import Message, Options
 
 _TO_THE_CONTEXTS_END = 2**31 - 1
+_MOST_ENTRIES = 1024
 
 
 class _Object(BaseModel):
@@ -16,18 +17,24 @@ class _Object(BaseModel):
     @model_validator(mode="before")
     @classmethod
     def _drop_absent(cls, values: Any) -> Any:
-        """Clients write what they leave out as null or as an empty list."""
+        """Clients write what they leave out as null or as an empty list.
+
+        Sizes are checked here, since a million bad entries would each get an error, while all streams wait.
+        """
         if not isinstance(values, dict):
             return values
-        return {key: value for key, value in values.items() if value not in (None, [])}
+        for key, value in [("", values), *values.items()]:
+            if isinstance(value, list | dict) and len(value) > _MOST_ENTRIES:
+                raise ValueError(f"{key:.80}: " * bool(key) + f"should have at most {_MOST_ENTRIES} entries")
+        return {key: value for key, value in values.items() if value not in (None, []) or key == "messages"}
 
 
-def _join_parts(content: Any) -> Any:
+def _join_parts(content: Any, separator: str) -> Any:
     if not isinstance(content, list):
         return content
     if not all(isinstance(part, dict) and isinstance(part.get("text"), str) for part in content):
         raise ValueError("only text parts are served")
-    return "\n".join(part["text"] for part in content)
+    return separator.join(part["text"] for part in content)
 
 
 def _only_prompt(prompt: Any) -> Any:
@@ -38,17 +45,14 @@ def _only_prompt(prompt: Any) -> Any:
     return prompt[0]
 
 
-_Content = Annotated[str, BeforeValidator(_join_parts)]
-
-
 class _Message(_Object):
     role: Literal["system", "developer", "user", "assistant"]
-    content: _Content
+    content: Annotated[str, BeforeValidator(lambda content: _join_parts(content, "\n"))]
 
 
 class _Prediction(_Object):
     type: Literal["content"]
-    content: _Content
+    content: Annotated[str, BeforeValidator(lambda content: _join_parts(content, ""))]
 
 
 class _Schema(_Object):
@@ -72,6 +76,7 @@ class _Format(_Object):
 class _StreamOptions(_Object):
     include_usage: bool = False
     continuous_usage_stats: bool = False
+    include_obfuscation: Literal[False] = False
 
 
 class _Shared(_Object):
@@ -105,7 +110,11 @@ class Body(_Shared):
     prediction: _Prediction | None = None
     ignore_eos: bool = False
     n: Literal[1] = 1
-    user: str = ""  # for the caller's own records, as is `metadata`
+    # These cannot change an answer.
+    user: str = ""
+    safety_identifier: str = ""
+    prompt_cache_key: str = ""
+    service_tier: Literal["auto", "default"] = "auto"
     metadata: dict[str, str] = {}
     store: Literal[False] = False
 
@@ -122,6 +131,8 @@ class Body(_Shared):
     def options(self) -> Options:
         options = cast(Options, self.model_dump(include=set(_Shared.model_fields)))
         options["top_k"] = 0 if self.top_k == -1 else self.top_k  # vLLM's older way to say no limit
+        if self.top_p == 0:  # which OpenAI allows: only the best token is left
+            options["top_p"], options["top_k"] = None, 1
         options["stop_words"] = self.stop
         options["seed"] = None if self.seed is None else self.seed % 2**64
         options["logit_bias"] = self.logit_bias
@@ -138,7 +149,8 @@ class Body(_Shared):
 class CompletionBody(Body):
     prompt: Annotated[str, BeforeValidator(_only_prompt)]
     max_tokens: int = 16
-    logprobs: int | None = None
+    logprobs: Annotated[int | None, BeforeValidator(lambda count: None if count is False else count)] = None
+    suffix: Literal[""] = ""
     best_of: Literal[1] = 1
     echo: Literal[False] = False
 
@@ -151,7 +163,10 @@ class CompletionBody(Body):
 
 
 class ChatBody(Body):
-    messages: list[_Message]
+    messages: Annotated[list[_Message], Field(min_length=1, fail_fast=True)]
+    modalities: list[Literal["text"]] = ["text"]
+    tool_choice: Literal["none", "auto"] = "none"  # there are never any tools
+    parallel_tool_calls: bool = False
     max_completion_tokens: int | None = None
     logprobs: bool = False
     top_logprobs: int = 0

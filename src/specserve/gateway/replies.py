@@ -105,6 +105,8 @@ def describe_error(error: ClientError, body: Body | None) -> tuple[int, Json]:
         "top_log_probs": "top_logprobs" if is_chat else "logprobs",
         "return_log_probs": "logprobs",
     }
+    if isinstance(body, ChatBody) and body.max_completion_tokens is not None:
+        fields["max_tokens"] = "max_completion_tokens"
     name, _, cause = str(error).partition(": ")
     if not cause or " " in name:
         return status, error_body(status, str(error))

@@ -4,6 +4,7 @@ import copy
 import threading
 from collections.abc import Mapping, Sequence
 from functools import cached_property
+from typing import Any
 
 import transformers
 from jinja2 import TemplateError
@@ -21,7 +22,14 @@ Chat = str | Sequence[Mapping[str, str]]  # one user message, or messages with a
 class Tokenizer:
     """Safe to share among threads: nothing changes its settings after loading."""
 
-    def __init__(self, checkpoint: Checkpoint, chat_template: str | None = None) -> None:
+    def __init__(
+        self,
+        checkpoint: Checkpoint,
+        chat_template: str | None = None,
+        variables: Mapping[str, Any] | None = None,
+    ) -> None:
+        """`variables` are for the chat template."""
+        self._variables = variables or {}
         self.name = checkpoint.name
         # Not AutoTokenizer, which imports torch: 200 MB and two seconds that the BLS process does not need.
         if (checkpoint.folder / "tokenizer.json").exists():
@@ -91,7 +99,11 @@ class Tokenizer:
 
     def _render(self, chat: Chat) -> str:
         messages = [{"role": "user", "content": chat}] if isinstance(chat, str) else list(chat)
-        return str(self._pretrained.apply_chat_template(messages, tokenize=False, add_generation_prompt=True))
+        return str(
+            self._pretrained.apply_chat_template(
+                messages, tokenize=False, add_generation_prompt=True, **self._variables
+            )
+        )
 
     def _check_template(self) -> None:
         message = "a probe message"

@@ -10,7 +10,7 @@ from specserve.core.arrays import Array
 from specserve.core.config import MAX_REQUEST_BYTES
 from specserve.core.errors import InvalidRequest
 from specserve.frontend.generation import Chunk
-from specserve.frontend.inputs import Inputs
+from specserve.frontend.inputs import MAX_WORDS, Inputs
 
 SPEC_DECODE, ENSEMBLE, RELAY, ENGINE = "spec_decode", "ensemble", "relay", "engine"
 
@@ -65,6 +65,8 @@ def to_values(arrays: Mapping[str, Array]) -> dict[str, Any]:
         )
     values = {}
     for name, array in arrays.items():
+        if array.size > MAX_WORDS:
+            raise InvalidRequest(f"{name}: should have at most {MAX_WORDS} entries, not {array.size}")
         # Through its shortest decimal form, an fp32 0.7 is 0.7 again and not just under a limit of 0.7.
         items = (
             [float(str(item)) for item in array.flat] if array.dtype == np.float32 else array.ravel().tolist()

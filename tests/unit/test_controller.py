@@ -48,6 +48,10 @@ def stages(depths):
     return [depth for depth, _ in itertools.groupby(depths)]
 
 
+def test_a_step_in_the_curve_does_not_make_later_rows_look_free():
+    assert PassCost({1: 89, 6: 119, 8: 135, 12: 313, 18: 330})(64) > 1000
+
+
 def test_pass_cost_interpolates_extrapolates_and_drops_a_spike():
     cost = PassCost({1: 1.0, 2: 9.0, 4: 2.0, 8: 4.0})
     assert [cost(rows) for rows in (1, 2, 3, 6, 16, 10000)] == pytest.approx([1, 2, 2, 3, 8, 5000])

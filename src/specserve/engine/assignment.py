@@ -11,7 +11,8 @@ from specserve.policy.budget import Outlook, foresee
 from specserve.policy.controller import Controller, Permit
 from specserve.policy.cost import PassCost
 
-_LEAST_GAIN = 1.03  # that a learned drafter must promise, to be run at all
+# What a learned drafter must promise, to be run at all. In a batch, all wait for the drafts of some.
+_LEAST_GAIN, _LEAST_BATCH_GAIN = 1.03, 1.1
 _USUAL_ANSWER = 128  # tokens that an answer is expected to go on for, when weighing a drafter's catch-up
 
 
@@ -31,6 +32,7 @@ def assign(
     load: int,
 ) -> dict[str, dict[Sequence, Permit]]:
     """By method. Notes on each sequence why drafts are withheld."""
+    least_gain = _LEAST_GAIN if load == 1 else _LEAST_BATCH_GAIN
 
     @cache
     def outlook(level: PassCost, chance: float, depth: int) -> Outlook:
@@ -42,7 +44,7 @@ def assign(
         plain_seconds = min(sequence.room, max(_USUAL_ANSWER, written)) * cost(load) / max(1, takers)
         lag = drafters[method].lag(sequence.request.id, len(sequence.tokens))
         return _Bid(
-            method, permit, lag, takers, plain_seconds * (1 - _LEAST_GAIN / gain) - (level(lag) if lag else 0)
+            method, permit, lag, takers, plain_seconds * (1 - least_gain / gain) - (level(lag) if lag else 0)
         )
 
     assigned: dict[str, dict[Sequence, Permit]] = defaultdict(dict)

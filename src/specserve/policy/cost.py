@@ -26,8 +26,10 @@ class PassCost:
     def __init__(self, timings: Mapping[int, float]) -> None:
         self._rows = rows = sorted(timings)
         self._seconds = seconds = _rising([timings[count] for count in rows])
-        middle = min(bisect_left(rows, rows[-1] // 2), len(rows) - 2)  # a long span, for a steady slope
-        slope = (seconds[-1] - seconds[middle]) / (rows[-1] - rows[middle])
+        # The curve has a step at each tile, and between two of them rows look nearly free. So take the
+        # steeper of two long spans.
+        starts = (min(bisect_left(rows, rows[-1] // part), len(rows) - 2) for part in (2, 3))
+        slope = max((seconds[-1] - seconds[at]) / (rows[-1] - rows[at]) for at in starts)
         while rows[-1] < _MOST_ROWS:
             seconds.append(seconds[-1] + slope * rows[-1])
             rows.append(2 * rows[-1])

@@ -1,6 +1,7 @@
 #!/usr/bin/env bash
 # Throughput with and without speculation at 1 to 16 users, on model-written story and copy prompts.
 #   benchmarks/load.sh OUT [FLAGS OF specserve loadtest]    against a running server with a draft model
+# The server needs `enable_prefix_caching: false`.
 # The arm `five` has no gate only while the server's disable_by_batch_size is 16 or more.
 set -euo pipefail
 out=$1

@@ -3,9 +3,8 @@
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-from specserve.core.config import HEADS
+from specserve.core.config import GIB, HEADS
 from specserve.core.errors import ConfigError
-from specserve.engine.plan import GIB
 from specserve.models.spec import ITEM_BYTES, ModelSpec
 from specserve_build.machine import Gpu
 from specserve_build.recipes import Recipe

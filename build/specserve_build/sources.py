@@ -2,6 +2,7 @@
 
 import json
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 
 import numpy as np
@@ -25,14 +26,18 @@ class Source:
     spec: ModelSpec
     heads: Heads | None = None
 
+    @cached_property
+    def weights(self) -> list[Path]:
+        """Downloads them if need be."""
+        return self.checkpoint.weight_files()
+
     def files(self) -> list[Path]:
-        """Downloads the weights if need be."""
-        own = [self.checkpoint.folder / "config.json", *self.checkpoint.weight_files()]
+        own = [self.checkpoint.folder / "config.json", *self.weights]
         return [*own, *self.heads.files] if self.heads else own
 
     def stage(self, work: Path) -> None:
         """Puts the converter's inputs in `work`. It sees only our files, or might pick another format."""
-        folder, weights = work / "model", self.checkpoint.weight_files()
+        folder, weights = work / "model", self.weights
         folder.mkdir()
         for path in (*weights, *self.checkpoint.folder.glob("*.index.json")):
             if path in weights or path.name.startswith("model.safe") == (weights[0].suffix == ".safetensors"):

@@ -38,6 +38,7 @@ class Options(TypedDict, total=False):
     guided_decoding_guide_type: str | None
     guided_decoding_guide: str | None
     prediction: str | None
+    cache_salt: str | None
     top_log_probs: int | None
     timeout_seconds: float | None
     end_id: int | None
@@ -58,7 +59,7 @@ DATATYPES = {
     **dict.fromkeys(["max_tokens", "min_tokens", "top_k", "end_id", "num_draft_tokens"], "INT32"),
     **dict.fromkeys(["temperature", "top_p", "min_p"], "FP32"),
     **dict.fromkeys(["repetition_penalty", "presence_penalty", "frequency_penalty"], "FP32"),
-    **dict.fromkeys(["bad_words", "embedding_bias_words", "prediction"], "BYTES"),
+    **dict.fromkeys(["bad_words", "embedding_bias_words", "prediction", "cache_salt"], "BYTES"),
     **dict.fromkeys(["guided_decoding_guide_type", "guided_decoding_guide"], "BYTES"),
     **dict.fromkeys(["embedding_bias_weights", "logit_bias_weights", "timeout_seconds"], "FP32"),
     **dict.fromkeys(["logit_bias_ids", "top_log_probs"], "INT32"),
@@ -135,6 +136,7 @@ class Response:
     num_target_passes: int
     total_draft_tokens: int
     total_accepted_draft_tokens: int
+    num_cached_tokens: int = 0
     accepted_prediction_tokens: int = 0
     rejected_prediction_tokens: int = 0
     top_log_probs: tuple[dict[str, Any], ...] = ()  # with that option, one entry a token, as in OpenAI's API

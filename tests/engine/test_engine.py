@@ -13,6 +13,7 @@ from specserve.core.config import DrafterConfig, Policy, parse_config
 from specserve.core.draft import Draft
 from specserve.core.runtime import Capabilities, DraftCounts, Request, Sampling
 from specserve.core.sampling import Sampler
+from specserve.drafters.base import Drafter
 from specserve.drafters.draft_model import ModelDrafter
 from specserve.drafters.tree import Ask, Tree
 from specserve.engine.engine import Engine
@@ -29,7 +30,7 @@ from support import NGRAM, VOCAB, add_request, drafted_by, open_model, save_tiny
 PROMPT = [5, 9, 14, 3]
 
 
-class Scripted:
+class Scripted(Drafter):
     """Drafts what `script(tokens so far, length)` returns."""
 
     window = sys.maxsize
@@ -49,9 +50,6 @@ class Scripted:
             for parent, token in zip(draft.parents, draft.tokens, strict=True):
                 tree.add(parent, token, 0.5, is_pinned=True)
         return trees
-
-    def release(self, request_id):
-        pass
 
 
 def scripted_engine(tiny, script=None, blocks=16, max_num_seqs=4):

@@ -14,12 +14,14 @@ from specserve import LLM, ConfigError, InvalidRequest, SamplingParams, Unavaila
 from specserve.core.config import parse_config
 from specserve.core.runtime import Guide, Request, Sampling, StepEvent
 from specserve.engine import scheduler
+from specserve.engine.blocks import BlockPool
 from specserve.engine.load import load_engine
 from specserve.engine.runtime import NativeRuntime
 from support import NGRAM, VOCAB, add_request, drafted_by, edit_json, save_tiny, wait_for
 
 ALL = ("ngram", "draft_model", *METHODS)
 EOS = VOCAB - 1
+SHARED = list(range(35)) * 2  # a prefix of more than a block
 
 
 @pytest.fixture(scope="module")
@@ -57,7 +59,7 @@ def random_request(rng, name):
     sampling |= maybe(repetition_penalty=1.3, presence_penalty=0.5, frequency_penalty=0.2)
     return {
         "id": name,
-        "prompt": ids(20) * rng.randint(1, 4),
+        "prompt": rng.choice([[], [], SHARED]) + ids(20) * rng.randint(1, 4),
         "max_tokens": rng.choice([1, 2, 9, 40, 150]),
         "sampling": Sampling(seed=rng.getrandbits(64), **sampling),
         "stop_ids": (EOS,),
@@ -84,8 +86,12 @@ def test_random_traffic_on_a_tiny_cache(settings, monkeypatch, seed):
     monkeypatch.setattr(scheduler, "_FIRST_TOKENS", 8)  # so that short answers outgrow their blocks
     monkeypatch.setattr(scheduler, "_HEADROOM", 8)
     rng, engine = random.Random(seed), load_engine(parse_config(settings | {"max_num_seqs": 5}))
-    solo, preempt, preempted = load_engine(parse_config(settings)), engine._scheduler._preempt, []
-    engine._scheduler.total_blocks, engine._scheduler.free_blocks = 7, list(range(7))
+    solo, preempt, preempted = (
+        load_engine(parse_config(settings | {"enable_prefix_caching": False})),
+        engine._scheduler._preempt,
+        [],
+    )
+    pool = engine._scheduler.pool = BlockPool(7)
     engine._scheduler._preempt = lambda sequence: preempted.append(sequence) or preempt(sequence)
     coming, started = [random_request(rng, str(number)) for number in range(60)], []
     while coming or not engine.is_idle:
@@ -100,8 +106,8 @@ def test_random_traffic_on_a_tiny_cache(settings, monkeypatch, seed):
         engine.step()
         if rng.random() < 0.03:
             engine.cancel(rng.choice(started[-5:])[0]["id"])
-        held = [block for sequence in engine._scheduler.running for block in sequence.blocks]
-        assert sorted(held + engine._scheduler.free_blocks) == list(range(7))
+        held = {block for sequence in engine._scheduler.running for block in sequence.blocks}
+        assert sorted([*held, *pool._empty, *pool._unused]) == list(range(7))
 
     finished = [(fields, events) for fields, events in started if events[-1] is not None]
     for fields, events in finished:
@@ -111,6 +117,7 @@ def test_random_traffic_on_a_tiny_cache(settings, monkeypatch, seed):
         assert outcome(events) == outcome(alone), fields
     drafted = {event.method for _, events in finished for event in events if isinstance(event, StepEvent)}
     assert (30 < len(finished) < 60, drafted) == (True, {"", *ALL})
+    assert any(getattr(events[-1], "num_cached_tokens", 0) for _, events in finished)
     assert {sequence.request.is_background for sequence in preempted} == {False, True}
     assert not any(getattr(drafter, "_cursors", None) for drafter in engine._speculator.drafters.values())
 

@@ -74,6 +74,16 @@ def test_a_conversation_goes_through_the_chat_template(api):
     assert (chat.choices[0].message.content, chat.usage) == (raw.choices[0].text, raw.usage)
 
 
+def test_a_shared_prefix_is_cached(api):
+    def cached(**extra):
+        reply = api.completions.create(
+            model=MEDIUM, prompt=f"Twice:{LOOP * 2}", max_tokens=1, extra_body=extra
+        )
+        return reply.usage.prompt_tokens_details.cached_tokens
+
+    assert [cached(), cached(), cached(cache_salt="another user")] == [0, 64, 0]
+
+
 def test_stop_seed_and_logit_bias(api):
     def text(**options):
         return api.completions.create(model=MEDIUM, prompt=LOOP, max_tokens=4, **options).choices[0].text

@@ -1,6 +1,7 @@
 """`specserve bench`: one user against a running server. Exits with 1 if speculation changed any ids."""
 
 import json
+import uuid
 from argparse import Namespace
 from functools import partial
 from pathlib import Path
@@ -45,7 +46,7 @@ def run(options: Namespace) -> int:
         runners: dict[str, Runner] = {}
         for name, variant in variants.items():
             asked: Options = {**request, **variant.inputs}
-            runners[name] = partial(_ask, client, asked)
+            runners[name] = partial(_ask, client, asked, is_salted=server.runtime == "native")
             # Warms each up, and finds a bad setting before the long part.
             _ask(client, {**asked, "max_tokens": min(4, options.max_tokens)}, "Hello")
         settings = {
@@ -110,8 +111,10 @@ def _read_sweep(options: Namespace) -> tuple[list[int], list[float]]:
     return sorted(lengths), sorted(temperatures)
 
 
-def _ask(client: Client, request: Options, text: str) -> Timing:
-    return timed(lambda: client.stream(text, **request))
+def _ask(client: Client, request: Options, text: str, is_salted: bool = False) -> Timing:
+    """Without a salt, every method but the first would find the prompt cached."""
+    salted: Options = {**request, "cache_salt": uuid.uuid4().hex if is_salted else None}
+    return timed(lambda: client.stream(text, **salted))
 
 
 def _print(results: Figures, console: Console) -> bool:

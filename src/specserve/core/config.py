@@ -24,6 +24,7 @@ MAX_TREE_DEPTH = 10
 MAX_TREE_WIDTH = 10  # a node's children, and the nodes of a level that are expanded
 INTERACTIVE = "interactive"  # the class of a request that names none
 DYNAMIC = -1  # as `num_speculative_tokens`: the length is chosen anew at every step
+GIB = 2**30
 MAX_REQUEST_BYTES = 4 * 2**20
 API_KEY_VARIABLE = "SPECSERVE_API_KEY"
 PORT_KEYS = ("http_port", "grpc_port", "metrics_port", "openai_port")
@@ -64,6 +65,7 @@ _NATIVE_KEYS = {
     "backend",
     "num_threads",
     "enforce_eager",
+    "enable_prefix_caching",
     "kv_cache_dtype",
     "kv_cache_memory_bytes",
 }
@@ -219,6 +221,7 @@ class Config(_Section):
     kv_cache_memory_bytes: ByteSize | None = None
     num_threads: Positive | None = None
     enforce_eager: bool = False
+    enable_prefix_caching: bool = True
 
     tensor_parallel_size: Positive = 1
     quantization: Literal["none", "int8", "int4"] = "none"

@@ -66,6 +66,7 @@ class Request(BaseModel):
     logit_bias: dict[int, Annotated[float, Field(allow_inf_nan=False)]] = {}
     guide: Guide | None = None
     prediction: tuple[int, ...] = ()  # for prompt lookup to search too
+    cache_salt: str = ""  # it shares cached prefixes only with requests of the same
     methods: tuple[str, ...] = ()  # the drafters that the gate allowed
     num_draft_tokens: Annotated[int, Field(ge=1, le=MAX_DRAFT_TOKENS)] | None = None
     # In its place, where clients may not dictate.
@@ -109,6 +110,7 @@ class StepEvent:
     method: str = ""  # that drafted for this pass
     is_predicted: bool = False  # its draft was copied from the request's prediction
     top_log_probs: tuple[Likeliest, ...] = ()
+    num_cached_tokens: int = 0  # of the prompt, that came from the prefix cache
 
 
 @dataclass(frozen=True)

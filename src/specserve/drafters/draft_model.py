@@ -63,9 +63,18 @@ class ModelDrafter:
         grow(ready, self._expand, self.cost, budget, self._token_ids)
         return trees
 
+    def num_filled(self, request_id: str) -> int:
+        cursor = self._cursors.get(request_id)
+        return cursor.committed - self._skipped if cursor else 0
+
+    def resume(self, request_id: str, num_filled: int, num_tokens: int) -> None:
+        self._cursors[request_id] = _Cursor(min(num_filled + self._skipped, num_tokens - 1))
+
     def release(self, request_id: str) -> None:
-        if self._cursors.pop(request_id, None) and not self._cursors:
-            self._model.release_cache()
+        self._cursors.pop(request_id, None)
+
+    def release_cache(self) -> None:
+        self._model.release_cache()
 
     def _catch_up(self, asks: Sequence[Ask], rows: int) -> None:
         segments = []

@@ -5,13 +5,14 @@ from collections.abc import Iterator, Mapping, Sequence
 
 from specserve.backends.base import Medusa, place
 from specserve.core.arrays import Floats, Ints
+from specserve.drafters.base import Drafter
 from specserve.drafters.growth import grow
 from specserve.drafters.tree import Ask, Tree
 from specserve.policy.budget import Budget
 from specserve.policy.cost import PassCost
 
 
-class MedusaDrafter:
+class MedusaDrafter(Drafter):
     window = sys.maxsize
 
     def __init__(self, heads: Medusa, cost: PassCost, token_ids: Ints | None) -> None:
@@ -20,9 +21,6 @@ class MedusaDrafter:
         self._token_ids = token_ids
         # All heads run at once, so a deeper level only ranks logits. Use corrects this first guess.
         self._ranking_cost = PassCost({1: cost(1) / 8, 10: cost(1) / 4})
-
-    def lag(self, request_id: str, num_tokens: int) -> int:
-        return 0
 
     def propose(self, asks: Sequence[Ask], budget: Budget, catch_up_rows: int) -> list[Tree]:
         assert self.cost
@@ -40,6 +38,3 @@ class MedusaDrafter:
         wanted = [tree for tree in trees if tree.ask.permit.depth]
         grow(wanted, expand, self.cost, budget, self._token_ids, self._ranking_cost)
         return trees
-
-    def release(self, request_id: str) -> None:
-        """It keeps nothing between steps."""

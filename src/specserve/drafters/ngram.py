@@ -5,26 +5,21 @@ from collections.abc import Sequence
 
 from specserve.core.draft import ROOT
 from specserve.core.lookup import look_up
+from specserve.drafters.base import Drafter
 from specserve.drafters.tree import Ask, Tree
 from specserve.policy.budget import Budget
 from specserve.policy.cost import PassCost
 
 
-class NgramDrafter:
+class NgramDrafter(Drafter):
     window = sys.maxsize
     cost: PassCost | None = None
 
     def __init__(self, shortest: int, longest: int) -> None:
         self._shortest, self._longest = shortest, longest
 
-    def lag(self, request_id: str, num_tokens: int) -> int:
-        return 0
-
     def propose(self, asks: Sequence[Ask], budget: Budget, catch_up_rows: int) -> list[Tree]:
         return [self._draft(ask) for ask in asks]
-
-    def release(self, request_id: str) -> None:
-        """It keeps nothing between steps."""
 
     def _draft(self, ask: Ask) -> Tree:
         tree, node = Tree(ask), ROOT

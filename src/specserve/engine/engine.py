@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from specserve.backends.base import Model, Segment
+from specserve.backends.base import BLOCK_SIZE, Model, Segment
 from specserve.core.arrays import Floats
 from specserve.core.config import Policy
 from specserve.core.draft import Draft
@@ -41,6 +41,10 @@ class Engine:
     @property
     def is_idle(self) -> bool:
         return not self._sequences
+
+    @property
+    def has_prefixes(self) -> bool:
+        return self._scheduler.pool.has_prefixes
 
     def prepare(self, request: Request, sink: Sink) -> Sequence:
         """Refuses what would fail in a pass that it shares with others. Safe to call from any thread."""
@@ -81,6 +85,7 @@ class Engine:
             was_decoding = sequence.is_decoding
             sequence.num_cached += num_tokens
             if not len(own):
+                self._keep_prefix(sequence)
                 continue  # more of the prompt is to come
             try:
                 verdict = verify(own, proposals[sequence].draft, sequence.sampler)
@@ -110,7 +115,10 @@ class Engine:
 
     def release_cache(self) -> None:
         assert self.is_idle
+        self._scheduler.pool.forget()
         self._target.release_cache()
+        for drafter in self._speculator.drafters.values():
+            drafter.release_cache()
 
     def status(self) -> Status:
         scheduler = self._scheduler
@@ -120,8 +128,8 @@ class Engine:
             scheduler.num_waiting,
             lanes,
             self._steps,
-            len(scheduler.free_blocks),
-            scheduler.total_blocks,
+            scheduler.pool.num_free,
+            scheduler.pool.size,
         )
 
     def _schedule(self) -> tuple[list[Work], list[Work], int]:
@@ -129,6 +137,9 @@ class Engine:
         scheduler, speculator = self._scheduler, self._speculator
         for sequence in scheduler.admit():
             speculator.release(sequence)
+        for sequence in scheduler.running:
+            if sequence.num_kept and not sequence.drafted_blocks:
+                self._resume_drafters(sequence)
         leading = scheduler.foreground or scheduler.background
         speculator.controller.note_load(sum(sequence.is_decoding for sequence in leading))
         batch, spare = scheduler.schedule(leading), []
@@ -141,6 +152,23 @@ class Engine:
                     sequence.gate_reason = "load"  # its drafts would take more than what is left
         return batch, spare, len(leading)
 
+    def _resume_drafters(self, sequence: Sequence) -> None:
+        """Each goes on from as much of a cached prefix as it has read for earlier requests."""
+        for method in sequence.request.methods:
+            count = self._scheduler.pool.count_read(sequence.blocks[: sequence.num_kept], method)
+            sequence.drafted_blocks[method] = count
+            self._speculator.drafters[method].resume(
+                sequence.request.id, count * BLOCK_SIZE, len(sequence.tokens)
+            )
+
+    def _keep_prefix(self, sequence: Sequence) -> None:
+        self._scheduler.keep_prefix(sequence)
+        for method in set(sequence.request.methods) - sequence.failed_methods if sequence.num_kept else ():
+            slots = self._speculator.drafters[method].num_filled(sequence.request.id)
+            before, now = sequence.drafted_blocks.get(method, 0), min(slots // BLOCK_SIZE, sequence.num_kept)
+            self._scheduler.pool.note_reader(sequence.blocks[before:now], method)
+            sequence.drafted_blocks[method] = now
+
     def _commit(self, sequence: Sequence, proposal: Proposal, verdict: Verdict, logits: Floats) -> None:
         tokens, reason = cut_at_end(verdict.tokens, sequence.request.stop_ids, sequence.room + 1)
         path = verdict.path[: len(tokens)]
@@ -150,6 +178,7 @@ class Engine:
         sequence.num_cached += len(path)  # later slots hold rejected drafts, and will be written over
         sequence.tokens += tokens
         sequence.sampler.commit(tokens)
+        self._keep_prefix(sequence)
         sequence.counts = sequence.counts.plus(1, proposal.draft.depth, len(path))
 
         event = StepEvent(
@@ -160,6 +189,7 @@ class Engine:
             reason,
             proposal.method,
             proposal.is_predicted,
+            num_cached_tokens=sequence.num_reused,
         )
         if sequence.request.return_log_probs:
             rows = [logits[0], *(logits[node + 1] for node in path)][: len(tokens)]

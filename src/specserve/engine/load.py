@@ -51,7 +51,13 @@ def load_engine(config: Config, check_memory: bool = True) -> Engine:
     return Engine(
         target,
         Speculator(drafters, Controller(config.policy, deepest=deepest), costs["target"]),
-        Scheduler(options.num_blocks, config.max_num_seqs, prefill_budget, tree_slots(config)),
+        Scheduler(
+            options.num_blocks,
+            config.max_num_seqs,
+            prefill_budget,
+            tree_slots(config),
+            config.enable_prefix_caching,
+        ),
         Capabilities(options.max_positions, options.vocab_size),
         plan.tokenizer,
     )

@@ -5,7 +5,7 @@ from collections.abc import Collection
 from dataclasses import dataclass, field, replace
 
 from specserve.backends.base import BLOCK_SIZE, LoadOptions, blocks_for
-from specserve.core.config import HEADS, MAX_DRAFT_TOKENS, Config, DrafterConfig
+from specserve.core.config import GIB, HEADS, MAX_DRAFT_TOKENS, Config, DrafterConfig
 from specserve.core.errors import ConfigError
 from specserve.engine import host
 from specserve.models.checkpoint import Checkpoint
@@ -13,7 +13,6 @@ from specserve.models.heads import EMBEDDING, Heads, open_heads
 from specserve.models.spec import ITEM_BYTES, ModelSpec, read_spec
 from specserve.models.tokenizer import Tokenizer, read_draft_spec, usable_vocabulary
 
-GIB = 2**30
 _CPU_CACHE_BYTES = 4 * GIB  # the default budget, where that much is free
 _CUDA_CACHE_SHARE = 0.8  # of what the weights leave
 _OVERHEAD_BYTES = 3 * GIB // 4  # Triton and Python, or CUDA's context, and a pass's buffers

@@ -14,6 +14,7 @@ from specserve.engine.engine import Engine
 from specserve.engine.sequence import Sink
 
 _IDLE_SECONDS = 2.0  # after this long without a request, the cache's memory goes back to the system
+_PREFIX_SECONDS = 600.0  # in its place while the cache holds prefixes
 
 log = logging.getLogger(__name__)
 
@@ -118,7 +119,7 @@ class NativeRuntime:
 
     def _next_command(self) -> Callable[[], None] | None:
         try:
-            return self._commands.get(timeout=_IDLE_SECONDS)
+            return self._commands.get(timeout=_PREFIX_SECONDS if self._engine.has_prefixes else _IDLE_SECONDS)
         except Empty:
             self._engine.release_cache()
             return self._commands.get()

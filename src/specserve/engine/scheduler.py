@@ -3,7 +3,8 @@
 from collections import deque
 from typing import NamedTuple
 
-from specserve.backends.base import blocks_for
+from specserve.backends.base import BLOCK_SIZE, blocks_for
+from specserve.engine.blocks import BlockPool, extend_keys
 from specserve.engine.sequence import Sequence
 
 _TURN = 8  # admissions after which a waiting background request goes ahead, if none is running
@@ -24,16 +25,22 @@ class Scheduler:
     not, and always gets a row, so they are not starved.
     """
 
-    def __init__(self, num_blocks: int, max_num_seqs: int, prefill_budget: int, tree_slots: int = 0) -> None:
+    def __init__(
+        self,
+        num_blocks: int,
+        max_num_seqs: int,
+        prefill_budget: int,
+        tree_slots: int = 0,
+        keeps_prefixes: bool = False,
+    ) -> None:
         """A request gets `tree_slots` beyond its longest text, so that a tree stays whole up to the end."""
         self._tree_slots = tree_slots
         self.foreground: list[Sequence] = []
         self.background: list[Sequence] = []
-        self.total_blocks = num_blocks
+        self.pool = BlockPool(num_blocks)
+        self._keeps_prefixes = keeps_prefixes
         self.prefill_budget = prefill_budget
         self.max_num_seqs = max_num_seqs
-        # A stack, so that blocks which already have memory behind them are used again first.
-        self.free_blocks = list(reversed(range(num_blocks)))
         self._waiting: dict[bool, deque[Sequence]] = {False: deque(), True: deque()}  # by `is_background`
         self._passed_over = 0
 
@@ -55,10 +62,8 @@ class Scheduler:
         while ahead or behind:
             is_due = bool(behind) and not self.background and self._passed_over >= _TURN
             queue = behind if is_due or not ahead else ahead
-            needed = self._needed(queue[0], _FIRST_TOKENS)
-            if needed <= len(self.free_blocks) and len(self.running) < self.max_num_seqs:
+            if len(self.running) < self.max_num_seqs and self._place(queue[0]):
                 sequence = queue.popleft()
-                sequence.blocks = [self.free_blocks.pop() for _ in range(needed)]
                 self._group(sequence).append(sequence)
                 self._passed_over = self._passed_over + 1 if queue is ahead and behind else 0
             elif queue is ahead and len(self.background) > 1:
@@ -84,16 +89,36 @@ class Scheduler:
         (self._group(sequence) if sequence.blocks else self._waiting[sequence.request.is_background]).remove(
             sequence
         )
-        self.free_blocks += reversed(sequence.blocks)
+        self.pool.release(sequence.blocks)
         sequence.blocks = []
+
+    def keep_prefix(self, sequence: Sequence) -> None:
+        """Offers the blocks that the target has filled to later requests."""
+        filled = min(sequence.num_cached // BLOCK_SIZE, len(self._keys(sequence)))
+        for index in range(sequence.num_kept, filled):
+            self.pool.keep(sequence.blocks[index], sequence.keys[index])
+        sequence.num_kept = filled
+
+    def _place(self, sequence: Sequence) -> bool:
+        if claimed := self.pool.claim(self._needed(sequence, _FIRST_TOKENS), self._keys(sequence)):
+            sequence.blocks, sequence.num_kept = claimed
+            sequence.num_cached, sequence.drafted_blocks = sequence.num_kept * BLOCK_SIZE, {}
+            if not sequence.counts.passes:
+                sequence.num_reused = sequence.num_cached
+        return bool(claimed)
+
+    def _keys(self, sequence: Sequence) -> list[bytes]:
+        if self._keeps_prefixes:
+            extend_keys(sequence.keys, sequence.tokens, sequence.request.cache_salt)
+        return sequence.keys
 
     def _grow(self) -> list[Sequence]:
         """The first in line never gives way, and the cache holds any one request, so one always advances."""
         preempted = []
         for sequence in self.running:
             while sequence.blocks and len(sequence.blocks) < self._needed(sequence, _HEADROOM):
-                if self.free_blocks:
-                    sequence.blocks.append(self.free_blocks.pop())
+                if claimed := self.pool.claim(1):
+                    sequence.blocks += claimed[0]
                 else:
                     in_line = (
                         self.foreground[:1] + self.background[:1] + self.foreground[1:] + self.background[1:]
@@ -103,7 +128,7 @@ class Scheduler:
 
     def _needed(self, sequence: Sequence, ahead: int) -> int:
         length = min(sequence.max_length, len(sequence.tokens) + ahead)
-        return min(blocks_for(length + self._tree_slots), self.total_blocks)
+        return min(blocks_for(length + self._tree_slots), self.pool.size)
 
     def _preempt(self, sequence: Sequence) -> Sequence:
         self.remove(sequence)

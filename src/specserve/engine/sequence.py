@@ -21,6 +21,10 @@ class Sequence:
     max_length: int  # of `tokens`
     blocks: list[int] = field(default_factory=list)
     num_cached: int = 0  # tokens whose keys and values are in the target's cache
+    num_reused: int = 0  # tokens of the prompt that were there already
+    keys: list[bytes] = field(default_factory=list)  # see `blocks.extend_keys`
+    num_kept: int = 0  # leading blocks that have been offered to the prefix cache
+    drafted_blocks: dict[str, int] = field(default_factory=dict)  # of those, how many each drafter has filled
     counts: DraftCounts = field(default_factory=DraftCounts)
     gate_reason: str = ""
     predicted: Predicted | None = None

@@ -67,6 +67,7 @@ class Frontend:
             logit_bias=bias,
             guide=inputs.guide,
             prediction=self._predict(inputs),
+            cache_salt=inputs.cache_salt,
             methods=decision.methods,
             num_draft_tokens=length if config.allow_request_override else None,
             most_draft_tokens=None if config.allow_request_override else length,

@@ -30,6 +30,7 @@ class Chunk:
     method: str = ""  # that drafted for the last pass
     predicted: DraftCounts = field(default_factory=DraftCounts)  # the prediction's part of `counts`
     top_log_probs: tuple[dict[str, Any], ...] = ()  # for each token, as in OpenAI's API
+    num_cached_tokens: int = 0
 
 
 def join(chunks: Iterable[Chunk]) -> Chunk | None:
@@ -102,6 +103,7 @@ class Generation:
                 counts=counts,
                 method=event.method,
                 predicted=predicted,
+                num_cached_tokens=event.num_cached_tokens,
                 top_log_probs=() if inputs.top_log_probs is None else self._spell_out(event)[:kept],
             )
             if stops.stopped:

@@ -69,6 +69,7 @@ class Inputs(Sampling):
     guided_decoding_guide_type: Literal[GuideKind, ""] = ""
     guided_decoding_guide: Annotated[str, Field(max_length=MAX_GUIDE_LENGTH)] = ""
     prediction: str = ""
+    cache_salt: Annotated[str, Field(max_length=MAX_WORD_LENGTH)] = ""
     timeout_seconds: Annotated[float, Field(gt=0)] | None = None
     end_id: Annotated[int, Field(ge=-1)] | None = None  # replaces the model's EOS ids; -1 is none at all
     exclude_input_in_output: bool = True

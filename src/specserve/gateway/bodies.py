@@ -94,6 +94,7 @@ class _Shared(_Object):
     speculation: str | None = None
     num_draft_tokens: int | None = None
     workload: str | None = None
+    cache_salt: str | None = None
     timeout_seconds: float | None = None
 
 

@@ -120,6 +120,7 @@ def _usage(response: Response) -> Json:
         "prompt_tokens": response.num_input_tokens,
         "completion_tokens": response.num_output_tokens,
         "total_tokens": response.num_input_tokens + response.num_output_tokens,
+        "prompt_tokens_details": {"cached_tokens": response.num_cached_tokens},
         "completion_tokens_details": {
             "accepted_prediction_tokens": response.accepted_prediction_tokens,
             "rejected_prediction_tokens": response.rejected_prediction_tokens,

@@ -5,9 +5,9 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from specserve.core.config import Config
+from specserve.core.config import GIB, Config
 from specserve.core.errors import ConfigError
-from specserve.engine.plan import GIB, make_plan
+from specserve.engine.plan import make_plan
 from specserve.models.checkpoint import Checkpoint
 from specserve.models.tokenizer import Tokenizer
 from specserve.triton.wire import PLANNED_VARIABLE

@@ -26,7 +26,7 @@ def _each(tensor: Tensor, names: str) -> dict[str, Tensor]:
 
 INPUTS = {
     **_each(Tensor("STRING"), "text_input speculation workload prediction decoder_text_input"),
-    **_each(Tensor("STRING"), "guided_decoding_guide_type guided_decoding_guide"),
+    **_each(Tensor("STRING"), "guided_decoding_guide_type guided_decoding_guide cache_salt"),
     **_each(Tensor("STRING", (-1,)), "stop_words bad_words embedding_bias_words"),
     **_each(Tensor("BOOL"), "chat stream describe exclude_input_in_output use_draft_logits return_log_probs"),
     **_each(Tensor("BOOL"), "conversation"),
@@ -44,7 +44,7 @@ OUTPUTS = {
     **_each(Tensor("STRING", (-1,)), "text_output"),
     **_each(Tensor("INT32", (-1,)), "output_ids"),
     **_each(Tensor("STRING"), "finish_reason draft_method gate_reason output_top_log_probs"),
-    **_each(Tensor("INT32"), "accepted_prediction_tokens rejected_prediction_tokens"),
+    **_each(Tensor("INT32"), "accepted_prediction_tokens rejected_prediction_tokens num_cached_tokens"),
     **_each(Tensor("INT32"), "num_input_tokens num_output_tokens num_target_passes"),
     **_each(Tensor("INT32"), "total_draft_tokens total_accepted_draft_tokens batch_index sequence_index"),
     **_each(Tensor("FP32", (-1, -1)), "output_log_probs"),
@@ -89,6 +89,7 @@ def to_outputs(chunk: Chunk, inputs: Inputs) -> dict[str, Any]:
         "draft_method": chunk.draft_method,
         "gate_reason": chunk.gate_reason,
         "num_input_tokens": chunk.num_input_tokens,
+        "num_cached_tokens": chunk.num_cached_tokens,
         "num_output_tokens": chunk.num_output_tokens,
         "num_target_passes": counts.passes,
         "total_draft_tokens": counts.drafted,

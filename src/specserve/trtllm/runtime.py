@@ -76,6 +76,8 @@ class TensorRtRuntime:
                 "guided_decoding_guide_type: the TensorRT-LLM engines are loaded without a grammar backend; "
                 "use the native runtime"
             )
+        if request.cache_salt:
+            raise InvalidRequest("cache_salt: only the native runtime keeps prefixes apart")
         if request.top_log_probs:
             raise InvalidRequest("top_log_probs: TensorRT-LLM reports only the chosen token's, so at most 0")
         if request.return_log_probs and not self._has_log_probs:

@@ -1,0 +1,71 @@
+"""The prefix cache saves passes, and changes neither the text nor the drafts."""
+
+import numpy as np
+import pytest
+
+from random_heads import METHODS
+from specserve.core.config import parse_config
+from specserve.engine.load import load_engine
+from support import VOCAB, add_request, drafted_by
+
+PREFIX = np.random.default_rng(0).integers(VOCAB, size=256).tolist()
+A, B = [1, 2, 3], [4, 5, 6, 7]
+
+
+@pytest.fixture
+def start(deep, deep_heads):
+    def start(**settings):
+        heads = [each.entry(num_speculative_tokens=3, max_tree_nodes=20) for each in deep_heads.values()]
+        settings |= {"model": str(deep), "speculative_config": [drafted_by(deep), *heads], "num_threads": 1}
+        return load_engine(parse_config(settings))
+
+    return start
+
+
+def run(engine, prompt, max_tokens=20, **fields):
+    """The ids with their log-probabilities, the draft counts, and how many tokens came from the cache."""
+    events = add_request(
+        engine, id="a", prompt=prompt, max_tokens=max_tokens, return_log_probs=True, **fields
+    )
+    while not engine.is_idle:
+        engine.step()
+    text = [pair for event in events for pair in zip(event.token_ids, event.log_probs, strict=True)]
+    return text, events[-1].counts, events[-1].num_cached_tokens
+
+
+@pytest.mark.parametrize("method", ["draft_model", *METHODS])
+def test_one_prefix_with_ending_a_then_b_then_a(start, method):
+    warm, cold = start(), start(enable_prefix_caching=False)
+    cached = []
+    for ending in (A, B, A, A[:1]):
+        ours, theirs = (
+            run(each, PREFIX + ending, methods=[method], num_draft_tokens=3) for each in (warm, cold)
+        )
+        assert (ours[:2], theirs[2], ours[1].accepted > 0) == (theirs[:2], 0, True)
+        cached.append(ours[2])
+    assert cached == [0, 192, 256, 256]  # the fourth block's key includes the ending's first token
+
+
+def test_a_drafter_reads_a_prefix_that_it_has_not_seen(start):
+    engine = start()
+    plain, _, _ = run(engine, PREFIX + A, max_tokens=60)
+    text, counts, cached = run(engine, PREFIX + A, max_tokens=60, methods=["draft_model"], num_draft_tokens=3)
+    assert (text, cached) == (plain, 256)
+    assert counts.accepted > 0.8 * counts.drafted > 20
+
+
+def test_an_earlier_turn_a_salt_and_an_idle_server(start):
+    engine = start()
+    first, _, _ = run(engine, A, max_tokens=140, methods=["eagle"])
+    turn = [*A, *(token for token, _ in first), *B]
+    text, _, cached = run(engine, turn)
+    assert (cached, run(engine, turn, cache_salt="other")[::2]) == (128, (text, 0))
+    engine.release_cache()
+    assert run(engine, turn)[::2] == (text, 0)
+
+
+def test_the_least_recently_used_prefix_goes_first(start):
+    engine = start(max_model_len=256, max_num_seqs=1)  # five blocks, of which a request takes three
+    prompts = [[first, *PREFIX[:70]] for first in range(4)]
+    order = [0, 1, 2, 0, 3, 0, 1]
+    assert [run(engine, prompts[at])[2] for at in order] == [0, 0, 0, 64, 0, 64, 0]

@@ -12,7 +12,7 @@ PROMPTS = [
 ]
 FOLDER = ROOT / "heads/smollm2-135m"
 METHODS = [path.name for path in sorted(FOLDER.iterdir()) if path.is_dir()]
-FLOORS = {"medusa": 1.7, "eagle": 2.6, "eagle3": 1.5}  # tokens a pass
+FLOORS = {"medusa": 1.7, "eagle": 2.6, "eagle3": 2.3}  # tokens a pass
 
 
 @pytest.fixture(scope="module")

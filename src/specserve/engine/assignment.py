@@ -13,6 +13,8 @@ from specserve.policy.cost import PassCost
 
 # What a learned drafter must promise, to be run at all. In a batch, all wait for the drafts of some.
 _LEAST_GAIN, _LEAST_BATCH_GAIN = 1.03, 1.1
+# While lookups are right this often, a learned drafter would not repay reading more than so many tokens.
+_SURE_LOOKUP, _LONG_LAG = 0.8, 32
 _USUAL_ANSWER = 128  # tokens that an answer is expected to go on for, when weighing a drafter's catch-up
 
 
@@ -39,7 +41,9 @@ def assign(
         return foresee(cost, level, chance, load, depth)
 
     def bid(sequence: Sequence, method: str, permit: Permit, level: PassCost) -> _Bid:
-        gain, takers = outlook(level, controller.acceptance(sequence.request, method).usual, permit.depth)
+        acceptance = controller.acceptance(sequence.request, method)
+        # A trial on hope alone is cheap for one request, and a batch would all pay for it.
+        gain, takers = outlook(level, acceptance.usual if load == 1 else acceptance.expected, permit.depth)
         written = len(sequence.tokens) - len(sequence.request.prompt)
         plain_seconds = min(sequence.room, max(_USUAL_ANSWER, written)) * cost(load) / max(1, takers)
         lag = drafters[method].lag(sequence.request.id, len(sequence.tokens))
@@ -61,10 +65,16 @@ def assign(
             best[sequence] = max(bids, key=lambda each: (each.permit.least > 0, each.saving))
 
     # Where there are rows for only some, those that the drafter has kept up with go on.
-    has_lookup = {sequence for permits in assigned.values() for sequence in permits}
+    has_lookup = {sequence: method for method, permits in assigned.items() for sequence in permits}
+
+    def lookups_suffice(sequence: Sequence) -> bool:
+        method = has_lookup.get(sequence)
+        return method is not None and controller.acceptance(sequence.request, method).expected > _SURE_LOOKUP
+
     taken: Counter[str] = Counter()
     for sequence, won in sorted(best.items(), key=lambda item: item[1].lag):
-        if won.permit.least or (won.saving > 0 and taken[won.method] < won.takers):
+        is_spare = won.lag > _LONG_LAG and (load > 1 or sequence.is_decoding) and lookups_suffice(sequence)
+        if won.permit.least or (won.saving > 0 and taken[won.method] < won.takers and not is_spare):
             assigned[won.method][sequence] = won.permit
             taken[won.method] += 1
         elif sequence.is_decoding and (load > 1 or sequence not in has_lookup):

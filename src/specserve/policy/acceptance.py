@@ -41,13 +41,15 @@ class Acceptance:
         self._aged_at = now
 
     @property
-    def usual(self) -> float:
-        """The chance for a drafter's first choice, before it is made.
+    def expected(self) -> float:
+        """The chance for a drafter's first choice, before it is made."""
+        return min(_USUAL_CHANCE + self._usual.mean, _CERTAIN)
 
-        It is hopeful by one standard error, since a drafter that is given up can no longer prove itself.
-        """
+    @property
+    def usual(self) -> float:
+        """That, hopeful by one standard error, since a drafter that is given up cannot prove itself."""
         hope = _DOUBT / math.sqrt(self._usual.weight + _PRIOR_WEIGHT)
-        return min(_USUAL_CHANCE + self._usual.mean + hope, _CERTAIN)
+        return min(self.expected + hope, _CERTAIN)
 
     def chance(self, confidence: float) -> float:
         """The chance for a token to which the drafter gave `confidence`, if its parent is accepted."""

@@ -32,13 +32,14 @@ FILE = '''class Basket:
 '''
 PROMPT = f"Rename `items` to `lines` in this code. Reply with the code only.\n\n```python\n{FILE}```"
 ARMS: dict[str, Options] = {"off": {"speculation": "off"}, "auto": {}, "prediction": {"prediction": FILE}}
+CHAT: Options = {"chat": True}
 
 
 def main() -> None:
     seconds, passes, answers = dict.fromkeys(ARMS, 0.0), Counter[str](), set()
     with Client() as client:
         for name in [*ARMS, *reversed(ARMS)]:
-            timing = timed(partial(client.stream, PROMPT, chat=True, **ARMS[name]))
+            timing = timed(partial(client.stream, PROMPT, **ARMS[name] | CHAT))
             seconds[name] += timing.decode_seconds
             passes[name] += timing.answer.num_target_passes
             answers.add(timing.answer.token_ids)

@@ -4,7 +4,7 @@ import torch
 import transformers
 
 from specserve.core.draft import Draft
-from specserve.core.lookup import look_up
+from specserve.core.lookup import Match, look_up
 from specserve.core.runtime import Request, Sampling
 from specserve.core.sampling import Sampler, draw
 from specserve.core.verify import verify
@@ -109,12 +109,12 @@ def test_rejection_never_accepts_what_the_target_rules_out():
     ],
 )
 def test_lookup(tokens, shortest, guess, length):
-    assert look_up(tokens, shortest, 4, count=3) == (guess, length)
+    assert look_up(tokens, shortest, 4, count=3) == Match(guess, length)
 
 
 def test_the_longest_ngram_bounds_the_choice_but_not_the_measured_length():
     tokens = [1, 2, 3, 7, 0, 2, 3, 8, 1, 2, 3]
-    assert [look_up(tokens, 1, longest, count=1) for longest in (1, 3)] == [([8], 2), ([7], 3)]
+    assert [look_up(tokens, 1, longest, count=1) for longest in (1, 3)] == [Match([8], 2), Match([7], 3)]
 
 
 def test_noise_that_shaped_a_draft_is_used_however_the_step_ends():

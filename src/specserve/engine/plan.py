@@ -39,7 +39,7 @@ class Plan:
     target: ModelPlan
     draft: ModelPlan | None
     cache_bytes: int
-    tokenizer: Tokenizer
+    tokenizer: Tokenizer = field(compare=False)
     heads: dict[str, HeadsPlan] = field(default_factory=dict)
 
     @property

@@ -11,7 +11,7 @@ takes the next step.
 
 import argparse
 import time
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import replace
 from itertools import cycle, islice
 from pathlib import Path
@@ -20,17 +20,9 @@ from specserve.backends.base import Model, Segment
 from specserve.bench.prompts import read_prompts
 from specserve.core.arrays import Floats
 from specserve.core.config import DEFAULT_DRAFT_MODEL, Config, parse_config
-from specserve.core.runtime import Capabilities, Request, StepEvent
-from specserve.drafters.base import Drafter
-from specserve.drafters.draft_model import ModelDrafter
-from specserve.drafters.ngram import NgramDrafter
+from specserve.core.runtime import Request, StepEvent
 from specserve.engine import load
-from specserve.engine.engine import Engine
 from specserve.engine.plan import Plan, make_plan
-from specserve.engine.scheduler import Scheduler
-from specserve.engine.speculator import Speculator
-from specserve.engine.timing import time_passes, trial_pass
-from specserve.policy.controller import Controller
 
 BLOCKS = 64  # for each arm
 
@@ -47,7 +39,7 @@ class Share:
     def move_slots(self, blocks: Sequence[int], sources: Sequence[int], start: int) -> None:
         self._model.move_slots(self._own(blocks), sources, start)
 
-    def release_cache(self) -> None:
+    def release_cache(self, kept: Collection[int]) -> None:
         """The other arms are using it."""
 
     def _own(self, blocks: Sequence[int]) -> list[int]:
@@ -56,24 +48,11 @@ class Share:
 
 class Arm:
     def __init__(self, name: str, plan: Plan, target: Model, draft: Model) -> None:
-        options = plan.target.options
-        window, is_fixed = options.max_positions, name.isdecimal()
-        passes = {"target": trial_pass(target, window), "draft_model": trial_pass(draft, window)}
-        costs = time_passes(passes, load.TIMED_ROWS["cpu"])
+        is_fixed = name.isdecimal()
         config = configure(
             plan.target.checkpoint.name, **({"disable_by_batch_size": 999} if is_fixed else {})
         )
-        lookup = config.drafters["ngram"]
-        drafters: dict[str, Drafter] = {
-            "draft_model": ModelDrafter(draft, window, costs["draft_model"]),
-            "ngram": NgramDrafter(lookup.prompt_lookup_min, lookup.prompt_lookup_max),
-        }
-        self.engine = Engine(
-            target,
-            Speculator(drafters, Controller(config.policy), costs["target"]),
-            Scheduler(BLOCKS, config.max_num_seqs, load.PREFILL_BUDGET["cpu"]),
-            Capabilities(window, options.vocab_size),
-        )
+        self.engine = load.assemble(config, plan, {"target": target, "draft_model": draft})
         self.name = name
         self._template = Request(
             id="",
@@ -81,7 +60,7 @@ class Arm:
             max_tokens=1,
             stop_ids=plan.target.checkpoint.eos_ids(),
             methods={"off": (), "auto": ("ngram", "draft_model")}.get(
-                name, (name if name in drafters else "draft_model",)
+                name, (name if name in config.drafters else "draft_model",)
             ),
             num_draft_tokens=int(name) if is_fixed else None,
             overrides=name not in ("off", "auto"),
@@ -108,7 +87,8 @@ class Arm:
 
 def configure(model: str, **draft: int) -> Config:
     drafters = [{"method": "ngram"}, {"method": "draft_model", "model": DEFAULT_DRAFT_MODEL, **draft}]
-    return parse_config({"model": model, "speculative_config": drafters, "max_model_len": 2048})
+    settings = {"max_model_len": 2048, "enable_prefix_caching": False}  # the prompts come round again
+    return parse_config({"model": model, "speculative_config": drafters, **settings})
 
 
 def race(arms: Sequence[Arm], prompts: Sequence[list[int]], max_tokens: int) -> int:
@@ -136,6 +116,7 @@ def main() -> None:
         load.load_model(replace(each, options=replace(each.options, num_blocks=BLOCKS * len(names))), False)
         for each in (plan.target, plan.draft)
     ]
+    plan = replace(plan, target=replace(plan.target, options=replace(plan.target.options, num_blocks=BLOCKS)))
     arms = [Arm(name, plan, *(Share(each, BLOCKS * at) for each in models)) for at, name in enumerate(names)]
     prompts = cycle([plan.tokenizer.encode_chat(each.text) for each in read_prompts(options.prompts)])
     race(arms, [next(prompts)], 8)  # touches the caches

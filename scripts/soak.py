@@ -71,9 +71,11 @@ class Soak:
         with ThreadPoolExecutor(USERS) as pool:
             return Counter(pool.map(self._send, numbers))
 
-    def resident_bytes(self) -> int:
+    def resident_mib(self) -> dict[int, int]:
+        """By process id."""
         time.sleep(3)  # an idle server gives its KV cache back, which would otherwise vary with the load
-        return sum(each.memory_info().rss for each in (self._server, *self._server.children(recursive=True)))
+        processes = self._server, *self._server.children(recursive=True)
+        return {each.pid: each.memory_info().rss >> 20 for each in processes}
 
     def long_prompt(self) -> dict[str, Any]:
         client = self._clients[0]
@@ -154,11 +156,13 @@ def measure(soak: Soak, requests: int) -> bool:
     """Prints the figures. Returns whether all was well."""
     started, warm_up = time.monotonic(), requests // 10
     outcomes = soak.traffic(range(warm_up))
-    before = soak.resident_bytes()
+    before = soak.resident_mib()
     outcomes += soak.traffic(range(warm_up, requests))
-    growth = soak.resident_bytes() / before - 1
+    after = soak.resident_mib()
+    growth = sum(after.values()) / sum(before.values()) - 1
     figures = {
-        "warm_mib": before >> 20,
+        "warm_mib": before,
+        "last_mib": after,
         "growth": round(growth, 4),
         "seconds": round(time.monotonic() - started),
     }

@@ -103,13 +103,13 @@ def edit_json(path, **changes):
     path.write_text(json.dumps(values), encoding="utf-8")
 
 
-def open_model(name, backend, weight_dtype="float32", cache_dtype="float32", threads=2, taps=()):
+def open_model(name, backend, weight_dtype="float32", cache_dtype="float32", threads=2, taps=(), **more):
     """A backend's model, with no engine around it."""
     checkpoint = Checkpoint.open(str(name))
     spec = read_spec(checkpoint)
     device = "cuda" if backend.startswith("cuda") else "cpu"
     options = LoadOptions(
-        spec.vocab_size, 512, 16, weight_dtype, cache_dtype, device, threads, "eager" in backend, taps
+        spec.vocab_size, 512, 16, weight_dtype, cache_dtype, device, threads, "eager" in backend, taps, **more
     )
     return load_model(ModelPlan(checkpoint, spec, options), uses_torch=backend != "numba")
 

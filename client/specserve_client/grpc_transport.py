@@ -5,6 +5,7 @@ request on one channel, threads can share a client and cancel their own requests
 """
 
 from collections.abc import Iterator
+from contextlib import suppress
 from typing import Any
 
 import grpc
@@ -18,6 +19,7 @@ from specserve_client.transport import MODEL
 
 # By default gRPC waits up to two minutes before it tries a server again that was down.
 _OPTIONS = [("grpc.max_receive_message_length", -1), ("grpc.max_reconnect_backoff_ms", 1000)]
+_FINAL = "triton_final_response"
 
 
 class GrpcTransport:
@@ -48,6 +50,8 @@ class _Call:
     def __iter__(self) -> Iterator[Tensors]:
         try:
             for response in self._responses:
+                if response.error_message or response.infer_response.parameters[_FINAL].bool_param:
+                    self._read_to_end()
                 if response.error_message:
                     raise from_message(response.error_message)
                 result = InferResult(response.infer_response)
@@ -62,6 +66,12 @@ class _Call:
 
     def cancel(self) -> None:
         self._responses.cancel()
+
+    def _read_to_end(self) -> None:
+        """Triton 2.51 never frees a stream that is cancelled before it has closed it, which leaks 8 KB."""
+        with suppress(grpc.RpcError):  # the answer is complete
+            for _ in self._responses:
+                pass
 
 
 def _to_list(array: Any) -> list[Any]:

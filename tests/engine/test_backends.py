@@ -9,9 +9,12 @@ import numba
 import numpy as np
 import pytest
 import torch
+from transformers import AutoModelForCausalLM
 
 from specserve.backends.base import Segment
 from specserve.backends.cpu import simd
+from specserve.backends.cpu.narrow import narrow
+from specserve.backends.cpu.product import INT8_PAIRS
 from support import BACKENDS, ROOT, SMALL, VOCAB, open_model, reference_logits, save_tiny
 
 BLOCKS = [5, 2, 7, 0]  # out of order, as after some traffic
@@ -35,6 +38,7 @@ VARIANTS = {
     "heads of several strips": {"head_dim": 80},
     "odd widths": {"hidden_size": 39, "num_attention_heads": 3, "num_key_value_heads": 1, "head_dim": 6},
 }
+with_bf16_dot = pytest.mark.skipif(not simd.HAS_BF16_DOT, reason="needs AVX-512 BF16")
 every_backend = pytest.mark.parametrize("backend", BACKENDS)
 
 
@@ -78,16 +82,59 @@ def test_lower_precision_stays_close(tiny, settings, tolerance):
     assert 2e-4 < error < tolerance
 
 
-@pytest.mark.parametrize("weights", ["float32", "bfloat16", "float16", "int8"])
+@pytest.mark.parametrize("variant", VARIANTS)
+def test_int8_is_transformers_with_the_weights_rounded(tmp_path, variant):
+    folder = save_tiny(tmp_path / "whole", **VARIANTS[variant])
+    rounded = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+    for module in rounded.modules():
+        if isinstance(module, torch.nn.Linear):
+            step = module.weight.abs().amax(1, keepdim=True) / 127
+            module.weight = torch.nn.Parameter((module.weight / step).round() * step)
+    expected = rounded(torch.tensor([IDS])).logits[0].detach()
+    np.testing.assert_allclose(whole(open_model(folder, "numba", "int8"), IDS), expected, atol=5e-3)
+
+
+@numba.njit
+def to_int16(source, target):
+    narrow(INT8_PAIRS, source, len(source), target)
+
+
+@pytest.mark.parametrize("size", [64, 8192, 65536])
+@pytest.mark.parametrize("scale", [0, 1e-30, 1, 1e12])
+def test_narrowed_values_and_their_sums_cannot_overflow(size, scale):
+    for source in np.full(size, -scale, np.float32), np.eye(1, size, dtype=np.float32)[0] * np.float32(scale):
+        target = np.zeros(size // 2 + 1, np.float32)
+        to_int16(source, target)
+        values, unit = target[:-1].view(np.int16).astype(np.int64), target[-1]
+        assert 127 * np.abs(values).sum() < 2**31
+        np.testing.assert_allclose(values * unit, source, rtol=4e-3, atol=1e-20)
+
+
+@with_bf16_dot
+@pytest.mark.parametrize("variant", ["biases", "odd widths", "heads of several strips"])
+def test_bf16_activations_are_as_close_as_transformers_in_bf16(tmp_path, variant):
+    folder = save_tiny(tmp_path, dtype=torch.bfloat16, **VARIANTS[variant])
+    theirs = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.bfloat16)(torch.tensor([IDS])).logits[0]
+    ours, exact = (
+        whole(open_model(folder, "numba", activation_dtype="bfloat16"), IDS),
+        reference_logits(folder, IDS),
+    )
+    assert 2e-4 < np.abs(ours - exact).mean() < np.abs(theirs.detach().float().numpy() - exact).mean()
+
+
+@pytest.mark.parametrize(
+    "weights", ["float32", "bfloat16", "float16", "int8", pytest.param("paired", marks=with_bf16_dot)]
+)
 @pytest.mark.parametrize("cache", ["float32", "float16"])
 def test_same_bits_for_any_rows_neighbours_and_threads(tmp_path, weights, cache):
-    folder = save_tiny(tmp_path, dtype=getattr(torch, weights.replace("int8", "float32")))
-    alone = open_model(folder, "numba", weights, cache, threads=1)
+    folder = save_tiny(tmp_path, dtype=getattr(torch, weights if "float" in weights else "bfloat16"))
+    more = {"activation_dtype": "bfloat16"} if weights == "paired" else {}
+    alone = open_model(folder, "numba", weights, cache, threads=1, **more)
     expected = np.concatenate(
         [alone.forward([Segment([token], at, BLOCKS, 1)]) for at, token in enumerate(IDS)]
     )
 
-    model, start = open_model(folder, "numba", weights, cache, threads=2), 0
+    model, start = open_model(folder, "numba", weights, cache, threads=2, **more), 0
     for size in range(1, 17):  # every tile, alone and beside another request's rows
         own = Segment(IDS[start : start + size], start, BLOCKS, size)
         for batch in ([own], [Segment(IDS[: 40 - size], 0, [9], 0), own]):

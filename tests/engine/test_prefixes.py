@@ -60,8 +60,18 @@ def test_an_earlier_turn_a_salt_and_an_idle_server(start):
     turn = [*A, *(token for token, _ in first), *B]
     text, _, cached = run(engine, turn)
     assert (cached, run(engine, turn, cache_salt="other")[::2]) == (128, (text, 0))
-    engine.release_cache()
+    engine.release_cache(prefixes_too=True)
     assert run(engine, turn)[::2] == (text, 0)
+
+
+def test_an_idle_server_keeps_the_memory_of_its_prefixes_alone(start):
+    engine = start()
+    first = run(engine, PREFIX + A, methods=["eagle3"], num_draft_tokens=3)
+    cache = engine._target._cache
+    assert [bool(block.any()) for block in cache._keys[:5]] == [True] * 5
+    engine.release_cache(prefixes_too=False)
+    assert [bool(block.any()) for block in cache._keys[:5]] == [True] * 4 + [False]
+    assert run(engine, PREFIX + A, methods=["eagle3"], num_draft_tokens=3) == (*first[:2], 256)
 
 
 def test_the_least_recently_used_prefix_goes_first(start):

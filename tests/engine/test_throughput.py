@@ -50,7 +50,7 @@ class Simulated:
     def move_slots(self, *_):
         pass
 
-    def release_cache(self):
+    def release_cache(self, kept):
         pass
 
 

@@ -38,6 +38,15 @@ def test_a_seed_gives_the_same_text_with_any_method(client):
     assert drafted.token_ids == client.generate("Once upon", **options, speculation="off").token_ids
 
 
+def test_a_grpc_stream_is_read_to_its_end_since_triton_leaks_a_cancelled_one(server):
+    with Client(server.grpc) as client:
+        streams = [client.stream("Hi", max_tokens=count) for count in (2, 0)]
+        list(streams[0])
+        with pytest.raises(InvalidRequest):
+            list(streams[1])
+        assert [stream._exchange._call._responses.code().name for stream in streams] == ["OK", "OK"]
+
+
 def test_info(client):
     info = client.info()
     assert (info.model, info.methods, info.max_model_len) == (MEDIUM, ["ngram", "draft_model"], 8192)

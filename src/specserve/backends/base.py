@@ -1,6 +1,6 @@
 """The backend seam: a whole forward pass over a ragged batch, on a KV cache in blocks."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -40,6 +40,7 @@ class LoadOptions:
     num_threads: int
     enforce_eager: bool = False  # on a GPU: no graphs, and no kernel of our own
     taps: tuple[int, ...] = ()  # the hidden states to keep in each slot, for heads: see `heads.feature_taps`
+    activation_dtype: str = "float32"  # or "bfloat16": what the numba backend rounds a product's inputs to
 
 
 class Model(Protocol):
@@ -59,8 +60,8 @@ class Model(Protocol):
         Their hidden states go with them.
         """
 
-    def release_cache(self) -> None:
-        """No block is in use, so the cache's memory may go back to the system."""
+    def release_cache(self, kept: Collection[int]) -> None:
+        """The memory of all other blocks may go back to the system."""
 
 
 class Medusa(Protocol):

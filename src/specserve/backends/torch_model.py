@@ -1,7 +1,7 @@
 """The forward pass in plain PyTorch: what runs on CUDA, and the oracle for the CPU kernels."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from typing import NamedTuple
@@ -114,7 +114,7 @@ class TorchLayers(TorchLoader, ABC):
         for states in self.states.values():
             states[new] = states[old]
 
-    def release_cache(self) -> None:
+    def release_cache(self, kept: Collection[int]) -> None:
         """Keeps it: on a GPU, memory that is given back may not be there for the next request."""
 
     @abstractmethod

@@ -66,6 +66,7 @@ _NATIVE_KEYS = {
     "num_threads",
     "enforce_eager",
     "enable_prefix_caching",
+    "activation_dtype",
     "kv_cache_dtype",
     "kv_cache_memory_bytes",
 }
@@ -217,6 +218,7 @@ class Config(_Section):
     device: str = "cpu"
     backend: Literal["auto", "numba", "torch"] = "auto"
     dtype: Literal["auto", "bfloat16", "float16", "float32"] = "auto"
+    activation_dtype: Literal["float32", "bfloat16"] = "float32"
     kv_cache_dtype: Literal["auto", "float16", "float32"] = "auto"
     kv_cache_memory_bytes: ByteSize | None = None
     num_threads: Positive | None = None
@@ -358,8 +360,13 @@ class Config(_Section):
         for key, size in sizes.items():
             if size > 1:
                 raise ValueError(f"{key}: the native runtime uses one device; {_TO_BUILD}")
-        if self.quantization != "none":
-            raise ValueError(f"quantization: the native runtime does not quantise the target; {_TO_BUILD}")
+        if self.quantization == "int4":
+            raise ValueError(f"quantization: the native runtime has int8 but not int4; {_TO_BUILD}")
+        if self.uses_torch and (self.quantization == "int8" or "activation_dtype" in self.model_fields_set):
+            key = "quantization int8" if self.quantization == "int8" else "activation_dtype"
+            raise ValueError(f"{key} needs the numba backend, on device cpu")
+        if self.quantization == "int8" and self.activation_dtype == "bfloat16":
+            raise ValueError("activation_dtype: does not apply with quantization int8, which has its own")
 
 
 _SECTIONS: dict[str | int, type[_Section]] = {

@@ -1,6 +1,6 @@
 """The one drafter interface."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Protocol
 
 from specserve.drafters.tree import Ask, Tree
@@ -33,6 +33,6 @@ class Drafter(Protocol):
     def release(self, request_id: str) -> None:
         return
 
-    def release_cache(self) -> None:
+    def release_cache(self, kept: Collection[int]) -> None:
         """As `Model.release_cache`."""
         return

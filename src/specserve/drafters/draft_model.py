@@ -1,6 +1,6 @@
 """Drafts with a small model that shares the target's vocabulary."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from specserve.backends.base import Model, Segment
@@ -73,8 +73,8 @@ class ModelDrafter:
     def release(self, request_id: str) -> None:
         self._cursors.pop(request_id, None)
 
-    def release_cache(self) -> None:
-        self._model.release_cache()
+    def release_cache(self, kept: Collection[int]) -> None:
+        self._model.release_cache(kept)
 
     def _catch_up(self, asks: Sequence[Ask], rows: int) -> None:
         segments = []

@@ -3,7 +3,7 @@
 import hashlib
 from array import array
 from collections import Counter, OrderedDict
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from itertools import takewhile
 
 from specserve.backends.base import BLOCK_SIZE
@@ -37,8 +37,9 @@ class BlockPool:
         return len(self._empty) + len(self._unused)
 
     @property
-    def has_prefixes(self) -> bool:
-        return bool(self._keys)
+    def kept(self) -> Collection[int]:
+        """The blocks that hold a prefix."""
+        return self._keys.keys()
 
     def claim(self, count: int, keys: Iterable[bytes] = ()) -> tuple[list[int], int] | None:
         """`count` blocks, and how many of the first already hold `keys`. None if too few are free."""

@@ -42,10 +42,6 @@ class Engine:
     def is_idle(self) -> bool:
         return not self._sequences
 
-    @property
-    def has_prefixes(self) -> bool:
-        return self._scheduler.pool.has_prefixes
-
     def prepare(self, request: Request, sink: Sink) -> Sequence:
         """Refuses what would fail in a pass that it shares with others. Safe to call from any thread."""
         self.limits.check(request)
@@ -113,12 +109,13 @@ class Engine:
         for sequence in list(self._sequences.values() if waiting_too else self._scheduler.running):
             self._finish(sequence, error)
 
-    def release_cache(self) -> None:
+    def release_cache(self, prefixes_too: bool) -> None:
         assert self.is_idle
-        self._scheduler.pool.forget()
-        self._target.release_cache()
-        for drafter in self._speculator.drafters.values():
-            drafter.release_cache()
+        pool = self._scheduler.pool
+        if prefixes_too:
+            pool.forget()
+        for owner in (self._target, *self._speculator.drafters.values()):
+            owner.release_cache(pool.kept)
 
     def status(self) -> Status:
         scheduler = self._scheduler

@@ -1,6 +1,6 @@
 """From a configuration to a native engine."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -13,7 +13,7 @@ from specserve.drafters.eagle import EagleDrafter
 from specserve.drafters.medusa import MedusaDrafter
 from specserve.drafters.ngram import NgramDrafter
 from specserve.engine.engine import Engine
-from specserve.engine.plan import HeadsPlan, ModelPlan, make_plan, tree_slots
+from specserve.engine.plan import HeadsPlan, ModelPlan, Plan, make_plan, tree_slots
 from specserve.engine.scheduler import Scheduler
 from specserve.engine.speculator import Speculator
 from specserve.engine.timing import RunPass, time_passes, trial_pass
@@ -35,11 +35,22 @@ class _Learned(NamedTuple):
 
 def load_engine(config: Config, check_memory: bool = True) -> Engine:
     plan = make_plan(config, check_memory)
-    options, kind = plan.target.options, config.device.partition(":")[0]
-    target = load_model(plan.target, config.uses_torch, config.dtype)
+    return assemble(config, plan, load_models(config, plan))
+
+
+def load_models(config: Config, plan: Plan) -> dict[str, Model]:
+    """By role: the target, and a draft model if there is one."""
+    models = {"target": load_model(plan.target, config.uses_torch, config.dtype)}
+    if plan.draft:
+        models["draft_model"] = load_model(plan.draft, config.uses_torch)
+    return models
+
+
+def assemble(config: Config, plan: Plan, models: Mapping[str, Model]) -> Engine:
+    options, kind, target = plan.target.options, config.device.partition(":")[0], models["target"]
     learned = {method: _prepare_heads(each, target, config.uses_torch) for method, each in plan.heads.items()}
     if plan.draft:
-        draft, window = load_model(plan.draft, config.uses_torch), plan.draft.options.max_positions
+        draft, window = models["draft_model"], plan.draft.options.max_positions
         learned["draft_model"] = _Learned(trial_pass(draft, window), partial(ModelDrafter, draft, window))
     passes = {name: each.run_pass for name, each in learned.items()}
     costs = time_passes({"target": trial_pass(target, options.max_positions), **passes}, TIMED_ROWS[kind])

@@ -103,6 +103,7 @@ def make_plan(config: Config, check_memory: bool = True) -> Plan:
             cache_dtype=model.cache_dtype,
             device=config.device,
             num_threads=threads,
+            activation_dtype=config.activation_dtype if name == "target" else "float32",
             enforce_eager=config.enforce_eager,
             taps=taps if name == "target" else (),
         )
@@ -128,7 +129,9 @@ def _plan_target(config: Config) -> _Model:
     checkpoint = Checkpoint.open(config.model)
     spec = read_spec(checkpoint)
     window = spec.window(checkpoint.name, config.max_model_len)
-    dtype = _float_dtype(config, spec) if config.dtype == "auto" else config.dtype
+    dtype = "int8" if config.quantization == "int8" else _target_dtype(config, spec)
+    if config.activation_dtype == "bfloat16" and dtype != "bfloat16":
+        raise ConfigError(f"activation_dtype: bfloat16 needs weights in it, not {dtype}; set dtype: bfloat16")
     usual_cache = "float32" if config.device == "cpu" else dtype
     cache_dtype = usual_cache if config.kv_cache_dtype == "auto" else config.kv_cache_dtype
     return _Model(checkpoint, spec, dtype, cache_dtype, window, spec.weight_bytes(dtype))
@@ -154,7 +157,8 @@ def _open_heads(settings: DrafterConfig, target: _Model) -> Heads:
 def _plan_heads(config: Config, heads: Heads, target: _Model, vocab_size: int) -> _Model:
     """On torch, heads compute in their target's type, and share its output layer if they use all of it."""
     settings, spec = config.drafters[heads.method], heads.spec
-    dtype, cache_dtype = _drafter_dtypes(config, settings, target.weight_dtype)
+    float_dtype = _target_dtype(config, target.spec)
+    dtype, cache_dtype = _drafter_dtypes(config, settings, float_dtype)
     outputs = 0 if config.uses_torch and heads.shares_output(vocab_size) else len(heads.output_names) or 1
     multiplied = heads.inner_parameters + outputs * len(heads.vocabulary(vocab_size)) * spec.hidden_size
     embedded = spec.embedding_parameters if EMBEDDING in heads.tensors else 0
@@ -164,7 +168,7 @@ def _plan_heads(config: Config, heads: Heads, target: _Model, vocab_size: int) -
         dtype,
         cache_dtype,
         spec.window(heads.name, settings.max_model_len),
-        weight_bytes=multiplied * ITEM_BYTES[dtype] + embedded * ITEM_BYTES[target.weight_dtype],
+        weight_bytes=multiplied * ITEM_BYTES[dtype] + embedded * ITEM_BYTES[float_dtype],
         state_bytes=spec.num_layers * _state_bytes(config, target, spec),  # EAGLE keeps its own output
     )
 
@@ -178,6 +182,10 @@ def _drafter_dtypes(config: Config, settings: DrafterConfig, dtype: str) -> tupl
 
 def _state_bytes(config: Config, target: _Model, spec: ModelSpec) -> int:
     return spec.hidden_size * ITEM_BYTES[target.weight_dtype if config.uses_torch else "float32"]
+
+
+def _target_dtype(config: Config, spec: ModelSpec) -> str:
+    return _float_dtype(config, spec) if config.dtype == "auto" else config.dtype
 
 
 def _float_dtype(config: Config, spec: ModelSpec) -> str:

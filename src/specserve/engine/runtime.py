@@ -3,6 +3,7 @@
 import logging
 import threading
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from queue import Empty, SimpleQueue
@@ -14,7 +15,7 @@ from specserve.engine.engine import Engine
 from specserve.engine.sequence import Sink
 
 _IDLE_SECONDS = 2.0  # after this long without a request, the cache's memory goes back to the system
-_PREFIX_SECONDS = 600.0  # in its place while the cache holds prefixes
+_PREFIX_SECONDS = 600.0  # and after this long, that of the prefixes too
 
 log = logging.getLogger(__name__)
 
@@ -118,8 +119,8 @@ class NativeRuntime:
                 )
 
     def _next_command(self) -> Callable[[], None] | None:
-        try:
-            return self._commands.get(timeout=_PREFIX_SECONDS if self._engine.has_prefixes else _IDLE_SECONDS)
-        except Empty:
-            self._engine.release_cache()
-            return self._commands.get()
+        for seconds in _IDLE_SECONDS, _PREFIX_SECONDS:
+            with suppress(Empty):
+                return self._commands.get(timeout=seconds)
+            self._engine.release_cache(prefixes_too=seconds == _PREFIX_SECONDS)
+        return self._commands.get()

@@ -2,7 +2,8 @@
 
 import contextlib
 import mmap
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
+from itertools import pairwise
 
 import numpy as np
 
@@ -36,6 +37,7 @@ class KVCache:
             self._memory.madvise(mmap.MADV_HUGEPAGE)
         pages = np.frombuffer(self._memory, dtype, items)
         self.states: Floats = np.frombuffer(self._memory, np.float32)[pages.nbytes // 4 :].reshape(states)
+        self._num_blocks, self._pages_bytes = num_blocks, pages.nbytes
         self.address = pages.ctypes.data
         self._keys = pages.reshape(*outer, 2, BLOCK_SIZE // STRIP, head, STRIP)[:, :, :, KEYS]
         self._values = pages.reshape(*outer, 2, head // STRIP, BLOCK_SIZE, STRIP)[:, :, :, VALUES]
@@ -49,8 +51,14 @@ class KVCache:
             self._values[new, :, :, :, there] = self._values[old, :, :, :, here]
             self.states[place(blocks, target)] = self.states[place(blocks, source)]
 
-    def release(self) -> None:
-        self._memory.madvise(mmap.MADV_DONTNEED)
+    def release(self, kept: Collection[int]) -> None:
+        for offset, size in (0, self._pages_bytes), (self._pages_bytes, self.states.nbytes):
+            each = size // self._num_blocks
+            for before, after in pairwise([-1, *sorted(kept), self._num_blocks]):
+                start, stop = offset + (before + 1) * each, offset + after * each
+                start, stop = start + -start % mmap.PAGESIZE, stop - stop % mmap.PAGESIZE
+                if start < stop:
+                    self._memory.madvise(mmap.MADV_DONTNEED, start, stop - start)
 
 
 @kernel

@@ -69,7 +69,7 @@ def _run_task(net: Net, rows: Rows, buffers: Buffers, layer: int, stage: int, ta
     elif stage == FUSE:
         stages.project_residual(net.matrices[4 * net.num_layers + 1], buffers.features, buffers, task, thread)
     else:
-        stages.project_logits(net.matrices[4 * layer], buffers, task)
+        stages.project_logits(net.matrices[4 * layer], buffers, task, thread)
 
 
 @kernel

@@ -1,7 +1,7 @@
 """`Model` on the compiled kernels: packs the weights, and hands each pass its buffers."""
 
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from concurrent.futures import ThreadPoolExecutor
 
 import numba
@@ -11,8 +11,8 @@ from specserve.backends.base import LoadOptions, Segment
 from specserve.backends.cpu.cache import KVCache
 from specserve.backends.cpu.forward import compiled_pass, count_phases
 from specserve.backends.cpu.packing import MATRIX, Packed, pack, padded
-from specserve.backends.cpu.product import FORMATS, STRIP, TILE_ROWS
-from specserve.backends.cpu.simd import FEATURES, TRIPLE
+from specserve.backends.cpu.product import BF16_PAIRS, FORMATS, INT8_PAIRS, STRIP, TILE_ROWS
+from specserve.backends.cpu.simd import FEATURES, HAS_BF16_DOT, TRIPLE
 from specserve.backends.cpu.state import Buffers, Net
 from specserve.backends.rows import Rows, flatten
 from specserve.core.arrays import Array, Floats
@@ -26,6 +26,14 @@ _NO_FEATURES = np.empty((0, 0), np.float32)
 
 # A pass takes every core, and numba's fallback thread pool aborts if two threads enter it at once.
 _CORES = threading.Lock()
+
+
+def _paired_format(options: LoadOptions) -> int | None:
+    if options.activation_dtype == "float32":
+        return INT8_PAIRS if options.weight_dtype == "int8" else None
+    if not HAS_BF16_DOT:
+        raise ConfigError("activation_dtype: bfloat16 needs a CPU with AVX-512 BF16, which this one lacks")
+    return BF16_PAIRS
 
 
 class CpuLayers:
@@ -46,22 +54,22 @@ class CpuLayers:
         self._spec = spec
         self._vocab_size = options.vocab_size
         self._threads = min(options.num_threads, numba.config.NUMBA_NUM_THREADS)
-        quantize = options.weight_dtype == "int8"
+        pairs = _paired_format(options)
         head_norms = np.zeros((spec.num_layers, 2 * spec.qk_norm, spec.head_dim), np.float32)
 
         def pack_layer(index: int) -> tuple[list[Packed], list[Array | None]]:
             layer = read_layer(index)
             head_norms[index] = np.reshape(layer.head_norms, (-1, spec.head_dim))
             matrices = [
-                pack([layer.query, layer.key, layer.value], quantize, group=spec.head_dim),
-                pack([layer.output], quantize),
-                pack([layer.gate, layer.up], quantize, interleave=True),
-                pack([layer.down], quantize),
+                pack([layer.query, layer.key, layer.value], pairs, group=spec.head_dim),
+                pack([layer.output], pairs),
+                pack([layer.gate, layer.up], pairs, interleave=True),
+                pack([layer.down], pairs),
             ]
             return matrices, [layer.attention_norm, layer.mlp_norm]
 
         # First, while there is room for the copies that packing makes of the largest matrix.
-        packed_ends = [pack([end], quantize) for end in read_ends()]
+        packed_ends = [pack([end], pairs) for end in read_ends()]
         with ThreadPoolExecutor(min(self._threads, 4)) as pool:
             layers = list(pool.map(pack_layer, range(spec.num_layers)))
         self._packed = [*(matrix for matrices, _ in layers for matrix in matrices), *packed_ends]
@@ -93,12 +101,13 @@ class CpuLayers:
             cache_form=FORMATS[options.cache_dtype],
         )
         self._num_blocks = options.num_blocks
+        self._narrowed_size = padded(int(self._net.matrices["depth"].max())) if pairs else 0
 
     def move_slots(self, blocks: Sequence[int], sources: Sequence[int], start: int) -> None:
         self._cache.move_slots(blocks, sources, start)
 
-    def release_cache(self) -> None:
-        self._cache.release()
+    def release_cache(self, kept: Collection[int]) -> None:
+        self._cache.release(kept)
 
     def _buffers(self, rows: Rows, segments: Sequence[Segment], features: Floats = _NO_FEATURES) -> Buffers:
         spec, count, threads = self._spec, len(rows.slot), self._threads
@@ -127,6 +136,8 @@ class CpuLayers:
             logits=np.empty((len(rows.wanted), padded(self._vocab_size)), np.float32),
             groups=np.array(groups, np.int64),
             sums=floats(threads, max(count, queries), max(spec.head_dim, 2 * STRIP)),
+            narrowed=floats(threads, count, self._narrowed_size),
+            narrowed_for=np.zeros((threads, 8), np.int64),
             scores=floats(threads, queries, max(segment.end for segment in segments)),
             counters=np.zeros((count_phases(spec.num_layers), threads + 1, 8), np.int64),
         )

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from specserve.backends.cpu.product import FORMATS, HALF, PLANES, STRIP
+from specserve.backends.cpu.product import BF16_PAIRS, FORMATS, HALF, INT8_PAIRS, PLANES, STRIP
 from specserve.backends.cpu.simd import LANES
 from specserve.core.arrays import Array, Floats
 from specserve.models.weights import BFLOAT16, Linear
@@ -26,11 +26,12 @@ class Packed(NamedTuple):
     planes: Array  # [2 * PLANES, outputs / STRIP, depth / PLANES, HALF]
     scale: Floats
     bias: Floats
+    form: int
 
     def describe(self) -> tuple[int, ...]:
         """A MATRIX record, good for as long as this object lives."""
-        addresses, planes = (part.ctypes.data for part in self), self.planes
-        return (*addresses, *planes.strides[:2], FORMATS[planes.dtype.name], planes.shape[2] * PLANES)
+        addresses = (part.ctypes.data for part in (self.planes, self.scale, self.bias))
+        return (*addresses, *self.planes.strides[:2], self.form, self.planes.shape[2] * PLANES)
 
 
 def padded(size: int) -> int:
@@ -38,13 +39,13 @@ def padded(size: int) -> int:
 
 
 def pack(
-    parts: Sequence[Linear], quantize: bool, group: int | None = None, interleave: bool = False
+    parts: Sequence[Linear], pairs: int | None, group: int | None = None, interleave: bool = False
 ) -> Packed:
     """Joins `parts` into one matrix, with each `group` of outputs (a head) padded to whole strips.
 
-    With `interleave` the parts take turns, strip by strip.
+    `pairs` is a paired format, or None to keep the weights' own. With `interleave` the parts take turns, strip by strip.
     """
-    dtypes = {part.weight.dtype for part in parts}
+    dtypes = {BFLOAT16} if pairs == BF16_PAIRS else {part.weight.dtype for part in parts}
     dtype = dtypes.pop() if len(dtypes) == 1 else np.dtype(np.float32)
 
     def arrange(arrays: Sequence[Array]) -> Array:
@@ -66,13 +67,16 @@ def pack(
     biases = [np.zeros(len(part.weight)) if part.bias is None else part.bias for part in parts]
     bias = arrange([values.astype(np.float32)[:, None] for values in biases]).ravel()
     scale = np.ones_like(bias)
-    if quantize:
+    if pairs == INT8_PAIRS:
         exact = weight.view(dtype).astype(np.float32)
         scale = np.maximum(np.abs(exact).max(axis=2) / np.float32(127), np.float32(1e-30))
-        weight, dtype = np.rint(exact / scale[..., None]).astype(np.int8), np.dtype(np.int8)
+        weight = np.rint(exact / scale[..., None]).astype(np.int8)
+    if pairs is not None:
+        even = np.pad(weight, ((0, 0), (0, 0), (0, 1))) if weight.shape[2] % 2 else weight
+        weight = np.ascontiguousarray(even).view(f"u{2 * weight.itemsize}")
     elif dtype == BFLOAT16:
         weight = weight[:, _BF16_ORDER]
-    return Packed(_split_into_planes(weight).view(dtype), scale.ravel(), bias)
+    return Packed(_split_into_planes(weight), scale.ravel(), bias, pairs or FORMATS[dtype.name])
 
 
 def _split_into_planes(weight: Array) -> Array:

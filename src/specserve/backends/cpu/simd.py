@@ -1,16 +1,17 @@
 """Explicit vectors and atomics for numba, written as portable LLVM IR.
 
-Nothing here names an instruction set: LLVM turns a vector into one AVX2 or AVX-512 register, or two NEON
-registers. There is no fastmath, so every operation rounds as written and bits do not depend on the optimiser.
+LLVM turns a vector into one AVX2 or AVX-512 register, or two NEON registers. There is no fastmath, so every
+operation rounds as written and bits do not depend on the optimiser.
 """
 
 import operator
 import os
 from collections.abc import Callable
+from functools import reduce
 from typing import Any, TypeVar, cast
 
 import numba
-from llvmlite import ir
+from llvmlite import binding, ir
 from numba import types
 from numba.core import cgutils
 from numba.core.registry import cpu_target
@@ -19,11 +20,15 @@ from numba.extending import lower_builtin, models, register_model
 
 TRIPLE, _, _features = cpu_target.target_context.codegen().magic_tuple()
 FEATURES = frozenset(feature[1:] for feature in _features.split(",") if feature.startswith("+"))
-# The variable lets a test run the other host's layout.
-LANES = int(os.environ.get("SPECSERVE_CPU_LANES", 16 if "avx512f" in FEATURES else 8))
+_HOST_LANES = 16 if "avx512f" in FEATURES else 8
+LANES = int(os.environ.get("SPECSERVE_CPU_LANES", _HOST_LANES))  # a test runs the other host's layout
+_IS_X86_REGISTER = LANES == _HOST_LANES and ("avx512bw" if LANES == 16 else "avx2") in FEATURES
+HAS_BF16_DOT = _IS_X86_REGISTER and "avx512bf16" in FEATURES
 
 I8, I32, I64, F32 = ir.IntType(8), ir.IntType(32), ir.IntType(64), ir.FloatType()
 FLOATS, INTS = ir.VectorType(F32, LANES), ir.VectorType(I32, LANES)
+SHORTS = ir.VectorType(ir.IntType(16), 2 * LANES)
+_ROUNDER = 1.5 * 2**23  # adding it rounds a float to an integer, and leaves that in the low bits
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -87,6 +92,33 @@ def emit_fma(builder: Any, left: Any, right: Any, addend: Any) -> Any:
     return call(builder, f"llvm.fma.v{LANES}f32", FLOATS, left, right, addend)
 
 
+def emit_int16_dot(builder: Any, left: Any, right: Any, addend: Any) -> Any:
+    """Adds the products of each lane's two int16s to its int32. All three only pass for floats."""
+    total = builder.bitcast(addend, INTS)
+    if _IS_X86_REGISTER:
+        name = "llvm.x86.avx512.pmaddw.d.512" if LANES == 16 else "llvm.x86.avx2.pmadd.wd"
+        products = [call(builder, name, INTS, *(builder.bitcast(each, SHORTS) for each in (left, right)))]
+    else:
+        sixteen, highs = INTS([16] * LANES), [builder.bitcast(each, INTS) for each in (left, right)]
+        lows = [builder.shl(each, sixteen) for each in highs]
+        products = [builder.mul(*(builder.ashr(each, sixteen) for each in pair)) for pair in (lows, highs)]
+    return builder.bitcast(reduce(builder.add, products, total), FLOATS)
+
+
+def emit_bf16_dot(builder: Any, left: Any, right: Any, addend: Any) -> Any:
+    """Adds the products of each lane's two bfloat16s to its float. llvmlite lacks the intrinsic's type."""
+    binding.initialize_native_asmparser()
+    kind = ir.FunctionType(FLOATS, [FLOATS] * 3)
+    return builder.asm(kind, "vdpbf16ps $3, $2, $0", "=v,0,v,v", [addend, left, right], side_effect=False)
+
+
+def emit_pin(builder: Any, value: Any) -> Any:
+    """Has `value` computed here. LLVM would put all of a tile's loads first, and run out of registers."""
+    if not _IS_X86_REGISTER:
+        return value
+    return builder.asm(ir.FunctionType(FLOATS, [FLOATS]), "", "=v,0", [value], side_effect=True)
+
+
 def emit_load(builder: Any, pointer: Any, kind: Any) -> Any:
     return builder.load(builder.bitcast(pointer, kind.as_pointer()), align=1)
 
@@ -138,6 +170,26 @@ def store_half(builder: Any, target: Any, value: Any) -> None:
     builder.store(builder.fptrunc(value, ir.HalfType()), builder.inttoptr(target, ir.HalfType().as_pointer()))
 
 
+def _emit_store_shorts(builder: Any, array: Any, at: Any, words: Any) -> None:
+    short = ir.IntType(16)
+    target = builder.gep(builder.bitcast(array, short.as_pointer()), [at])
+    emit_store(builder, target, builder.trunc(words, ir.VectorType(short, LANES)))
+
+
+@primitive(types.void(row, index, vector))
+def store_int16(builder: Any, array: Any, at: Any, value: Any) -> None:
+    """Rounds to the nearest, which must fit. `at` counts 16-bit items."""
+    _emit_store_shorts(builder, array, at, builder.bitcast(builder.fadd(value, _constant(_ROUNDER)), INTS))
+
+
+@primitive(types.void(row, index, vector))
+def store_bf16(builder: Any, array: Any, at: Any, value: Any) -> None:
+    """Rounds to the nearest, and a tie to even. `at` counts 16-bit items."""
+    bits, sixteen = builder.bitcast(value, INTS), INTS([16] * LANES)
+    bias = builder.add(builder.and_(builder.lshr(bits, sixteen), INTS([1] * LANES)), INTS([0x7FFF] * LANES))
+    _emit_store_shorts(builder, array, at, builder.lshr(builder.add(bits, bias), sixteen))
+
+
 @primitive(vector(vector, vector))
 def maximum(builder: Any, left: Any, right: Any) -> Any:
     return builder.select(builder.fcmp_ordered(">", left, right), left, right)
@@ -158,9 +210,8 @@ def exp(builder: Any, value: Any) -> Any:
     """Within 2 ulp. Exactly 0 below -80, so that masked scores add nothing and no result is subnormal."""
     vanishes = builder.fcmp_ordered("<", value, _constant(-80))
     value = builder.select(builder.fcmp_ordered(">", value, _constant(88)), _constant(88), value)
-    # value = n ln 2 + r. Adding 1.5 * 2^23 rounds n to an integer and leaves it in the low bits.
-    shifted = emit_fma(builder, value, _constant(1.4426950408889634), _constant(12582912))
-    whole = builder.fsub(shifted, _constant(12582912))
+    shifted = emit_fma(builder, value, _constant(1.4426950408889634), _constant(_ROUNDER))
+    whole = builder.fsub(shifted, _constant(_ROUNDER))  # value = whole * ln 2 + r
     rest = emit_fma(builder, whole, _constant(-0.693359375), value)  # ln 2 in two parts, to keep r exact
     rest = emit_fma(builder, whole, _constant(2.1219444005469057e-4), rest)
     series = _constant(1 / 5040)

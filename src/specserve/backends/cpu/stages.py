@@ -6,7 +6,8 @@ import numpy as np
 
 from specserve.backends.base import BLOCK_SIZE
 from specserve.backends.cpu import cache
-from specserve.backends.cpu.product import STRIP, times_weights
+from specserve.backends.cpu.narrow import narrow
+from specserve.backends.cpu.product import INT8_PAIRS, STRIP, times_weights
 from specserve.backends.cpu.simd import LANES, exp, fma, kernel, lane_sum, load, load_from, splat, store
 from specserve.backends.cpu.state import Buffers, Net
 from specserve.backends.rows import Rows
@@ -15,20 +16,33 @@ from specserve.core.arrays import Floats
 
 @kernel
 def _project(
-    matrix: Any, inputs: Floats, count: int, first: int, strips: int, out: Floats, column: int
+    matrix: Any,
+    left: Floats,
+    first: int,
+    strips: int,
+    out: Floats,
+    column: int,
+    buffers: Buffers,
+    thread: int,
 ) -> None:
-    """`count` rows of `inputs` times some strips of `matrix`, into `out` from `column` on."""
+    """`left` times some strips of `matrix`, into `out` from `column` on."""
+    if matrix.form >= INT8_PAIRS:  # each thread narrows the inputs for itself, which spares a phase
+        narrowed = buffers.narrowed[thread][: len(left)]
+        if buffers.narrowed_for[thread, 0] != matrix.planes:
+            buffers.narrowed_for[thread, 0] = matrix.planes
+            for row in range(len(left)):
+                narrow(matrix.form, left[row], 2 * matrix.depth, narrowed[row])
+        left = narrowed
     for strip in range(first, first + strips):
         weights = matrix.planes + strip * matrix.strip_stride
         times_weights(
-            inputs, 0, count, weights, matrix.plane_stride, matrix.form, matrix.depth, out, column, 0
+            left, 0, len(left), weights, matrix.plane_stride, matrix.form, matrix.depth, out, column, 0
         )
-        for lane in range(0, STRIP, LANES):
-            scale, bias = (
-                load_from(matrix.scale, strip * STRIP + lane),
-                load_from(matrix.bias, strip * STRIP + lane),
-            )
-            for row in range(count):
+        for row in range(len(left)):
+            unit = splat(left[row, left.shape[1] - 1] if matrix.form >= INT8_PAIRS else np.float32(1))
+            for lane in range(0, STRIP, LANES):
+                scale = load_from(matrix.scale, strip * STRIP + lane) * unit
+                bias = load_from(matrix.bias, strip * STRIP + lane)
                 store(out[row], column + lane, fma(load(out[row], column + lane), scale, bias))
         column += STRIP
 
@@ -61,7 +75,7 @@ def _place(rows: Rows, row: int) -> int:
 def enter_layer(net: Net, rows: Rows, buffers: Buffers, layer: int, row: int) -> None:
     width, residual, normed = net.norms.shape[1], buffers.residual[row], buffers.normed[row]
     norm(net, net.norms[2 * layer], residual, normed)
-    if net.matrices[4 * layer].depth > width:
+    if len(normed) >= 2 * width:
         norm(net, net.norms[len(net.norms) - 1], normed[width:], normed[width:])
     if net.taps[layer] >= 0:
         _copy(residual, net.states[_place(rows, row), net.taps[layer]], width)
@@ -90,12 +104,12 @@ def _norm_head(net: Net, weight: Floats, features: Floats) -> None:
 @kernel
 def project_head(net: Net, rows: Rows, buffers: Buffers, layer: int, head: int, thread: int) -> None:
     """One head of the queries, keys or values: project it, rotate it, and put it where attention reads."""
-    sums, count = buffers.sums[thread], len(rows.slot)
-    _project(net.matrices[4 * layer], buffers.normed, count, head * net.head_strips, net.head_strips, sums, 0)
+    matrix, sums = net.matrices[4 * layer], buffers.sums[thread]
+    _project(matrix, buffers.normed, head * net.head_strips, net.head_strips, sums, 0, buffers, thread)
     kind, kv_head = divmod(head - net.num_heads, net.num_kv_heads)
     shared, half = net.num_heads // net.num_kv_heads, net.head_dim // 2
     scale = np.float32(1 / np.sqrt(net.head_dim))
-    for row in range(count):
+    for row in range(len(rows.slot)):
         features = sums[row]
         if kind != cache.VALUES:
             if net.head_norms.shape[1]:
@@ -119,7 +133,7 @@ def project_head(net: Net, rows: Rows, buffers: Buffers, layer: int, head: int, 
 @kernel
 def project_residual(matrix: Any, inputs: Floats, buffers: Buffers, strip: int, thread: int) -> None:
     sums = buffers.sums[thread]
-    _project(matrix, inputs, len(inputs), strip, 1, sums, 0)
+    _project(matrix, inputs, strip, 1, sums, 0, buffers, thread)
     for row in range(len(inputs)):
         residual = buffers.residual[row]
         for lane in range(0, STRIP, LANES):
@@ -132,7 +146,7 @@ def project_residual(matrix: Any, inputs: Floats, buffers: Buffers, strip: int, 
 def project_gated(matrix: Any, buffers: Buffers, strip: int, thread: int) -> None:
     """silu(gate) * up, from a strip of each."""
     sums = buffers.sums[thread]
-    _project(matrix, buffers.normed, len(buffers.normed), 2 * strip, 2, sums, 0)
+    _project(matrix, buffers.normed, 2 * strip, 2, sums, 0, buffers, thread)
     for row in range(len(buffers.normed)):
         for lane in range(0, STRIP, LANES):
             gate, up = load(sums[row], lane), load(sums[row], STRIP + lane)
@@ -140,5 +154,6 @@ def project_gated(matrix: Any, buffers: Buffers, strip: int, thread: int) -> Non
 
 
 @kernel
-def project_logits(matrix: Any, buffers: Buffers, strip: int) -> None:
-    _project(matrix, buffers.normed, len(buffers.logits), strip, 1, buffers.logits, strip * STRIP)
+def project_logits(matrix: Any, buffers: Buffers, strip: int, thread: int) -> None:
+    left = buffers.normed[: len(buffers.logits)]
+    _project(matrix, left, strip, 1, buffers.logits, strip * STRIP, buffers, thread)

@@ -40,5 +40,7 @@ class Buffers(NamedTuple):
     logits: Floats  # [wanted rows, vocab]
     groups: Ints  # [groups, 2]: the first and the count of some rows of one segment, which attend together
     sums: Floats  # [threads, rows or queries of a group, a head or two strips]
+    narrowed: Floats  # [threads, rows, half the deepest input]: see `narrow.py`
+    narrowed_for: Ints  # [threads, 8]: the address of the matrix whose inputs those are
     scores: Floats  # [threads, queries of a group, slots]
     counters: Ints  # [phases, threads + 1, 8]: tasks claimed from each thread's share, then tasks done

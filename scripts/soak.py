@@ -21,6 +21,7 @@ from typing import Any
 
 import psutil
 
+from specserve.engine.runtime import IDLE_SECONDS
 from specserve_client import Client, ClientError, InvalidRequest, Response, Unavailable
 
 USERS, SLOTS, QUEUE = 6, 8, 32
@@ -73,7 +74,7 @@ class Soak:
 
     def resident_mib(self) -> dict[int, int]:
         """By process id."""
-        time.sleep(3)  # an idle server gives its KV cache back, which would otherwise vary with the load
+        time.sleep(IDLE_SECONDS + 1)  # the KV cache, which varies with the load, is given back by then
         processes = self._server, *self._server.children(recursive=True)
         return {each.pid: each.memory_info().rss >> 20 for each in processes}
 

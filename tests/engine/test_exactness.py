@@ -78,6 +78,21 @@ def test_any_draft_length_gives_the_references_ids(tiny, tiny_draft, backend, le
             assert_greedy_like_reference(tiny, result.prompt_token_ids, result.outputs[0].token_ids)
 
 
+def test_an_8_bit_target_is_exact_against_its_own_plain_decoding(tiny, tiny_draft):
+    rounded, whole = (
+        LLM(tiny, [NGRAM, drafted_by(tiny_draft)], quantization=each) for each in ("int8", "none")
+    )
+    prompts = [words(np.random.default_rng(size).integers(VOCAB, size=size)) for size in (1, 17, 130)]
+
+    def run(llm, method):
+        params = SamplingParams(max_tokens=60, speculation=method, num_draft_tokens=4, return_log_probs=True)
+        results = llm.generate(prompts, params)
+        assert any(result.total_accepted_draft_tokens for result in results) == (method != "off")
+        return [(result.outputs[0].token_ids, result.outputs[0].log_probs) for result in results]
+
+    assert run(whole, "off") != run(rounded, "off") == run(rounded, "draft_model") == run(rounded, "auto")
+
+
 def fit(llm, tiny, method, seeded=False, runs=3000):
     options = {"temperature": 0.8, "top_k": 3, "max_tokens": 4, "speculation": method, "num_draft_tokens": 2}
     params = [SamplingParams(**options, seed=run if seeded else None) for run in range(runs)]

@@ -1,4 +1,4 @@
-"""Plain `transformers` decoding on this machine, to show that `off` is no straw man."""
+"""`transformers` decoding on this machine, to show that `off` is no straw man."""
 
 import time
 from typing import Any
@@ -6,18 +6,33 @@ from typing import Any
 import torch
 import transformers
 
-from specserve.bench.timing import Timing
+from specserve.bench.timing import Timing, from_steps
 from specserve.core.errors import ConfigError, one_line
-from specserve_client import Response
 
 DTYPES = ("bfloat16", "float16", "float32")
 
 
+class _Clock:
+    """A streamer, which gets the prompt and then each step's ids."""
+
+    def __init__(self) -> None:
+        self.steps: list[tuple[float, list[int]]] = []
+        self._began = time.perf_counter()
+
+    def put(self, ids: torch.Tensor) -> None:
+        self.steps.append((time.perf_counter() - self._began, ids.flatten().tolist()))
+
+    def end(self) -> None:
+        """Nothing is held back."""
+
+
 class Baseline:
-    def __init__(self, model: str, device: str, dtype: str, chat: bool, max_tokens: int) -> None:
+    def __init__(
+        self, model: str, device: str, dtype: str, chat: bool, max_tokens: int, draft: str | None = None
+    ) -> None:
         """With `dtype` "best", each is tried on a short answer and the one that decodes fastest is kept."""
         transformers.logging.disable_progress_bar()
-        self._name, self._device, self._chat = model, device, chat
+        self._name, self._draft, self._device, self._chat = model, draft, device, chat
         self.trials: dict[str, float] = {}  # tokens/s by dtype
         if dtype == "best":
             for candidate in DTYPES:
@@ -36,46 +51,32 @@ class Baseline:
         self._model: Any = None  # one copy at a time
         try:
             self._tokenizer = transformers.AutoTokenizer.from_pretrained(self._name, trust_remote_code=False)
-            self._model = transformers.AutoModelForCausalLM.from_pretrained(
-                self._name, dtype=dtype, trust_remote_code=False
-            ).to(self._device)
+            self._model = self._open(self._name, dtype)
+            self._assistant = self._open(self._draft, dtype) if self._draft else None
         except (OSError, ValueError) as error:
             raise ConfigError(
                 f"--transformers: cannot load {self._name!r} here: {one_line(error):.200}"
             ) from None
         self._generate("Hello", 2)  # brings the weights into memory
 
+    def _open(self, name: str, dtype: str) -> Any:
+        model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=dtype, trust_remote_code=False)
+        return model.to(self._device)
+
     def _generate(self, text: str, max_tokens: int, **options: int) -> Timing:
-        times: list[float] = []
-
-        def clock(ids: torch.Tensor, scores: object, **_: object) -> torch.Tensor:
-            ids.cpu()  # waits for a GPU
-            times.append(time.perf_counter())
-            return torch.zeros(1, dtype=torch.bool, device=ids.device)
-
-        began = time.perf_counter()
+        clock = _Clock()
         if self._chat:
             message = [{"role": "user", "content": text}]
             text = self._tokenizer.apply_chat_template(message, tokenize=False, add_generation_prompt=True)
         prompt = self._tokenizer(text, add_special_tokens=not self._chat, return_tensors="pt").to(
             self._device
         )
-        length = prompt.input_ids.shape[1]
-        output = self._model.generate(
-            **prompt, do_sample=False, max_new_tokens=max_tokens, stopping_criteria=[clock], **options
+        self._model.generate(
+            **prompt,
+            do_sample=False,
+            max_new_tokens=max_tokens,
+            assistant_model=self._assistant,
+            streamer=clock,
+            **options,
         )
-        ids = tuple(output[0, length:].tolist())
-        answer = Response(
-            text=self._tokenizer.decode(ids, skip_special_tokens=True),
-            token_ids=ids,
-            log_probs=(),
-            finish_reason="length" if len(ids) == max_tokens else "stop",
-            draft_method="off",
-            gate_reason="",
-            num_input_tokens=length,
-            num_output_tokens=len(ids),
-            num_target_passes=len(ids),
-            total_draft_tokens=0,
-            total_accepted_draft_tokens=0,
-        )
-        return Timing(answer, times[0] - began, times[-1] - times[0], len(ids) - 1)
+        return from_steps(prompt.input_ids.shape[1], clock.steps[1:])

@@ -72,14 +72,14 @@ def task_table(summary: Figures) -> Table:
     return table
 
 
-def by_method(runs: Sequence[Run]) -> dict[str, Figures]:
+def by_method(runs: Sequence[Run], baseline: str = PLAIN) -> dict[str, Figures]:
     methods = sorted(
         {run.method for run in runs},
         key=lambda name: (name != PLAIN, name == TRANSFORMERS, name == "auto", name),
     )
     figures = {method: _figures([run for run in runs if run.method == method]) for method in methods}
     for each in figures.values():
-        each["speedup"] = ratio(each["decode_tokens_per_s"], figures[PLAIN]["decode_tokens_per_s"])
+        each["speedup"] = ratio(each["decode_tokens_per_s"], figures[baseline]["decode_tokens_per_s"])
     return figures
 
 

@@ -1,7 +1,7 @@
 """The clock on one streamed answer."""
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from specserve_client import Response, Stream
@@ -13,6 +13,25 @@ class Timing:
     first_token_seconds: float
     decode_seconds: float  # from the first response to the last
     decode_tokens: int  # those after the first response
+
+
+def from_steps(prompt_length: int, steps: Sequence[tuple[float, Sequence[int]]]) -> Timing:
+    """For another program's answer: the seconds since it was asked for and the new ids, at each step."""
+    ids = tuple(token for _, tokens in steps for token in tokens)
+    answer = Response(
+        text="",
+        token_ids=ids,
+        log_probs=(),
+        finish_reason="",
+        draft_method="",
+        gate_reason="",
+        num_input_tokens=prompt_length,
+        num_output_tokens=len(ids),
+        num_target_passes=len(steps),
+        total_draft_tokens=0,
+        total_accepted_draft_tokens=0,
+    )
+    return Timing(answer, steps[0][0], steps[-1][0] - steps[0][0], len(ids) - len(steps[0][1]))
 
 
 def timed(start: Callable[[], Stream], on_text: Callable[[str], object] = len) -> Timing:

@@ -31,19 +31,24 @@ def look_up(tokens: Sequence[int] | Array, shortest: int, longest: int, count: i
     too, since it tells how likely the guess is.
     """
     text = np.asarray(tokens)
-    ends = np.arange(len(text) - 1)  # where an earlier occurrence may end
-    length = 0
-    while length < max(longest, LONGEST_MATCH) and length < len(text) - 1:
-        longer = ends[ends >= length]
-        longer = longer[text[longer - length] == text[-1 - length]]
-        if not len(longer):
-            break
-        length += 1
-        ends = longer if length < longest else longer[-1:]
+    ends, length = _extend(text, np.arange(len(text) - 1), text[: -1 - longest : -1])
+    if length == longest:
+        _, length = _extend(text, ends[-1:], text[: -1 - max(longest, LONGEST_MATCH) : -1])
     if length < shortest:
         return Match([], 0)
     # A copy that reaches the end of the text runs on into itself, which continues a loop.
     return Match(np.resize(text[ends[-1] + 1 :], count).tolist(), length)
+
+
+def _extend(text: Array, ends: Array, backwards: Sequence[int] | Array) -> tuple[Array, int]:
+    """Those of `ends` from which `text` reads like `backwards` for longest, and for how long."""
+    for length, token in enumerate(backwards):
+        longer = ends[ends >= length]
+        longer = longer[text[longer - length] == token]
+        if not len(longer):
+            return ends, length
+        ends = longer
+    return ends, len(backwards)
 
 
 class Predicted:
@@ -64,13 +69,7 @@ class Predicted:
         """Files repeat themselves, so of equal matches the one nearest to the answer's place wins."""
         written = len(_START) + len(tokens) - self._prompt_length
         recent = [*_START, *tokens[max(self._prompt_length, len(tokens) - LONGEST_MATCH) :]][-LONGEST_MATCH:]
-        ends, length = np.arange(len(_START) - 1, len(self._text) - 1), 0
-        while length < len(recent):
-            longer = ends[ends >= length]
-            longer = longer[self._text[longer - length] == recent[-1 - length]]
-            if not len(longer):
-                break
-            ends, length = longer, length + 1
+        ends, length = _extend(self._text, np.arange(len(_START) - 1, len(self._text) - 1), recent[::-1])
         if not length:
             return Match([], 0)
         start = 1 + int(ends[np.argmin(abs(ends + 1 - written - self._shift))])

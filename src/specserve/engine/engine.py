@@ -114,8 +114,9 @@ class Engine:
         pool = self._scheduler.pool
         if prefixes_too:
             pool.forget()
-        for owner in (self._target, *self._speculator.drafters.values()):
-            owner.release_cache(pool.kept)
+        self._target.release_cache(pool.kept)
+        for drafter in self._speculator.drafters.values():
+            drafter.release_cache(pool.kept)
 
     def status(self) -> Status:
         scheduler = self._scheduler

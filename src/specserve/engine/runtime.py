@@ -14,8 +14,10 @@ from specserve.core.runtime import Capabilities, Request, Status, StepEvent, che
 from specserve.engine.engine import Engine
 from specserve.engine.sequence import Sink
 
-_IDLE_SECONDS = 2.0  # after this long without a request, the cache's memory goes back to the system
-_PREFIX_SECONDS = 600.0  # and after this long, that of the prefixes too
+# After this long without a request, the cache's memory goes back to the system. Taking it again is slow, so
+# a pause in a conversation must not count.
+IDLE_SECONDS = 30.0
+_PREFIX_SECONDS = 600.0  # more, and the prefixes go too
 
 log = logging.getLogger(__name__)
 
@@ -63,6 +65,7 @@ class NativeRuntime:
                 log.exception("a request's events could not be delivered")
                 self.cancel(request.id)
 
+        check_room(request, len(self._in_flight), self._max_in_flight)  # before a grammar is compiled for it
         sequence = self._engine.prepare(request, forward)
         with self._lock:
             if self._closed:
@@ -119,7 +122,7 @@ class NativeRuntime:
                 )
 
     def _next_command(self) -> Callable[[], None] | None:
-        for seconds in _IDLE_SECONDS, _PREFIX_SECONDS:
+        for seconds in IDLE_SECONDS, _PREFIX_SECONDS:
             with suppress(Empty):
                 return self._commands.get(timeout=seconds)
             self._engine.release_cache(prefixes_too=seconds == _PREFIX_SECONDS)

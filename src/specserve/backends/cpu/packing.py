@@ -43,7 +43,8 @@ def pack(
 ) -> Packed:
     """Joins `parts` into one matrix, with each `group` of outputs (a head) padded to whole strips.
 
-    `pairs` is a paired format, or None to keep the weights' own. With `interleave` the parts take turns, strip by strip.
+    `pairs` is a paired format, or None to keep the weights' own.
+    With `interleave` the parts take turns, strip by strip.
     """
     dtypes = {BFLOAT16} if pairs == BF16_PAIRS else {part.weight.dtype for part in parts}
     dtype = dtypes.pop() if len(dtypes) == 1 else np.dtype(np.float32)

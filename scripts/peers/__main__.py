@@ -1,0 +1,164 @@
+"""Times specserve, through Triton, against other ways to run the same model on this machine's CPU.
+
+    .venv/bin/python scripts/peers PROMPTS [flags]
+
+docs/peers.md says how to set the peers up. All contenders are loaded at once and take turns on each prompt.
+"""
+
+import argparse
+import re
+import shlex
+import time
+import uuid
+from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import figures
+from bandwidth import Bandwidth
+from contenders import Arena
+
+from specserve.bench import output
+from specserve.bench.prompts import Prompt, read_prompts
+from specserve.bench.report import PLAIN
+from specserve.bench.run import Runner, interleave
+from specserve.bench.timing import Timing
+from specserve.core.config import DEFAULT_DRAFT_MODEL, DEFAULT_MODEL
+from specserve.core.errors import ConfigError, SpecserveError
+from specserve_client import ClientError
+
+FORMAT_VERSION = 1
+LLAMA_DRAFT = "--spec-type draft-simple --spec-draft-n-max 7 --spec-draft-p-min 0.4"
+PREFIX = (
+    "The harbour office opens at nine and closes at five. Boats of over twenty metres need a pilot. " * 50
+)
+
+
+def catalogue(arena: Arena, options: argparse.Namespace) -> dict[str, Callable[[], Runner]]:
+    """How to start each contender that the flags make possible."""
+    found: dict[str, Callable[[], Runner]] = {}
+    variants = {"": {}, " bf16": {"activation_dtype": "bfloat16"}, " int8": {"quantization": "int8"}}
+    for suffix, settings in variants.items():
+        found |= {method + suffix: partial(arena.specserve, method, settings) for method in (PLAIN, "auto")}
+    for gguf in options.gguf:
+        start = partial(arena.llama, options.llama_server, gguf)
+        found[f"llama.cpp {gguf.stem}"] = partial(start, [])
+        for number, flags in enumerate(options.llama_draft or [LLAMA_DRAFT] if options.draft_gguf else []):
+            drafting = ["--model-draft", str(options.draft_gguf), *shlex.split(flags)]
+            found[f"llama.cpp {gguf.stem} + draft {number or ''}".strip()] = partial(start, drafting)
+    if options.openvino:
+        python, target, draft = options.openvino
+        found["OpenVINO"] = partial(arena.openvino, python, [target])
+        found["OpenVINO f32"] = partial(arena.openvino, python, [target, "--precision=f32"])
+        for count in options.openvino_draft or [5]:
+            flags = [target, f"--draft={draft}", f"--draft-tokens={count}"]
+            found[f"OpenVINO + draft {count}"] = partial(arena.openvino, python, flags)
+    found["transformers"] = partial(arena.transformers, options.transformers, None)
+    found["transformers + draft"] = partial(arena.transformers, options.transformers, options.draft_model)
+    return found
+
+
+def one_user(arena: Arena, runners: Mapping[str, Runner], prompts: Sequence[Prompt], rounds: int) -> Any:
+    bandwidth, limits = Bandwidth(), list[tuple[Timing, float]]()
+
+    def plain(text: str) -> Timing:
+        """Other tenants' use of the memory changes within a run, so it is measured around each request."""
+        before, timing, after = bandwidth(), runners[PLAIN](text), bandwidth()
+        limits.append((timing, (before + after) / 2))
+        return timing
+
+    runs = []
+    for run in interleave(prompts, {**runners, PLAIN: plain} if PLAIN in runners else runners, rounds):
+        runs.append(run)
+        timing = run.timing
+        print(
+            f"{run.prompt.id:>6} {run.method}: {timing.first_token_seconds:.1f} s, then "
+            f"{timing.decode_tokens} tokens in {timing.decode_seconds:.1f} s",
+            flush=True,
+        )
+    return figures.of_runs(runs) | {"memory": figures.against_limit(limits, arena.spec)}
+
+
+def many_users(runners: Mapping[str, Runner], prompts: Sequence[Prompt], users: int, rounds: int) -> Any:
+    """Output tokens a second, prompts included, in each round. A user who is done takes the next prompt."""
+    speeds: dict[str, list[float]] = {name: [] for name in runners}
+    for number in range(rounds):
+        for name in reversed(speeds) if number % 2 else speeds:
+            began = time.perf_counter()
+            with ThreadPoolExecutor(users) as pool:
+                timings = list(pool.map(runners[name], (prompt.text for prompt in prompts)))
+            tokens = sum(timing.answer.num_output_tokens for timing in timings)
+            speeds[name].append(tokens / (time.perf_counter() - began))
+            print(f"{name}: {speeds[name][-1]:.2f} tokens/s", flush=True)
+    return {"tokens_per_s": speeds}
+
+
+def cached_prefix(arena: Arena) -> Any:
+    """One long start with two endings."""
+    run = arena.specserve("auto", {}, cache_salt=uuid.uuid4().hex, max_tokens=2)
+    cold, warm = (run(PREFIX + question) for question in ("When does it open?", "Who needs a pilot?"))
+    return {
+        "prompt_tokens": warm.answer.num_input_tokens,
+        "cached_tokens": warm.answer.num_cached_tokens,
+        "cold_s": cold.first_token_seconds,
+        "cached_s": warm.first_token_seconds,
+    }
+
+
+def measure(options: argparse.Namespace) -> None:
+    prompts = read_prompts(options.prompts, options.ids)
+    if options.gguf and not options.llama_server:
+        raise ConfigError("--gguf needs --llama-server")
+    if options.json:
+        output.check_writable("--json", options.json)
+    with ExitStack() as stack:
+        arena = Arena(stack, options.model, options.draft_model, options.max_tokens, options.users)
+        known = catalogue(arena, options)
+        chosen = [name for name in known if name == "auto" or re.fullmatch(options.only, name)]
+        if len(chosen) < 2:
+            raise ConfigError(f"--only: matches none to compare with auto among {', '.join(known)}")
+        if options.users > 1 and any(name.startswith(("OpenVINO", "transformers")) for name in chosen):
+            raise ConfigError("--users: only specserve and llama.cpp serve several; choose them with --only")
+        runners = {name: known[name]() for name in chosen}
+        for runner in runners.values():
+            runner("Say hello.")  # compiles, and touches the weights
+        if options.users > 1:
+            results = many_users(runners, prompts, options.users, options.repeat)
+        else:
+            results = one_user(arena, runners, prompts, options.repeat) | {"prefix": cached_prefix(arena)}
+            figures.show(results)
+        if options.json:
+            settings = {name: str(value) for name, value in vars(options).items()}
+            output.write_json(options.json, output.heading(FORMAT_VERSION, arena.info(), settings) | results)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
+    add = parser.add_argument
+    add("prompts", type=Path)
+    add("--ids", type=lambda text: text.split(","), metavar="A,B")
+    add("--only", default="off|llama.*|OpenVINO.*", metavar="REGEX", help="who runs beside auto")
+    add("--model", default=DEFAULT_MODEL)
+    add("--draft-model", default=DEFAULT_DRAFT_MODEL)
+    add("--llama-server", type=Path)
+    add("--gguf", type=Path, nargs="+", default=[], help="targets; each is named after its file")
+    add("--draft-gguf", type=Path)
+    add("--llama-draft", action="append", metavar="FLAGS", help=f"may be repeated (default: {LLAMA_DRAFT})")
+    add("--openvino", nargs=3, metavar=("PYTHON", "TARGET", "DRAFT"), help="its Python, and two exports")
+    add("--openvino-draft", type=int, nargs="+", metavar="TOKENS", help="default: 5")
+    add("--transformers", default="bfloat16", metavar="DTYPE")
+    add("--users", type=int, default=1)
+    add("--repeat", type=int, default=1)
+    add("--max-tokens", type=int, default=96)
+    add("--json", type=Path)
+    try:
+        measure(parser.parse_args())
+    except (SpecserveError, ClientError, OSError, re.error) as error:
+        parser.exit(1, f"error: {error}\n")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,64 @@
+"""The figures of a run with one user. `auto` is in every run, so ratios are to it."""
+
+from collections.abc import Sequence
+
+from rich.console import Console
+from rich.text import Text
+
+from specserve.bench import report
+from specserve.bench.report import Figures
+from specserve.bench.run import Run
+from specserve.bench.timing import Timing
+from specserve.models.spec import ITEM_BYTES, ModelSpec
+from specserve_client.load.figures import show as cell
+
+_SHORT_PROMPT = 200  # tokens
+
+
+def of_runs(runs: Sequence[Run]) -> Figures:
+    ours = {run.prompt: run.timing.answer.token_ids for run in runs if run.method == "auto"}
+    overall = report.by_method(runs, baseline="auto")
+    for name, figures in overall.items():
+        own = [run for run in runs if run.method == name]
+        figures["first_token_s"] = waited = sum(run.timing.first_token_seconds for run in own)
+        figures["prefill_tokens_per_s"] = sum(run.timing.answer.num_input_tokens for run in own) / waited
+        figures["same_ids"] = sum(run.timing.answer.token_ids == ours[run.prompt] for run in own)
+    tasks = {
+        task: report.by_method([run for run in runs if run.prompt.task == task], baseline="auto")
+        for task in dict.fromkeys(run.prompt.task for run in runs)
+    }
+    return {"overall": overall, "tasks": tasks, "runs": [report.record(run) for run in runs]}
+
+
+def against_limit(measured: Sequence[tuple[Timing, float]], spec: ModelSpec) -> Figures | None:
+    """`measured` has plain requests with the bandwidth at their time. A token reads each weight once."""
+    short = [each for each in measured if each[0].answer.num_input_tokens < _SHORT_PROMPT]
+    if not (seconds := sum(timing.decode_seconds for timing, _ in short)):
+        return None
+    size = (spec.num_layers * spec.layer_parameters + spec.embedding_parameters) * ITEM_BYTES[spec.dtype]
+    return {
+        "gb_per_s": [round(bandwidth / 1e9, 1) for _, bandwidth in measured],
+        "share_of_limit": sum(timing.decode_tokens * size / bandwidth for timing, bandwidth in short)
+        / seconds,
+    }
+
+
+def show(results: Figures) -> None:
+    table = report.new_table(
+        "contender",
+        "decode\ntokens/s",
+        "auto\nover it",
+        "prefill\ntokens/s",
+        "all\nrequests, s",
+        "ids as\nauto's",
+    )
+    for name, each in results["overall"].items():
+        table.add_row(
+            Text(name),
+            cell(each["decode_tokens_per_s"], "{:.1f}"),
+            cell(each["speedup"] and 1 / each["speedup"], "{:.2f}x"),
+            f"{each['prefill_tokens_per_s']:.1f}",
+            f"{each['total_s']:.0f}",
+            f"{each['same_ids']} of {each['requests']}",
+        )
+    Console().print(table, {name: results[name] for name in ("memory", "prefix")})

@@ -1,0 +1,52 @@
+"""Runs in OpenVINO GenAI's own Python. A line in is [prompt, max_tokens], and a line out the timed steps."""
+
+import argparse
+import json
+import sys
+import time
+from typing import Any
+
+import numpy as np
+import openvino
+import openvino_genai as genai
+
+
+class Clock(genai.StreamerBase):  # type: ignore[misc]
+    def __init__(self) -> None:
+        super().__init__()
+        self.steps: list[tuple[float, list[int]]] = []
+        self._began = time.perf_counter()
+
+    def write(self, tokens: int | list[int]) -> Any:
+        if ids := [tokens] if isinstance(tokens, int) else tokens:
+            self.steps.append((time.perf_counter() - self._began, ids))
+        return genai.StreamingStatus.RUNNING
+
+    def end(self) -> None:
+        """Nothing is held back."""
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("target")
+    parser.add_argument("--draft")
+    parser.add_argument("--draft-tokens", type=int, default=0)
+    parser.add_argument("--precision", help="by default bf16 where the CPU has it")
+    options = parser.parse_args()
+    scheduler = genai.SchedulerConfig()
+    scheduler.enable_prefix_caching = False
+    settings = {"INFERENCE_PRECISION_HINT": options.precision} if options.precision else {}
+    if options.draft:
+        settings["draft_model"] = genai.draft_model(options.draft, "CPU")
+    pipeline = genai.LLMPipeline(options.target, "CPU", scheduler_config=scheduler, **settings)
+    config = pipeline.get_generation_config()
+    config.do_sample, config.num_assistant_tokens = False, options.draft_tokens
+    for line in sys.stdin:
+        prompt, config.max_new_tokens = json.loads(line)
+        clock = Clock()
+        pipeline.generate(openvino.Tensor(np.array([prompt], np.int64)), config, clock)
+        print(json.dumps(clock.steps), flush=True)
+
+
+if __name__ == "__main__":
+    main()

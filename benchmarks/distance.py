@@ -12,7 +12,7 @@ import numpy as np
 from specserve import LLM, ConfigError, SamplingParams
 from specserve.backends.base import Segment, blocks_for
 from specserve.bench.prompts import read_prompts
-from specserve.core.arrays import Floats
+from specserve.core.arrays import Doubles
 from specserve.core.config import DEFAULT_MODEL, parse_config
 from specserve.engine.load import load_models
 from specserve.engine.plan import make_plan
@@ -20,7 +20,7 @@ from specserve.engine.plan import make_plan
 OPTIONS = {"quantization": "int8", "activation_dtype": "bfloat16", "kv_cache_dtype": "float16"}
 
 
-def log_probs(settings: dict[str, str], texts: Sequence[tuple[list[int], list[int]]]) -> Floats:
+def log_probs(settings: dict[str, str], texts: Sequence[tuple[list[int], list[int]]]) -> Doubles:
     """[tokens of all answers, vocab]"""
     config = parse_config(settings)
     model = load_models(config, make_plan(config))["target"]
@@ -28,7 +28,7 @@ def log_probs(settings: dict[str, str], texts: Sequence[tuple[list[int], list[in
         Segment(prompt + answer[:-1], 0, range(blocks_for(len(prompt + answer))), len(answer))
         for prompt, answer in texts
     ]
-    logits = np.concatenate([model.forward([each]) for each in passes])
+    logits = np.concatenate([model.forward([each]) for each in passes], dtype=np.float64)
     logits -= logits.max(axis=1, keepdims=True)
     return np.asarray(logits - np.log(np.exp(logits).sum(axis=1, keepdims=True)))
 
@@ -49,7 +49,7 @@ def main() -> None:
         except ConfigError as error:
             print(error)
             continue
-        divergence = (np.exp(exact) * (exact - rounded)).sum(axis=1, dtype=np.float64)
+        divergence = (np.exp(exact) * (exact - rounded)).sum(axis=1)
         agrees = exact.argmax(axis=1) == rounded.argmax(axis=1)
         print(
             f"{key}: {value}: KL divergence {divergence.mean():.2g} nats, at most {divergence.max():.2g}; "

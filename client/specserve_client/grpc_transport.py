@@ -4,6 +4,7 @@
 request on one channel, threads can share a client and cancel their own requests.
 """
 
+import threading
 from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any
@@ -20,6 +21,7 @@ from specserve_client.transport import MODEL
 # By default gRPC waits up to two minutes before it tries a server again that was down.
 _OPTIONS = [("grpc.max_receive_message_length", -1), ("grpc.max_reconnect_backoff_ms", 1000)]
 _FINAL = "triton_final_response"
+_CLOSING_SECONDS = 1
 
 
 class GrpcTransport:
@@ -69,9 +71,12 @@ class _Call:
 
     def _read_to_end(self) -> None:
         """Triton 2.51 never frees a stream that is cancelled before it has closed it, which leaks 8 KB."""
+        patience = threading.Timer(_CLOSING_SECONDS, self.cancel)
+        patience.start()
         with suppress(grpc.RpcError):  # the answer is complete
             for _ in self._responses:
                 pass
+        patience.cancel()
 
 
 def _to_list(array: Any) -> list[Any]:

@@ -65,12 +65,16 @@ class Arena:
             prompt = self._encode(text)
             body = {"prompt": prompt, "n_predict": self._max_tokens, "temperature": 0, "top_k": 1}
             data = json.dumps(body | {"stream": True, "cache_prompt": False}).encode()
-            began, steps = time.perf_counter(), []
+            began, steps, count = time.perf_counter(), [], 0
             with _open(f"http://127.0.0.1:{port}/completion", data) as response:
-                for line in response:
-                    if line.startswith(b"data:") and (ids := json.loads(line[5:]).get("tokens")):
-                        steps.append((time.perf_counter() - began, ids))
-            return from_steps(len(prompt), steps)
+                for event in (json.loads(line[5:]) for line in response if line.startswith(b"data:")):
+                    # A token that ends within a character has no event, so its id is unknown.
+                    if new := event.get("tokens_predicted", count) - count:
+                        steps.append((time.perf_counter() - began, ([-1] * new + event["tokens"])[-new:]))
+                        count += new
+                    if event.get("stop"):
+                        return from_steps(len(prompt), steps)
+            raise self._failure(process)
 
         return run
 
@@ -128,7 +132,7 @@ class Arena:
 
     def _failure(self, process: "subprocess.Popen[str]") -> SpecserveError:
         log = (self._folder / "log").read_text(encoding="utf-8", errors="replace")
-        return SpecserveError(f"{process.args!r} ended. The log ends with:\n{log[-600:]}")
+        return SpecserveError(f"{process.args!r} failed. The log ends with:\n{log[-600:]}")
 
 
 def _free_ports(count: int) -> list[int]:

@@ -74,6 +74,16 @@ def test_an_idle_server_keeps_the_memory_of_its_prefixes_alone(start):
     assert run(engine, PREFIX + A, methods=["eagle3"], num_draft_tokens=3) == (*first[:2], 256)
 
 
+def test_a_request_that_gives_way_does_not_count_its_own_work_as_cached(start):
+    engine = start(max_num_seqs=2)
+    add_request(engine, id="oldest", prompt=A, max_tokens=30, is_background=True)
+    events = add_request(engine, id="late", prompt=PREFIX + PREFIX[:99], max_tokens=2, is_background=True)
+    for _ in range(3):
+        engine.step()
+    run(engine, B)
+    assert events[-1].num_cached_tokens == 0
+
+
 def test_the_least_recently_used_prefix_goes_first(start):
     engine = start(max_model_len=256, max_num_seqs=1)  # five blocks, of which a request takes three
     prompts = [[first, *PREFIX[:70]] for first in range(4)]

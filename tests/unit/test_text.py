@@ -8,7 +8,9 @@ from tokenizers import Tokenizer as Backend
 from tokenizers import decoders, models
 
 from specserve.core.files import load_config
+from specserve.frontend.inputs import parse_inputs
 from specserve.frontend.text import Detokenizer, StopFilter
+from specserve.frontend.words import bad_sequences
 from specserve.models.checkpoint import Checkpoint
 from specserve.models.tokenizer import Tokenizer
 from support import ROOT, SMALL
@@ -78,6 +80,8 @@ def test_a_checkpoint_with_only_a_sentencepiece_model(tmp_path):
 
     original = sentencepiece.SentencePieceProcessor(str(tmp_path / "tokenizer.model"))
     assert tokenizer.encode("The sky is blue 🦜") == [1, *original.encode("The sky is blue 🦜")]
+    banned = bad_sequences(parse_inputs({"text_input": "a", "bad_words": ["the"]}, 0), tokenizer)
+    assert {"the", "▁the"} <= {"".join(original.id_to_piece(list(ids))) for ids in banned}
     chat = tokenizer.encode_chat("Hi")
     assert (chat[0], chat.count(1)) == (1, 1)
     assert tokenizer.decode(chat).endswith(

@@ -187,7 +187,7 @@ class Engine:
             reason,
             proposal.method,
             proposal.is_predicted,
-            num_cached_tokens=sequence.num_reused,
+            num_cached_tokens=sequence.num_reused or 0,
         )
         if sequence.request.return_log_probs:
             rows = [logits[0], *(logits[node + 1] for node in path)][: len(tokens)]

@@ -103,7 +103,7 @@ class Scheduler:
         if claimed := self.pool.claim(self._needed(sequence, _FIRST_TOKENS), self._keys(sequence)):
             sequence.blocks, sequence.num_kept = claimed
             sequence.num_cached, sequence.drafted_blocks = sequence.num_kept * BLOCK_SIZE, {}
-            if not sequence.counts.passes:
+            if sequence.num_reused is None:
                 sequence.num_reused = sequence.num_cached
         return bool(claimed)
 

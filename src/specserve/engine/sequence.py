@@ -21,7 +21,7 @@ class Sequence:
     max_length: int  # of `tokens`
     blocks: list[int] = field(default_factory=list)
     num_cached: int = 0  # tokens whose keys and values are in the target's cache
-    num_reused: int = 0  # tokens of the prompt that were there already
+    num_reused: int | None = None  # tokens of the prompt that were there when it was first admitted
     keys: list[bytes] = field(default_factory=list)  # see `blocks.extend_keys`
     num_kept: int = 0  # leading blocks that have been offered to the prefix cache
     drafted_blocks: dict[str, int] = field(default_factory=dict)  # of those, how many each drafter has filled

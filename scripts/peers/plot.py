@@ -1,0 +1,39 @@
+"""Draws the results of some runs with one user, each contender against `auto` in its own run.
+
+.venv/bin/python scripts/peers/plot.py peers.png RESULTS.json ...
+"""
+
+import argparse
+import json
+from pathlib import Path
+
+from matplotlib.figure import Figure
+
+PANELS = {"decode_tokens_per_s": "Decoding", "prefill_tokens_per_s": "Reading the prompt"}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("image", type=Path)
+    parser.add_argument("results", type=Path, nargs="+")
+    options = parser.parse_args()
+    ratios: dict[str, dict[str, float]] = {}
+    for path in options.results:
+        overall = json.loads(path.read_bytes())["overall"]
+        for name, figures in overall.items():
+            ratios.setdefault(name, {key: figures[key] / overall["auto"][key] for key in PANELS})
+    names = sorted(ratios, key=lambda name: ratios[name]["decode_tokens_per_s"])
+    is_ours = [name.startswith(("auto", "off")) for name in names]
+    labels = [f"specserve {name}" if ours else name for name, ours in zip(names, is_ours, strict=True)]
+    figure = Figure((9, 1 + 0.3 * len(names)), layout="constrained")
+    for axes, (key, title) in zip(figure.subplots(1, 2, sharey=True), PANELS.items(), strict=True):
+        colours = ["#0072b2" if ours else "#999999" for ours in is_ours]
+        bars = axes.barh(labels, [ratios[name][key] for name in names], color=colours)
+        axes.bar_label(bars, fmt="%.2f", padding=2)
+        axes.set(title=title, xlabel="speed over specserve auto's")
+        axes.spines[["top", "right"]].set_visible(False)
+    figure.savefig(options.image, dpi=90)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,42 @@
+"""The peer benchmark, with the one peer that is a dependency."""
+
+import json
+import subprocess
+import sys
+
+import pytest
+
+from support import ROOT, SMALL
+
+
+def peers(*arguments):
+    command = [sys.executable, ROOT / "scripts/peers", ROOT / "benchmarks/story.txt", "--ids=1", *arguments]
+    return subprocess.run([*command, f"--model={SMALL}"], capture_output=True, text=True, timeout=600)
+
+
+def test_contenders_answer_the_same_prompt_and_the_results_can_be_drawn(tmp_path):
+    results, image = tmp_path / "peers.json", tmp_path / "peers.png"
+    done = peers(
+        r"--only=off|transformers \+ draft", "--transformers=float32", "--max-tokens=12", f"--json={results}"
+    )
+    assert done.returncode == 0, done.stderr
+    found = json.loads(results.read_bytes())
+    assert {name: each["same_ids"] for name, each in found["overall"].items()} == {
+        "off": 1,
+        "auto": 1,
+        "transformers + draft": 1,
+    }
+    assert len({(run["input_tokens"], run["output_tokens"]) for run in found["runs"]}) == 1
+    (bandwidth,), speed = found["memory"]["gb_per_s"], found["overall"]["off"]["decode_tokens_per_s"]
+    assert found["memory"]["share_of_limit"] == pytest.approx(speed * 0.269 / bandwidth, rel=0.05)
+    assert found["prefix"]["prompt_tokens"] > found["prefix"]["cached_tokens"] >= 1000
+    subprocess.run([sys.executable, ROOT / "scripts/peers/plot.py", image, results], check=True)
+    assert image.read_bytes().startswith(b"\x89PNG")
+
+
+@pytest.mark.parametrize(
+    ("flag", "cause"), [("--gguf=a.gguf", "needs --llama-server"), ("--only=llama", "matches none")]
+)
+def test_a_peer_that_cannot_run_is_named(flag, cause):
+    done = peers(flag)
+    assert (done.returncode, cause in done.stderr) == (1, True)

@@ -53,7 +53,7 @@ def catalogue(arena: Arena, options: argparse.Namespace) -> dict[str, Callable[[
         python, target, draft = options.openvino
         found["OpenVINO"] = partial(arena.openvino, python, [target])
         found["OpenVINO f32"] = partial(arena.openvino, python, [target, "--precision=f32"])
-        for count in options.openvino_draft or [5]:
+        for count in options.openvino_draft or [4]:
             flags = [target, f"--draft={draft}", f"--draft-tokens={count}"]
             found[f"OpenVINO + draft {count}"] = partial(arena.openvino, python, flags)
     found["transformers"] = partial(arena.transformers, options.transformers, None)
@@ -148,7 +148,7 @@ def main() -> None:
     add("--draft-gguf", type=Path)
     add("--llama-draft", action="append", metavar="FLAGS", help=f"may be repeated (default: {LLAMA_DRAFT})")
     add("--openvino", nargs=3, metavar=("PYTHON", "TARGET", "DRAFT"), help="its Python, and two exports")
-    add("--openvino-draft", type=int, nargs="+", metavar="TOKENS", help="default: 5")
+    add("--openvino-draft", type=int, nargs="+", metavar="TOKENS", help="default: 4")
     add("--transformers", default="bfloat16", metavar="DTYPE")
     add("--users", type=int, default=1)
     add("--repeat", type=int, default=1)

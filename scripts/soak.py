@@ -72,11 +72,14 @@ class Soak:
         with ThreadPoolExecutor(USERS) as pool:
             return Counter(pool.map(self._send, numbers))
 
-    def resident_mib(self) -> dict[int, int]:
-        """By process id."""
+    def resident_mib(self) -> dict[str, int]:
+        """Of all processes. The system may drop idle pages of files, which would hide a leak in the whole."""
         time.sleep(IDLE_SECONDS + 1)  # the KV cache, which varies with the load, is given back by then
-        processes = self._server, *self._server.children(recursive=True)
-        return {each.pid: each.memory_info().rss >> 20 for each in processes}
+        sizes = [each.memory_info() for each in (self._server, *self._server.children(recursive=True))]
+        return {
+            "whole": sum(size.rss for size in sizes) >> 20,
+            "anonymous": sum(size.rss - size.shared for size in sizes) >> 20,
+        }
 
     def long_prompt(self) -> dict[str, Any]:
         client = self._clients[0]
@@ -160,7 +163,7 @@ def measure(soak: Soak, requests: int) -> bool:
     before = soak.resident_mib()
     outcomes += soak.traffic(range(warm_up, requests))
     after = soak.resident_mib()
-    growth = sum(after.values()) / sum(before.values()) - 1
+    growth = max(after[kind] / before[kind] - 1 for kind in before)
     figures = {
         "warm_mib": before,
         "last_mib": after,

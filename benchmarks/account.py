@@ -84,7 +84,7 @@ def pass_costs(name: str, model: Model) -> None:
         started = time.perf_counter()
         passes[key]()
         times[key].append(time.perf_counter() - started)
-    print(f"{name}, ms for {ROWS} rows:")
+    print(f"{name}, ms for {ROWS} rows, of which 64 are a prompt's and need no logits:")
     for context in CONTEXTS:
         print(f"{context:5}", *(f"{1e3 * statistics.median(times[context, rows]):7.1f}" for rows in ROWS))
 

@@ -142,6 +142,13 @@ def test_same_bits_for_any_rows_neighbours_and_threads(tmp_path, weights, cache)
         start += size
 
 
+def test_a_pass_without_logits_caches_the_same_bits(tiny):
+    model = open_model(tiny, "numba")
+    expected = whole(model, IDS, blocks=[1, 3, 4])[-1:]
+    model.forward([Segment(IDS[:-1], 0, BLOCKS, 0)])
+    assert np.array_equal(model.forward([Segment(IDS[-1:], len(IDS) - 1, BLOCKS, 1)]), expected)
+
+
 @every_backend
 @pytest.mark.parametrize("trunk", [5, 60, 126])  # the longer two put the tree across a block's edge
 def test_tree_nodes_get_the_logits_of_their_own_path(tiny, backend, trunk):
@@ -184,10 +191,17 @@ def test_exp_is_accurate_and_vanishes_exactly():
     assert apply(np.array([-np.inf, -1e30, -81, 0] * 4, np.float32)).tolist() == [0, 0, 0, 1] * 4
 
 
-def test_the_other_vector_width():
-    """AVX-512's layout on an AVX2 or NEON host, or the reverse. LLVM splits vectors that are too wide."""
+OTHER_HOSTS = {
+    # The other vector width, with none of x86's own instructions, as on NEON. LLVM splits what is too wide.
+    "portable": {"SPECSERVE_CPU_LANES": str(24 - simd.LANES)},
+    "avx2": {"NUMBA_CPU_NAME": "haswell", "NUMBA_CPU_FEATURES": "+avx,+avx2,+fma,+f16c,+sse4.2,+bmi,+bmi2"},
+}
+
+
+@pytest.mark.parametrize("host", OTHER_HOSTS if simd.LANES == 16 else ["portable"])
+def test_the_code_for_other_hosts(host):
     chosen = "(transformers or bits or tree) and not torch and not cuda and not real"
-    environment = {**os.environ, "SPECSERVE_CPU_LANES": str(24 - simd.LANES)}
+    environment = os.environ | OTHER_HOSTS[host]
     result = subprocess.run(
         [sys.executable, "-m", "pytest", "-q", __file__, "-k", chosen],
         env=environment,

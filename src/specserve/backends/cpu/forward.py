@@ -74,8 +74,11 @@ def _run_task(net: Net, rows: Rows, buffers: Buffers, layer: int, stage: int, ta
 
 @kernel
 def _work(net: Net, rows: Rows, buffers: Buffers, thread: int) -> None:
-    threads = len(buffers.sums)
-    for phase in range(len(buffers.counters)):
+    threads, phases = len(buffers.sums), len(buffers.counters)
+    if not len(rows.wanted) and net.taps[net.num_layers] < 0:
+        # The middle of a prompt: of the last layer, only the keys and values are ever read.
+        phases = 1 + _LAYER_PHASES * (net.num_layers - 1) + ATTEND
+    for phase in range(phases):
         layer, stage = divmod(phase - 1, _LAYER_PHASES)
         if phase == 0:
             stage = FUSE

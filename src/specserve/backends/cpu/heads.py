@@ -68,7 +68,7 @@ class CpuEagle(CpuLayers):
             states = np.hstack([source[own[trunk]] for source in self._sources])
             features[trunk, start : start + states.shape[1]] = states
         logits = self._run(rows, buffers)
-        self._outputs[own] = buffers.residual[:, :hidden]
+        self._outputs[own] = buffers.residual[:, :hidden]  # whole if there are logits, as for any parent
         return logits
 
 

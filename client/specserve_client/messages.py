@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from numbers import Integral, Real
 from typing import Any, TypedDict
 
@@ -184,3 +184,4 @@ class ServerInfo:
     max_model_len: int
     methods: list[str]  # the drafters that are loaded and enabled
     workloads: list[str]  # the classes that a request may name
+    precision: dict[str, str] = field(default_factory=dict)  # settings that round the target, if not default

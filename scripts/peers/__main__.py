@@ -6,18 +6,16 @@ docs/peers.md says how to set the peers up. All contenders are loaded at once an
 """
 
 import argparse
-import re
-import shlex
 import time
 import uuid
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import figures
+import flags
 from bandwidth import Bandwidth
 from contenders import Arena
 
@@ -26,12 +24,10 @@ from specserve.bench.prompts import Prompt, read_prompts
 from specserve.bench.report import PLAIN
 from specserve.bench.run import Runner, interleave
 from specserve.bench.timing import Timing
-from specserve.core.config import DEFAULT_DRAFT_MODEL, DEFAULT_MODEL
 from specserve.core.errors import ConfigError, SpecserveError
 from specserve_client import ClientError
 
 FORMAT_VERSION = 1
-LLAMA_DRAFT = "--spec-type draft-simple --spec-draft-n-max 7 --spec-draft-p-min 0.4"
 PREFIX = (
     "The harbour office opens at nine and closes at five. Boats of over twenty metres need a pilot. " * 50
 )
@@ -46,18 +42,19 @@ def catalogue(arena: Arena, options: argparse.Namespace) -> dict[str, Callable[[
     for gguf in options.gguf:
         start = partial(arena.llama, options.llama_server, gguf)
         found[f"llama.cpp {gguf.stem}"] = partial(start, [])
-        for number, flags in enumerate(options.llama_draft or [LLAMA_DRAFT] if options.draft_gguf else []):
-            drafting = ["--model-draft", str(options.draft_gguf), *shlex.split(flags)]
+        for number, words in enumerate(flags.llama_drafts(options)):
+            drafting = ["--model-draft", str(options.draft_gguf), *words]
             found[f"llama.cpp {gguf.stem} + draft {number or ''}".strip()] = partial(start, drafting)
     if options.openvino:
         python, target, draft = options.openvino
         found["OpenVINO"] = partial(arena.openvino, python, [target])
         found["OpenVINO f32"] = partial(arena.openvino, python, [target, "--precision=f32"])
         for count in options.openvino_draft or [4]:
-            flags = [target, f"--draft={draft}", f"--draft-tokens={count}"]
-            found[f"OpenVINO + draft {count}"] = partial(arena.openvino, python, flags)
-    found["transformers"] = partial(arena.transformers, options.transformers, None)
-    found["transformers + draft"] = partial(arena.transformers, options.transformers, options.draft_model)
+            words = [target, f"--draft={draft}", f"--draft-tokens={count}"]
+            found[f"OpenVINO + draft {count}"] = partial(arena.openvino, python, words)
+    dtype = options.transformers or "bfloat16"
+    found["transformers"] = partial(arena.transformers, dtype, None)
+    found["transformers + draft"] = partial(arena.transformers, dtype, options.draft_model)
     return found
 
 
@@ -110,25 +107,23 @@ def cached_prefix(arena: Arena) -> Any:
 
 def measure(options: argparse.Namespace) -> None:
     prompts = read_prompts(options.prompts, options.ids)
-    if options.gguf and not options.llama_server:
-        raise ConfigError("--gguf needs --llama-server")
+    if len(prompts) < options.users:
+        raise ConfigError(f"--users: {options.users} users need as many prompts, not {len(prompts)}")
     if options.json:
         output.check_writable("--json", options.json)
     with ExitStack() as stack:
         arena = Arena(stack, options.model, options.draft_model, options.max_tokens, options.users)
+        for prompt in prompts:
+            arena.check_length(prompt)
         known = catalogue(arena, options)
-        chosen = [name for name in known if name == "auto" or re.fullmatch(options.only, name)]
-        if len(chosen) < 2:
-            raise ConfigError(f"--only: matches none to compare with auto among {', '.join(known)}")
-        if options.users > 1 and any(name.startswith(("OpenVINO", "transformers")) for name in chosen):
-            raise ConfigError("--users: only specserve and llama.cpp serve several; choose them with --only")
+        chosen = flags.choose(list(known), options)
         runners = {name: known[name]() for name in chosen}
         for runner in runners.values():
             runner("Say hello.")  # compiles, and touches the weights
         if options.users > 1:
             results = many_users(runners, prompts, options.users, options.repeat)
         else:
-            results = one_user(arena, runners, prompts, options.repeat) | {"prefix": cached_prefix(arena)}
+            results = {"prefix": cached_prefix(arena)} | one_user(arena, runners, prompts, options.repeat)
             figures.show(results)
         if options.json:
             settings = {name: str(value) for name, value in vars(options).items()}
@@ -136,27 +131,10 @@ def measure(options: argparse.Namespace) -> None:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
-    add = parser.add_argument
-    add("prompts", type=Path)
-    add("--ids", type=lambda text: text.split(","), metavar="A,B")
-    add("--only", default="off|llama.*|OpenVINO.*", metavar="REGEX", help="who runs beside auto")
-    add("--model", default=DEFAULT_MODEL)
-    add("--draft-model", default=DEFAULT_DRAFT_MODEL)
-    add("--llama-server", type=Path)
-    add("--gguf", type=Path, nargs="+", default=[], help="targets; each is named after its file")
-    add("--draft-gguf", type=Path)
-    add("--llama-draft", action="append", metavar="FLAGS", help=f"may be repeated (default: {LLAMA_DRAFT})")
-    add("--openvino", nargs=3, metavar=("PYTHON", "TARGET", "DRAFT"), help="its Python, and two exports")
-    add("--openvino-draft", type=int, nargs="+", metavar="TOKENS", help="default: 4")
-    add("--transformers", default="bfloat16", metavar="DTYPE")
-    add("--users", type=int, default=1)
-    add("--repeat", type=int, default=1)
-    add("--max-tokens", type=int, default=96)
-    add("--json", type=Path)
+    parser = flags.parser(__doc__)
     try:
         measure(parser.parse_args())
-    except (SpecserveError, ClientError, OSError, re.error) as error:
+    except (SpecserveError, ClientError, OSError) as error:
         parser.exit(1, f"error: {error}\n")
 
 

@@ -18,15 +18,17 @@ from functools import partial
 from pathlib import Path
 from typing import Any, Unpack
 
+from specserve.bench.prompts import Prompt
 from specserve.bench.run import Runner
 from specserve.bench.timing import Timing, from_steps, timed
-from specserve.core.errors import SpecserveError
+from specserve.core.errors import ConfigError, SpecserveError
 from specserve.engine.host import usable_cores
 from specserve.models.checkpoint import Checkpoint
 from specserve.models.spec import read_spec
 from specserve.models.tokenizer import Tokenizer
 from specserve_client import Client, Options, ServerInfo
 
+UNKNOWN_ID = -1
 CONTEXT = 1536  # tokens for each user of llama.cpp, which claims all its memory at the start
 
 _open = urllib.request.build_opener(urllib.request.ProxyHandler({})).open
@@ -45,6 +47,12 @@ class Arena:
 
     def info(self) -> ServerInfo:
         return self._serve({}).info()
+
+    def check_length(self, prompt: Prompt) -> None:
+        if (length := len(self._encode(prompt.text)) + self._max_tokens) > CONTEXT:
+            raise ConfigError(
+                f"prompt {prompt.id} and --max-tokens make {length} tokens, of at most {CONTEXT}"
+            )
 
     def specserve(self, method: str, settings: Mapping[str, str], **changes: Unpack[Options]) -> Runner:
         client = self._serve(settings)
@@ -70,7 +78,8 @@ class Arena:
                 for event in (json.loads(line[5:]) for line in response if line.startswith(b"data:")):
                     # A token that ends within a character has no event, so its id is unknown.
                     if new := event.get("tokens_predicted", count) - count:
-                        steps.append((time.perf_counter() - began, ([-1] * new + event["tokens"])[-new:]))
+                        ids = [UNKNOWN_ID] * new + event["tokens"]
+                        steps.append((time.perf_counter() - began, ids[-new:]))
                         count += new
                     if event.get("stop"):
                         return from_steps(len(prompt), steps)

@@ -1,7 +1,9 @@
 """The figures of a run with one user. `auto` is in every run, so ratios are to it."""
 
+import re
 from collections.abc import Sequence
 
+from contenders import UNKNOWN_ID
 from rich.console import Console
 from rich.text import Text
 
@@ -13,6 +15,16 @@ from specserve.models.spec import ITEM_BYTES, ModelSpec
 from specserve_client.load.figures import show as cell
 
 _SHORT_PROMPT = 200  # tokens
+_OWN_COUNTS = {"tokens_per_pass", "acceptance_rate", "target_passes", "draft_tokens", "accepted_draft_tokens"}
+
+
+def is_ours(name: str) -> bool:
+    return name.startswith(("auto", "off"))
+
+
+def label(name: str) -> str:
+    is_rounded = re.search(r"int8|Q\d", name, re.IGNORECASE)
+    return "specserve " * is_ours(name) + name + " (another model)" * bool(is_rounded)
 
 
 def of_runs(runs: Sequence[Run]) -> Figures:
@@ -22,12 +34,21 @@ def of_runs(runs: Sequence[Run]) -> Figures:
         own = [run for run in runs if run.method == name]
         figures["first_token_s"] = waited = sum(run.timing.first_token_seconds for run in own)
         figures["prefill_tokens_per_s"] = sum(run.timing.answer.num_input_tokens for run in own) / waited
-        figures["same_ids"] = sum(run.timing.answer.token_ids == ours[run.prompt] for run in own)
+        figures["same_ids"] = sum(_agree(run.timing.answer.token_ids, ours[run.prompt]) for run in own)
     tasks = {
         task: report.by_method([run for run in runs if run.prompt.task == task], baseline="auto")
         for task in dict.fromkeys(run.prompt.task for run in runs)
     }
-    return {"overall": overall, "tasks": tasks, "runs": [report.record(run) for run in runs]}
+    records = [report.record(run) for run in runs]
+    named = [each for group in (overall, *tasks.values()) for each in group.items()]
+    for name, figures in [*named, *((each["method"], each) for each in records)]:
+        if not is_ours(name):  # a peer's stream does not show its passes
+            figures.update(dict.fromkeys(_OWN_COUNTS & set(figures)))
+    return {"overall": overall, "tasks": tasks, "runs": records}
+
+
+def _agree(ids: Sequence[int], ours: Sequence[int]) -> bool:
+    return len(ids) == len(ours) and all(a in (b, UNKNOWN_ID) for a, b in zip(ids, ours, strict=True))
 
 
 def against_limit(measured: Sequence[tuple[Timing, float]], spec: ModelSpec) -> Figures | None:
@@ -54,7 +75,7 @@ def show(results: Figures) -> None:
     )
     for name, each in results["overall"].items():
         table.add_row(
-            Text(name),
+            Text(label(name)),
             cell(each["decode_tokens_per_s"], "{:.1f}"),
             cell(each["speedup"] and 1 / each["speedup"], "{:.2f}x"),
             f"{each['prefill_tokens_per_s']:.1f}",

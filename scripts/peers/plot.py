@@ -7,6 +7,7 @@ import argparse
 import json
 from pathlib import Path
 
+from figures import is_ours, label
 from matplotlib.figure import Figure
 
 PANELS = {"decode_tokens_per_s": "Decoding", "prefill_tokens_per_s": "Reading the prompt"}
@@ -19,15 +20,15 @@ def main() -> None:
     options = parser.parse_args()
     ratios: dict[str, dict[str, float]] = {}
     for path in options.results:
-        overall = json.loads(path.read_bytes())["overall"]
+        if not (overall := json.loads(path.read_bytes()).get("overall")):
+            parser.error(f"{path} is not from a run with one user")
         for name, figures in overall.items():
             ratios.setdefault(name, {key: figures[key] / overall["auto"][key] for key in PANELS})
     names = sorted(ratios, key=lambda name: ratios[name]["decode_tokens_per_s"])
-    is_ours = [name.startswith(("auto", "off")) for name in names]
-    labels = [f"specserve {name}" if ours else name for name, ours in zip(names, is_ours, strict=True)]
+    labels = [label(name) for name in names]
     figure = Figure((9, 1 + 0.3 * len(names)), layout="constrained")
     for axes, (key, title) in zip(figure.subplots(1, 2, sharey=True), PANELS.items(), strict=True):
-        colours = ["#0072b2" if ours else "#999999" for ours in is_ours]
+        colours = ["#0072b2" if is_ours(name) else "#999999" for name in names]
         bars = axes.barh(labels, [ratios[name][key] for name in names], color=colours)
         axes.bar_label(bars, fmt="%.2f", padding=2)
         axes.set(title=title, xlabel="speed over specserve auto's")

@@ -178,6 +178,13 @@ def test_too_little_memory_is_found_before_loading(monkeypatch):
         LLM(SMALL)
 
 
+@pytest.mark.parametrize(("has_it", "message"), [(False, "AVX-512 BF16"), (True, "set dtype: bfloat16")])
+def test_bf16_activations_are_refused_before_loading(monkeypatch, tiny, has_it, message):
+    monkeypatch.setattr("specserve.backends.cpu.simd.HAS_BF16_DOT", has_it)
+    with pytest.raises(ConfigError, match=message):
+        make_plan(parse_config({"model": str(tiny), "activation_dtype": "bfloat16"}))
+
+
 def test_a_containers_limits_count(tmp_path, monkeypatch):
     monkeypatch.setattr(host, "_CGROUP", tmp_path)
     (tmp_path / "cpu.max").write_bytes(b"50000 100000\n")

@@ -188,3 +188,12 @@ def test_a_wheel_serves_outside_the_checkout(tmp_path, tiny, tiny_llm):
     ):
         answer = client.generate("t1 t2", max_tokens=12)
     assert answer.text == tiny_llm.generate("t1 t2", SamplingParams(max_tokens=12))[0].outputs[0].text
+
+
+def test_a_rounded_target_is_exact_and_its_benchmark_says_that_it_is_rounded(tmp_path):
+    config = tmp_path / "int8.yaml"
+    config.write_text(f"model: {SMALL}\nquantization: int8\n")
+    with Served(tmp_path, f"--config={config}") as served:
+        result = specserve("bench", f"--url={served.grpc}", "--max-tokens=8")
+    assert f"{SMALL} on cpu, quantization: int8\n" in result.stdout, result.stderr
+    assert "Every method gave the same ids as off." in result.stdout

@@ -26,6 +26,8 @@ def test_contenders_answer_the_same_prompt_and_the_results_can_be_drawn(tmp_path
         "auto": 1,
         "transformers + draft": 1,
     }
+    assert found["overall"]["transformers + draft"]["tokens_per_pass"] is None
+    assert found["server"]["precision"] == {}
     assert len({(run["input_tokens"], run["output_tokens"]) for run in found["runs"]}) == 1
     (bandwidth,), speed = found["memory"]["gb_per_s"], found["overall"]["off"]["decode_tokens_per_s"]
     assert found["memory"]["share_of_limit"] == pytest.approx(speed * 0.269 / bandwidth, rel=0.05)
@@ -35,8 +37,20 @@ def test_contenders_answer_the_same_prompt_and_the_results_can_be_drawn(tmp_path
 
 
 @pytest.mark.parametrize(
-    ("flag", "cause"), [("--gguf=a.gguf", "needs --llama-server"), ("--only=llama", "matches none")]
+    ("flags", "cause"),
+    [
+        (["--gguf=a.gguf"], "--gguf needs --llama-server"),
+        (["--draft-gguf=a.gguf"], "--draft-gguf needs --gguf"),
+        (["--llama-server=a", "--gguf", "a/F16.gguf", "b/F16.gguf"], "the same name"),
+        (["--only=llama"], "matches none"),
+        (["--transformers=float32"], "--transformers has no effect"),
+        (["--users=8"], "8 users need as many prompts, not 1"),
+        (["--repeat=0"], "--repeat"),
+        (["--max-tokens=1530"], "of at most 1536"),
+    ],
 )
-def test_a_peer_that_cannot_run_is_named(flag, cause):
-    done = peers(flag)
-    assert (done.returncode, cause in done.stderr) == (1, True)
+def test_what_cannot_be_measured_is_refused(flags, cause):
+    done = peers(*flags)
+    assert done.returncode
+    assert cause in done.stderr.splitlines()[-1]
+    assert "Traceback" not in done.stderr

@@ -119,7 +119,9 @@ def _ask(client: Client, request: Options, text: str, is_salted: bool = False) -
 
 def _print(results: Figures, console: Console) -> bool:
     """Returns whether no method of the server's changed any ids."""
-    console.print(f"{results['server']['model']} on {results['server']['device']}")
+    server = results["server"]
+    rounding = "".join(f", {key}: {value}" for key, value in server["precision"].items())
+    console.print(f"{server['model']} on {server['device']}{rounding}")
     console.print(report.overall_table(results))
     console.print(report.task_table(results))
     if results["sweep"]:

@@ -362,7 +362,7 @@ class Config(_Section):
                 raise ValueError(f"{key}: the native runtime uses one device; {_TO_BUILD}")
         if self.quantization == "int4":
             raise ValueError(f"quantization: the native runtime has int8 but not int4; {_TO_BUILD}")
-        if self.uses_torch and (self.quantization == "int8" or "activation_dtype" in self.model_fields_set):
+        if self.uses_torch and (self.quantization == "int8" or self.activation_dtype == "bfloat16"):
             key = "quantization int8" if self.quantization == "int8" else "activation_dtype"
             raise ValueError(f"{key} needs the numba backend, on device cpu")
         if self.quantization == "int8" and self.activation_dtype == "bfloat16":

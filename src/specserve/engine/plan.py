@@ -130,11 +130,20 @@ def _plan_target(config: Config) -> _Model:
     spec = read_spec(checkpoint)
     window = spec.window(checkpoint.name, config.max_model_len)
     dtype = "int8" if config.quantization == "int8" else _target_dtype(config, spec)
-    if config.activation_dtype == "bfloat16" and dtype != "bfloat16":
-        raise ConfigError(f"activation_dtype: bfloat16 needs weights in it, not {dtype}; set dtype: bfloat16")
+    if config.activation_dtype == "bfloat16":
+        _check_bf16_products(dtype)
     usual_cache = "float32" if config.device == "cpu" else dtype
     cache_dtype = usual_cache if config.kv_cache_dtype == "auto" else config.kv_cache_dtype
     return _Model(checkpoint, spec, dtype, cache_dtype, window, spec.weight_bytes(dtype))
+
+
+def _check_bf16_products(dtype: str) -> None:
+    from specserve.backends.cpu.simd import HAS_BF16_DOT  # only now, since numba is slow to import
+
+    if not HAS_BF16_DOT:
+        raise ConfigError("activation_dtype: bfloat16 needs a CPU with AVX-512 BF16, which this one lacks")
+    if dtype != "bfloat16":
+        raise ConfigError(f"activation_dtype: bfloat16 needs weights in it, not {dtype}; set dtype: bfloat16")
 
 
 def _plan_draft(config: Config, settings: DrafterConfig, target: Tokenizer, vocab_size: int) -> _Model:

@@ -25,6 +25,8 @@ from specserve.triton.wire import NAME_VARIABLE
 from specserve.trtllm.manifest import read_manifest
 from specserve.trtllm.runtime import TensorRtRuntime
 
+_PRECISION_KEYS = {"dtype", "quantization", "activation_dtype", "kv_cache_dtype"}
+
 
 class TritonPythonModel:
     def initialize(self, args: dict[str, str]) -> None:
@@ -105,6 +107,7 @@ class TritonPythonModel:
                 method for method, entry in config.drafters.items() if entry.enabled and config.speculation
             ],
             "workloads": list(config.workloads),
+            "precision": config.model_dump(include=_PRECISION_KEYS, exclude_defaults=True),
         }
         return json.dumps(description)
 

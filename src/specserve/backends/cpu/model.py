@@ -31,8 +31,7 @@ _CORES = threading.Lock()
 def _paired_format(options: LoadOptions) -> int | None:
     if options.activation_dtype == "float32":
         return INT8_PAIRS if options.weight_dtype == "int8" else None
-    if not HAS_BF16_DOT:
-        raise ConfigError("activation_dtype: bfloat16 needs a CPU with AVX-512 BF16, which this one lacks")
+    assert HAS_BF16_DOT
     return BF16_PAIRS
 
 

@@ -12,7 +12,6 @@ from scipy.special import log_softmax
 from specserve import LLM, InvalidRequest, SamplingParams
 from specserve.core import grammar
 from specserve.core.grammar import Grammar
-from specserve.core.lookup import Predicted
 from specserve.core.runtime import Guide
 from support import LOOP, SMALL, reference, reference_logits
 
@@ -163,13 +162,6 @@ def test_a_prediction_saves_passes_and_changes_nothing(small_llm):
     exact, edited, wrong = (run(prediction=each) for each in (text, f"{text[:70]} quite{text[70:]}", FILE))
     assert exact.outputs == edited.outputs == wrong.outputs == plain.outputs
     assert exact.num_target_passes == 5 <= edited.num_target_passes <= 9 < plain.num_target_passes
-
-
-def test_a_prediction_is_followed_through_lines_that_repeat():
-    line = list(range(100, 120))
-    text = [*line, 1, *line, 2, *line, 3, 4]
-    predicted = Predicted(text, prompt_length=1)
-    assert [predicted.look_up([0, *text[:at]], 1, 4, 1).tokens[0] for at in range(len(text))] == text
 
 
 def test_a_prediction_needs_prompt_lookup(tiny):

@@ -1,6 +1,8 @@
 """Prompt lookup: guess that the text goes on as it did the last time it ended this way."""
 
+from collections import Counter
 from collections.abc import Sequence
+from difflib import SequenceMatcher
 from typing import NamedTuple
 
 import numpy as np
@@ -10,6 +12,8 @@ from specserve.core.arrays import Array
 CONVINCING_MATCH = 10  # from this length on, a lookup pays better than a draft model
 LONGEST_MATCH = 16  # a longer match says little more about the next token
 _START = (-1,) * 2
+_LONGEST_NAME = 8  # tokens on either side of a change that may be a renaming
+_LONGEST_DETOUR = 128  # tokens between two sure matches that are still compared, which takes quadratic time
 
 
 class Match(NamedTuple):
@@ -58,7 +62,9 @@ class Predicted:
         # A mark before both texts makes the start of the answer match the start of the prediction.
         self._text = np.array([*_START, *prediction])
         self._prompt_length = prompt_length
-        self._shift = 0  # how far the prediction ran ahead of the answer at the last sure match
+        self._most_tokens = 2 * len(self._text)  # or renamings could grow the text without end
+        self._read, self._written = len(_START), 0  # the last sure match's end, here and in the answer
+        self._changes: Counter[tuple[tuple[int, ...], tuple[int, ...]]] = Counter()
 
     def look_up(self, tokens: Sequence[int] | Array, shortest: int, longest: int, count: int) -> Match:
         """The longer of the prediction's match and the text's own."""
@@ -66,16 +72,48 @@ class Predicted:
         return predicted if predicted.length >= max(own.length, shortest) else own
 
     def _follow(self, tokens: Sequence[int] | Array, count: int) -> Match:
-        """Files repeat themselves, so of equal matches the one nearest to the answer's place wins."""
-        written = len(_START) + len(tokens) - self._prompt_length
-        recent = [*_START, *tokens[max(self._prompt_length, len(tokens) - LONGEST_MATCH) :]][-LONGEST_MATCH:]
+        answer = tokens[self._prompt_length :]
+        self._locate(answer[:-1])  # the last token is often the change that ended a long match
+        start, length = self._locate(answer)
+        return Match(self._text[start : start + count].tolist(), length, is_predicted=True)
+
+    def _locate(self, answer: Sequence[int] | Array) -> tuple[int, int]:
+        """Where the prediction goes on, and the length of its match.
+
+        Files repeat themselves, so of equal matches the one nearest to the answer's place wins.
+        """
+        recent = [*_START, *answer[-LONGEST_MATCH:]][-LONGEST_MATCH:]
         ends, length = _extend(self._text, np.arange(len(_START) - 1, len(self._text) - 1), recent[::-1])
         if not length:
-            return Match([], 0)
-        start = 1 + int(ends[np.argmin(abs(ends + 1 - written - self._shift))])
+            return 0, 0
+        expected = self._read + len(answer) - self._written
+        start = 1 + int(ends[np.argmin(abs(ends + 1 - expected))])
         if length >= CONVINCING_MATCH:
-            self._shift = start - written
-        return Match(self._text[start : start + count].tolist(), length, is_predicted=True)
+            self._follow_renamings(answer[self._written :], start)
+            self._read, self._written = start, len(answer)
+        return start, length
+
+    def _follow_renamings(self, answered: Sequence[int] | Array, start: int) -> None:
+        """A change that the answer has made twice is made in the rest of the prediction, from `start`."""
+        if max(start - self._read, len(answered)) > _LONGEST_DETOUR:
+            return
+        before, after = tuple(self._text[self._read : start].tolist()), tuple(map(int, answered))
+        for kind, a, b, c, d in SequenceMatcher(None, before, after, autojunk=False).get_opcodes():
+            if kind == "replace" and max(b - a, d - c) <= _LONGEST_NAME:
+                change = before[a:b], after[c:d]
+                self._changes[change] += 1
+                if self._changes[change] % 2 == 0:
+                    rest = _replace(self._text[start:].tolist(), *change)
+                    self._text = np.array([*self._text[:start].tolist(), *rest][: self._most_tokens])
+
+
+def _replace(text: Sequence[int], old: tuple[int, ...], new: tuple[int, ...]) -> list[int]:
+    result: list[int] = []
+    for token in text:
+        result.append(token)
+        if token == old[-1] and tuple(result[-len(old) :]) == old:
+            result[-len(old) :] = new
+    return result
 
 
 def match_confidence(length: int) -> float:

@@ -65,17 +65,19 @@ class Tokenizer:
         added = self._backend.get_added_tokens_decoder()
         return {token.content: index for index, token in added.items() if token.special}
 
+    def for_grammars(self) -> tuple[str, int]:
+        """The tokenizer as JSON, with an added EOS, and its id. A guide puts the request's in its place."""
+        extended = copy.deepcopy(self._backend)
+        extended.add_special_tokens([_GRAMMAR_END])
+        return extended.to_str(), extended.token_to_id(_GRAMMAR_END)
+
     def spelling(self, option: str) -> LLTokenizer:
         """Knows each token's bytes. Made when an `option` first needs it, which takes about a second."""
         with self._lock:
             if self._spelling is None:
-                # A grammar needs an EOS of its own, and `Grammar` puts the request's in its place.
-                extended = copy.deepcopy(self._backend)
-                extended.add_special_tokens([_GRAMMAR_END])
+                description, eos_id = self.for_grammars()
                 try:
-                    self._spelling = LLTokenizer(
-                        extended.to_str(), eos_token=extended.token_to_id(_GRAMMAR_END)
-                    )
+                    self._spelling = LLTokenizer(description, eos_token=eos_id)
                 except ValueError as error:
                     raise InvalidRequest(
                         f"{option}: the bytes of this model's tokens are unknown: {one_line(error):.120}"

@@ -19,7 +19,7 @@ from specserve.engine.load import load_engine
 from specserve.engine.runtime import NativeRuntime
 from specserve.frontend.frontend import Frontend
 from specserve.frontend.generation import Generation, join
-from specserve.frontend.inputs import Inputs, parse_inputs
+from specserve.frontend.inputs import Inputs
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -89,7 +89,7 @@ class LLM:
             )
         runtime = NativeRuntime(load_engine(config), max_in_flight=sys.maxsize)
         self._close = weakref.finalize(self, runtime.close)
-        self._frontend = Frontend(config, runtime)
+        self._frontend = Frontend(config.model_copy(update={"cache_scope": "server"}), runtime)
 
     def generate(
         self,
@@ -158,7 +158,7 @@ class LLM:
             "chat": chat,
             "stop_words": [stop] if isinstance(stop, str) else list(stop),
         }
-        return parse_inputs(values, self._frontend.config.default_temperature)
+        return self._frontend.parse(values)
 
 
 def _read(generation: Generation) -> RequestOutput:

@@ -80,7 +80,7 @@ def test_a_checkpoint_with_only_a_sentencepiece_model(tmp_path):
 
     original = sentencepiece.SentencePieceProcessor(str(tmp_path / "tokenizer.model"))
     assert tokenizer.encode("The sky is blue 🦜") == [1, *original.encode("The sky is blue 🦜")]
-    banned = bad_sequences(parse_inputs({"text_input": "a", "bad_words": ["the"]}, 0), tokenizer)
+    banned = bad_sequences(parse_inputs({"text_input": "a", "bad_words": ["the"]}, {}), tokenizer)
     assert {"the", "▁the"} <= {"".join(original.id_to_piece(list(ids))) for ids in banned}
     chat = tokenizer.encode_chat("Hi")
     assert (chat[0], chat.count(1)) == (1, 1)

@@ -35,6 +35,7 @@ SERVER_KEYS = {
     "timeout_seconds",
     "shutdown_grace_seconds",
     "allow_model_control",
+    "cache_scope",
 }
 
 Positive = Annotated[int, Field(ge=1)]
@@ -207,7 +208,7 @@ class Config(_Section):
     model: Name
     speculative_config: tuple[DrafterConfig, ...]
     runtime: Literal["native", "tensorrt_llm"] = "native"
-    default_temperature: Annotated[float, Field(ge=0)] = 0.0
+    default_temperature: Annotated[float, Field(ge=0)] | None = None
     chat_template: Name | None = None
     enable_thinking: bool | None = None
     allow_request_override: bool = True
@@ -243,6 +244,7 @@ class Config(_Section):
     timeout_seconds: Annotated[float, Field(gt=0)] = 1800
     shutdown_grace_seconds: Annotated[float, Field(ge=0)] = 30
     allow_model_control: bool = False
+    cache_scope: Literal["client", "server"] = "client"
 
     @property
     def drafters(self) -> dict[str, DrafterConfig]:

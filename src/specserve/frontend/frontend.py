@@ -1,14 +1,16 @@
 """Turns a client's inputs into a runtime's request."""
 
 import uuid
+from collections.abc import Mapping
 from functools import cached_property, partial
+from typing import Any
 
 from specserve.core.config import Config
 from specserve.core.errors import InvalidRequest
 from specserve.core.runtime import Capabilities, Request, Runtime
 from specserve.frontend import words
 from specserve.frontend.generation import Generation
-from specserve.frontend.inputs import Inputs
+from specserve.frontend.inputs import Inputs, parse_inputs
 from specserve.models.checkpoint import Checkpoint
 from specserve.models.tokenizer import Tokenizer
 from specserve.policy import gate
@@ -40,6 +42,11 @@ class Frontend:
         self._runtime.update_policy(config.policy)
         self.config = config
 
+    def parse(self, values: Mapping[str, Any]) -> Inputs:
+        """A sampling option that the request leaves out is the server's, or else the checkpoint's."""
+        temperature = self.config.default_temperature
+        return parse_inputs(values, {} if temperature is None else {"temperature": temperature})
+
     def start(self, inputs: Inputs) -> Generation:
         """The request has been admitted when this returns."""
         config = self.config  # which another thread may replace
@@ -67,7 +74,7 @@ class Frontend:
             logit_bias=bias,
             guide=inputs.guide,
             prediction=self._predict(inputs),
-            cache_salt=inputs.cache_salt,
+            cache_salt=self._salt(inputs),
             methods=decision.methods,
             num_draft_tokens=length if config.allow_request_override else None,
             most_draft_tokens=None if config.allow_request_override else length,
@@ -114,6 +121,11 @@ class Frontend:
                 f"{name}: {len(text)} characters cannot fit the context of {context} (max_model_len)"
             )
         return text
+
+    def _salt(self, inputs: Inputs) -> str:
+        if self.config.cache_scope == "server":
+            return inputs.own_salt
+        return inputs.cache_salt or uuid.uuid4().hex  # a client that names no scope shares nothing
 
     def _stop_ids(self, inputs: Inputs) -> tuple[int, ...]:
         ends = self._eos_ids if inputs.end_id is None else (inputs.end_id,)

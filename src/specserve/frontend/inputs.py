@@ -1,9 +1,18 @@
 """A request as a client writes it. The fields are named after the Triton inputs."""
 
+import re
 from collections.abc import Mapping
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, ConfigDict, Field, TypeAdapter, ValidationError, model_validator
+from pydantic import (
+    BaseModel,
+    ConfigDict,
+    Field,
+    TypeAdapter,
+    ValidationError,
+    field_validator,
+    model_validator,
+)
 
 from specserve.core.config import INTERACTIVE, MAX_DRAFT_TOKENS
 from specserve.core.errors import InvalidRequest, explain
@@ -14,6 +23,10 @@ MAX_STOP_LENGTH = 1024
 MAX_WORDS = 1024  # that are banned or biased
 MAX_WORD_LENGTH = 128
 MAX_GUIDE_LENGTH = 65536
+MAX_SALT_LENGTH = 128
+
+# What specserve_client and the gateway put before the user's own salt, to tell one client from another.
+_AUTOMATIC_SALT = re.compile(r"\Aauto-[0-9a-f]{32,64}:")
 
 # Inputs that NVIDIA's clients send and that are not served, each with the value that asks for nothing.
 NEUTRAL: dict[str, Any] = {
@@ -69,7 +82,7 @@ class Inputs(Sampling):
     guided_decoding_guide_type: Literal[GuideKind, ""] = ""
     guided_decoding_guide: Annotated[str, Field(max_length=MAX_GUIDE_LENGTH)] = ""
     prediction: str = ""
-    cache_salt: Annotated[str, Field(max_length=MAX_WORD_LENGTH)] = ""
+    cache_salt: str = ""
     timeout_seconds: Annotated[float, Field(gt=0)] | None = None
     end_id: Annotated[int, Field(ge=-1)] | None = None  # replaces the model's EOS ids; -1 is none at all
     exclude_input_in_output: bool = True
@@ -79,6 +92,13 @@ class Inputs(Sampling):
     speculation: str = "auto"
     workload: str = INTERACTIVE
     num_draft_tokens: Annotated[int, Field(ge=0, le=MAX_DRAFT_TOKENS)] | None = None
+
+    @field_validator("cache_salt")
+    @classmethod
+    def _check_salt(cls, salt: str) -> str:
+        if (length := len(_AUTOMATIC_SALT.sub("", salt))) > MAX_SALT_LENGTH:
+            raise ValueError(f"should have at most {MAX_SALT_LENGTH} characters, not {length}")
+        return salt
 
     @model_validator(mode="after")
     def _check_together(self) -> Self:
@@ -104,6 +124,10 @@ class Inputs(Sampling):
         return Guide(kind, self.guided_decoding_guide) if kind else None
 
     @property
+    def own_salt(self) -> str:
+        return _AUTOMATIC_SALT.sub("", self.cache_salt)
+
+    @property
     def wants_log_probs(self) -> bool:
         return self.return_log_probs or self.top_log_probs is not None
 
@@ -119,9 +143,9 @@ class Inputs(Sampling):
         return Sampling(**{name: getattr(self, name) for name in Sampling.model_fields})
 
 
-def parse_inputs(values: Mapping[str, Any], default_temperature: float) -> Inputs:
+def parse_inputs(values: Mapping[str, Any], defaults: Mapping[str, Any]) -> Inputs:
     """Strings may come as UTF-8 bytes."""
-    served = {"temperature": default_temperature}
+    served = dict(defaults)
     for name, value in values.items():
         value = _decode(name, value)
         if name in NEUTRAL:

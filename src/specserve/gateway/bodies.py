@@ -126,6 +126,11 @@ class Body(_Shared):
         return self
 
     @property
+    def scope(self) -> list[str]:
+        """What tells apart the users who share a key and an address."""
+        return [self.user, self.safety_identifier, self.prompt_cache_key]
+
+    @property
     def text(self) -> str | list[Message]:
         raise NotImplementedError
 

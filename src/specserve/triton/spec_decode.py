@@ -13,7 +13,6 @@ from specserve.core.errors import InvalidRequest
 from specserve.core.runtime import Runtime
 from specserve.frontend.frontend import Frontend
 from specserve.frontend.generation import Chunk, join
-from specserve.frontend.inputs import parse_inputs
 from specserve.frontend.outbox import Outbox
 from specserve.triton.engine_client import EngineClient
 from specserve.triton.housekeeping import Housekeeper
@@ -68,7 +67,7 @@ class TritonPythonModel:
             if values.pop("describe", False):
                 return responder.send_outputs({"text_output": self._describe()}, last=True)
             config = self._frontend.config
-            inputs = parse_inputs(values, config.default_temperature)
+            inputs = self._frontend.parse(values)
             seconds = inputs.timeout_seconds or config.timeout_seconds
             if seconds > config.timeout_seconds:
                 raise InvalidRequest(

@@ -12,6 +12,7 @@ from huggingface_hub.utils.tqdm import are_progress_bars_disabled, disable_progr
 
 from specserve.core.errors import ConfigError, one_line
 from specserve.core.files import read_text
+from specserve.models.generation import read_eos_ids, read_sampling_defaults
 
 _SMALL_FILES = [
     "*config.json",
@@ -53,13 +54,19 @@ class Checkpoint:
             raise ConfigError(f"{path}: should hold a JSON object")
         return values
 
-    def eos_ids(self) -> tuple[int, ...]:
-        """Those of generation_config.json, as in transformers; failing that, those of config.json."""
-        for file in ("generation_config.json", "config.json"):
-            ids = self.read_json(file).get("eos_token_id") if (self.folder / file).exists() else None
-            if ids is not None:
-                return tuple(ids) if isinstance(ids, list) else (ids,)
-        return ()
+    def eos_ids(self, chat_template: str | None = None) -> tuple[int, ...]:
+        """Those of both configs and of the tokenizer, and the token with which the template ends an answer.
+
+        A `chat_template` takes the place of the checkpoint's.
+        """
+        return read_eos_ids(self, chat_template)
+
+    def sampling_defaults(self) -> dict[str, float | int]:
+        """The fields of `Sampling` that it states. As in transformers, a temperature needs `do_sample`.
+
+        Any other key that would choose other tokens is refused.
+        """
+        return read_sampling_defaults(self)
 
     def weight_files(self, choices: Sequence[str] = _WEIGHT_FILES) -> list[Path]:
         """Downloads them if they are not here yet."""

@@ -1,0 +1,158 @@
+"""What a checkpoint says about generating: where an answer ends, and how its tokens are drawn."""
+
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any
+
+from pydantic import ValidationError
+
+from specserve.core.errors import ConfigError, explain, one_line
+from specserve.core.files import read_text
+from specserve.core.runtime import Sampling
+
+if TYPE_CHECKING:
+    from specserve.models.checkpoint import Checkpoint
+
+_CONFIGS = ("generation_config.json", "config.json")
+_END_NAMES = ("eos_token", "eot_token")
+_SAMPLING_KEYS = (
+    "temperature", "top_k", "top_p", "min_p", "repetition_penalty", "presence_penalty", "frequency_penalty",
+)  # fmt: skip
+# The other keys by which transformers' `generate` chooses other tokens, with the values that do nothing.
+_UNSUPPORTED: dict[str, tuple[Any, ...]] = {
+    "bad_words_ids": ([],),
+    "begin_suppress_tokens": ([],),
+    "constraints": ([],),
+    "dola_layers": (),
+    "encoder_no_repeat_ngram_size": (0,),
+    "encoder_repetition_penalty": (1,),
+    "exponential_decay_length_penalty": (),
+    "force_words_ids": ([],),
+    "forced_bos_token_id": (),
+    "forced_eos_token_id": (),
+    "guidance_scale": (1,),
+    "min_length": (0, 1),  # it counts the prompt
+    "min_new_tokens": (0,),
+    "no_repeat_ngram_size": (0,),
+    "num_beams": (1,),
+    "penalty_alpha": (0,),
+    "sequence_bias": ([], {}),
+    "stop_strings": ([],),
+    "suppress_tokens": ([],),
+    "token_healing": (False,),
+    "watermarking_config": (),
+}
+_UNSUPPORTED_IF_SAMPLED = {"epsilon_cutoff": (0,), "eta_cutoff": (0,), "top_h": (), "typical_p": (1,)}
+
+
+def read_sampling_defaults(checkpoint: "Checkpoint") -> dict[str, float | int]:
+    file = next((file for file in _CONFIGS if (checkpoint.folder / file).exists()), "config.json")
+    place = f"model {checkpoint.name!r}: {file}"
+    stated = {key: value for key, value in checkpoint.read_json(file).items() if value is not None}
+    is_sampled = stated.get("do_sample", False)
+    if is_sampled not in (True, False):
+        raise ConfigError(f"{place}: do_sample: should be true or false, not {is_sampled!r:.60}")
+    for key, idle in (_UNSUPPORTED | (_UNSUPPORTED_IF_SAMPLED if is_sampled else {})).items():
+        if key in stated and stated[key] not in idle:
+            raise ConfigError(
+                f"{place}: {key} {stated[key]!r:.60} is not supported; serve a copy without that key"
+            )
+    values = {key: stated[key] for key in _SAMPLING_KEYS if key in stated}
+    if is_sampled:
+        values.setdefault("temperature", 1.0)
+    else:
+        values.pop("temperature", None)
+    if values.get("top_k") == -1:  # vLLM's way to say "no limit"
+        values["top_k"] = 0
+    try:
+        return Sampling(**values).model_dump(include=set(values))
+    except ValidationError as error:
+        raise ConfigError(f"{place}: {explain(error.errors()[0], ())}") from None
+
+
+def read_eos_ids(checkpoint: "Checkpoint", chat_template: str | None) -> tuple[int, ...]:
+    ids = [token for file in _CONFIGS for token in _configured_ends(checkpoint, file)]
+    settings = [_optional(checkpoint, file) for file in ("tokenizer_config.json", "special_tokens_map.json")]
+    vocabulary, special = _vocabulary(checkpoint, settings[0])
+    named = [_named_tokens(each) for each in settings]
+    ends = [each.get(name) for each in named for name in _END_NAMES]
+    if template := chat_template or _chat_template(checkpoint, settings[0]):
+        ends.append(_end_of_turn(template, named[0] | named[1], special))
+    ids += [vocabulary[token] for token in ends if token in vocabulary]
+    # An id that the embedding or the tokenizer lacks is never generated.
+    size = max(vocabulary.values(), default=max(ids, default=0)) + 1
+    size = min(size, checkpoint.read_json("config.json").get("vocab_size") or size)
+    return tuple(token for token in dict.fromkeys(ids) if 0 <= token < size)
+
+
+def _optional(checkpoint: "Checkpoint", file: str) -> dict[str, Any]:
+    return checkpoint.read_json(file) if (checkpoint.folder / file).exists() else {}
+
+
+def _configured_ends(checkpoint: "Checkpoint", file: str) -> Iterator[int]:
+    stated = _optional(checkpoint, file).get("eos_token_id")
+    for token in stated if isinstance(stated, list) else [stated]:
+        if type(token) is int:
+            yield token
+        elif token is not None:
+            raise ConfigError(
+                f"model {checkpoint.name!r}: {file}: eos_token_id: should be an id or a list of ids, "
+                f"not {stated!r:.60}"
+            )
+
+
+def _named_tokens(settings: dict[str, Any]) -> dict[str, str]:
+    """Such as `eos_token`. Each is stored as its text, or as an object that holds the text."""
+    extra = settings.get("extra_special_tokens")
+    stored = (extra if isinstance(extra, dict) else {}) | settings
+    texts = {key: value.get("content") if isinstance(value, dict) else value for key, value in stored.items()}
+    return {key: text for key, text in texts.items() if key.endswith("_token") and isinstance(text, str)}
+
+
+def _vocabulary(checkpoint: "Checkpoint", settings: dict[str, Any]) -> tuple[dict[str, int], set[str]]:
+    """Each token's id, and the special tokens. Both are empty if the checkpoint has no tokenizer."""
+    ids: dict[str, int] = {}
+    special: set[str] = set()
+    try:
+        if (path := checkpoint.folder / "tokenizer.json").exists():
+            from tokenizers import Tokenizer
+
+            tokenizer = Tokenizer.from_str(read_text(path))
+            ids = tokenizer.get_vocab()
+            special = {each.content for each in tokenizer.get_added_tokens_decoder().values() if each.special}
+        elif (path := checkpoint.folder / "tokenizer.model").exists():
+            from sentencepiece import SentencePieceProcessor
+
+            pieces = SentencePieceProcessor(model_proto=path.read_bytes())
+            ids = {pieces.id_to_piece(index): index for index in range(len(pieces))}
+            special = {token for token, index in ids.items() if pieces.is_control(index)}
+        added = settings.get("added_tokens_decoder") or {}
+        special |= {each["content"] for each in added.values() if each.get("special")}
+        later = {each["content"]: int(index) for index, each in added.items()}
+    except Exception as error:  # the tokenizers library raises plain Exception
+        raise ConfigError(
+            f"model {checkpoint.name!r}: cannot load its tokenizer: {one_line(error)}"
+        ) from None
+    return (_optional(checkpoint, "added_tokens.json") | later | ids, special) if ids else ({}, set())
+
+
+def _chat_template(checkpoint: "Checkpoint", settings: dict[str, Any]) -> str | None:
+    if (path := checkpoint.folder / "chat_template.jinja").exists():
+        return read_text(path)
+    stored = settings.get("chat_template")
+    if isinstance(stored, list):
+        return next((each.get("template") for each in stored if each.get("name") == "default"), None)
+    return stored if isinstance(stored, str) else None
+
+
+def _end_of_turn(template: str, named: dict[str, str], special: set[str]) -> str | None:
+    """The special token that the template writes straight after the assistant's message."""
+    from transformers.utils.chat_template_utils import render_jinja_template
+
+    answer = "a probe answer"
+    chat = [{"role": "user", "content": "a probe message"}, {"role": "assistant", "content": answer}]
+    try:
+        (text,), _ = render_jinja_template([chat], chat_template=template, **named)
+    except Exception:  # a template may raise anything, which the chat that meets it then reports
+        return None
+    rest = text.partition(answer)[2].lstrip()
+    return max((token for token in special if rest.startswith(token)), key=len, default=None)

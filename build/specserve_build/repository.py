@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 
 from specserve.core.config import HEADS
 from specserve.triton.repository import front_files
+from specserve.trtllm import scope
 from specserve.trtllm.manifest import triton_model
 from specserve_build.memory import Placement
 from specserve_build.recipes import Recipe
@@ -84,5 +85,5 @@ def _engine_model(recipe: Recipe, placement: Placement) -> str:
         f"max_batch_size: {recipe.max_batch_size}\n"
         "model_transaction_policy { decoupled: true }\n"
         "instance_group [{ count: 1, kind: KIND_CPU }]\n"
-        f"input [\n{inputs}\n]\n{_OUTPUTS}{settings}"
+        f"input [\n{inputs}\n]\n{scope.DECLARATION}{_OUTPUTS}{settings}"
     )

@@ -3,6 +3,7 @@
 import json
 import re
 import threading
+from collections import deque
 from functools import lru_cache
 from pathlib import Path
 
@@ -10,7 +11,7 @@ import numpy as np
 
 
 class Logits:
-    """A model with TensorRT-LLM's reuse of cached prefixes."""
+    """A model that keeps its latest caches, to be quick."""
 
     def __init__(self, source):
         import transformers
@@ -19,9 +20,6 @@ class Logits:
         self._caches = []  # (tokens, cache), the latest last
         self._lock = threading.Lock()
         self.after = lru_cache(maxsize=512)(self._after)
-
-    def reused(self, tokens):
-        return max((_shared(tokens, seen) for seen, _ in self._caches), default=0)
 
     def _after(self, tokens):
         import torch
@@ -72,6 +70,8 @@ class Engine:
         self.mode = self.built["speculative_decoding_mode"]
         self.parameters = parameters
         self.discards = 0
+        self.reused = []  # for each request, how many tokens of its prompt were found in the KV cache
+        self.cached = deque(maxlen=64)  # the requests whose tokens are in the KV cache
         self.reports_log_probs = True  # as documented; by the source, a real target leaves them 0
         if self.mode == "draft_tokens_external":
             assert parameters["enable_kv_cache_reuse"] == "true"
@@ -98,11 +98,8 @@ class Engine:
             raise ValueError("Number of draft tokens is larger than maximum number of draft tokens")
         if draft and request.get("return_log_probs"):
             raise ValueError("A request with draft tokens cannot return log probabilities")
-        if (
-            draft
-            and chunked
-            and len(prompt) - self.logits.reused(prompt) + len(draft) > self.built["max_num_tokens"]
-        ):
+        reused = self._reuse(request)
+        if draft and chunked and len(prompt) - reused + len(draft) > self.built["max_num_tokens"]:
             self.discards += 1  # the drafts do not fit the last chunk of context
             draft = []
         if draft:
@@ -120,6 +117,16 @@ class Engine:
             )
             yield request.cut(tokens), [value * self.reports_log_probs for value in log_probs]
             limit, steps = limit - len(tokens), steps + 1
+
+    def _reuse(self, request):
+        """A block's key holds the LoRA task id, which an engine without LoRA uses for nothing else."""
+        task = request.get("lora_task_id")
+        known = [each.tokens for each in list(self.cached) if each.get("lora_task_id") == task]
+        reused = max((_shared(request.tokens[:-1], tokens) for tokens in known), default=0)
+        if self.parameters["enable_kv_cache_reuse"] == "true":
+            self.cached.append(request)
+        self.reused.append(reused)
+        return reused
 
     def respond(self, inputs, is_stopped=bool):
         """Yields the backend's responses."""

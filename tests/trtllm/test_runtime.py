@@ -1,6 +1,6 @@
 """The BLS's routing and draft loop, in process, against stand-ins made from the generated repository."""
 
-from collections import Counter
+from collections import Counter, deque
 from concurrent.futures import ThreadPoolExecutor
 from uuid import uuid4
 
@@ -17,6 +17,7 @@ from specserve.policy.gate import Wishes, decide
 from specserve.trtllm import tensors
 from specserve.trtllm.manifest import REPOSITORY, read_manifest
 from specserve.trtllm.runtime import TensorRtRuntime
+from specserve.trtllm.scope import DECLARATION, declare_scope
 from specserve.trtllm.timings import Timings
 from specserve_build import build
 from standin.machine import save_eagle, save_medusa
@@ -39,6 +40,9 @@ class Stack:
     def __init__(self, machine, **settings):
         self.config = load_config(machine.configure(**settings), {})
         build(self.config)
+        self.load(machine)
+
+    def load(self, machine):
         self.clock, self.seconds = FakeClock(), {}  # for each response of a kind of call
         self.engines, self.sent, self._stopped = {}, [], set()
         for path in (machine.engines / REPOSITORY).glob("tensorrt_llm_*/config.pbtxt"):
@@ -108,6 +112,39 @@ class Stack:
 @pytest.fixture
 def stack(in_machine, tiny, tiny_draft):
     return Stack(in_machine, model=tiny, speculative_config=[NGRAM, drafted_by(tiny_draft)])
+
+
+@pytest.mark.parametrize("method", ["off", "ngram", "draft_model"])
+def test_a_prefix_is_reused_only_within_its_scope(stack, method):
+    def run(salt):
+        for engine, _ in stack.engines.values():
+            engine.reused.clear()
+        ids = stack.run(EVERY_TOKEN, method, None if method == "off" else 3, fields={"cache_salt": salt})
+        return ids, [engine.reused for engine, _ in stack.engines.values() if engine.reused]
+
+    plain, _ = run("")
+    for salt in ("auto-" + "a" * 32 + ":", "auto-" + "b" * 32 + ":", "my own ü"):
+        ids, reused = run(salt)
+        assert (ids, len(reused)) == (plain, 2 if method == "draft_model" else 1)
+        assert ("round" in stack.sent) == (method != "off")
+        for first, *later in reused:  # later rounds still find the text so far
+            assert first == 0
+            assert all(count >= len(EVERY_TOKEN) for count in later)
+        assert all(first >= len(EVERY_TOKEN) - 1 for first, *_ in run(salt)[1])
+
+
+def test_a_repository_from_before_scopes_is_given_their_input(stack, in_machine):
+    repository = in_machine.engines / REPOSITORY
+    for path in repository.glob("tensorrt_llm_*/config.pbtxt"):
+        path.write_bytes(path.read_bytes().replace(DECLARATION.encode(), b""))
+    stack.load(in_machine)
+    assert all("lora_task_id" not in declared for _, declared in stack.engines.values())
+    plain = stack.run(method="draft_model")
+    for _ in range(2):
+        declare_scope(repository)
+    assert sum(path.read_bytes().count(b"lora_task_id") for path in repository.rglob("*.pbtxt")) == 2
+    stack.load(in_machine)
+    assert stack.run(method="draft_model", fields={"cache_salt": "mine"}) == plain
 
 
 def test_greedy_ids_equal_the_reference_on_every_route(in_machine, tmp_path, tiny, tiny_draft):
@@ -181,9 +218,6 @@ def test_nvidias_wiring_fails_the_same_test(stack, tiny, monkeypatch, wiring):
 class Coin:
     """Token 1 has probability 0.6 and token 2 has 0.4, whatever came before."""
 
-    def __init__(self, cached=True):
-        self.reused = len if cached else lambda tokens: 0
-
     def after(self, tokens):
         return np.log(np.array([1e-30, 0.6, 0.4] + [1e-30] * (VOCAB - 3)))
 
@@ -209,7 +243,7 @@ def test_top_p_keeps_the_plain_paths_distribution(stack):
 @pytest.mark.parametrize("loses_drafts", [False, True])
 def test_a_likely_eos_keeps_its_chance(in_machine, tiny, loses_drafts):
     stack = Stack(in_machine, model=tiny, speculative_config=NGRAM, max_num_batched_tokens=16)
-    stack.target.logits = Coin(cached=not loses_drafts)
+    stack.target.logits, stack.target.cached = Coin(), deque(maxlen=0 if loses_drafts else 1)
     lengths = {length: 0.4 ** (length - 1) * 0.6 for length in range(1, 5)} | {5: 0.4**4}
     fit, rounds = coin_fit(stack, lengths, len, max_tokens=5, stop_ids=(1,))
     assert (fit > 1e-6, rounds > 400, stack.target.discards >= rounds) == (True, True, loses_drafts)
@@ -220,7 +254,7 @@ def test_a_round_that_loses_its_drafts_gives_the_same_ids(in_machine, tiny, tiny
         in_machine, model=tiny, speculative_config=drafted_by(tiny_draft), max_num_batched_tokens=16
     )
     plain = stack.run(EVERY_TOKEN, "off")
-    stack.target.logits.reused = lambda tokens: 0
+    stack.target.cached = deque(maxlen=0)
     assert stack.run(EVERY_TOKEN, length=4) == plain
     assert stack.target.discards > 0
     assert stack.last.counts.passes + stack.last.counts.accepted == 40
@@ -228,8 +262,6 @@ def test_a_round_that_loses_its_drafts_gives_the_same_ids(in_machine, tiny, tiny
 
 def test_lookup_streams_plainly_between_matches(stack):
     class Follows:
-        reused = len
-
         def after(self, tokens):
             return np.eye(VOCAB)[text[len(tokens)]]
 

@@ -7,6 +7,7 @@ from typing import NamedTuple
 from specserve.core.errors import SpecserveError
 from specserve.trtllm import tensors
 from specserve.trtllm.manifest import triton_model
+from specserve.trtllm.scope import scope_inputs
 from specserve.trtllm.tensors import Tensors
 
 # Calls a model with inputs, the names of the outputs wanted, and a request id. Read it to its end.
@@ -23,11 +24,12 @@ class Piece(NamedTuple):
 
 
 class Calls:
-    def __init__(self, call: Call, request_id: str) -> None:
+    def __init__(self, call: Call, request_id: str, cache_salt: str = "") -> None:
         self.is_cancelled = False
         self.was_stopped = False  # of the latest call
         self._call = call
         self._request_id = request_id
+        self._scope = scope_inputs(cache_salt)
         self._count = 0
         self._current: tuple[str, str] | None = None  # the model, and the call's id
 
@@ -38,7 +40,9 @@ class Calls:
         self.was_stopped = False
         wanted = [*_OUTPUTS, "output_log_probs"] if "return_log_probs" in inputs else _OUTPUTS
         try:
-            for outputs in () if self.is_cancelled else self._call(model, inputs, wanted, call_id):
+            for outputs in (
+                () if self.is_cancelled else self._call(model, inputs | self._scope, wanted, call_id)
+            ):
                 if self.is_cancelled:
                     self.stop()  # `cancel` may have got to the engine before this call did
                 elif count := int(outputs["sequence_length"].item()):

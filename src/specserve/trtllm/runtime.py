@@ -38,7 +38,8 @@ class TensorRtRuntime:
 
     def submit(self, request: Request) -> Iterator[StepEvent]:
         self._check(request)
-        answer, calls = Answer(request, self.capabilities().max_model_len), Calls(self._call, request.id)
+        answer = Answer(request, self.capabilities().max_model_len)
+        calls = Calls(self._call, request.id, request.cache_salt)
         self._lobby.enter(request, calls)
         self._controller.note_load(self._lobby.load)
         return self._track(answer, calls)
@@ -76,8 +77,6 @@ class TensorRtRuntime:
                 "guided_decoding_guide_type: the TensorRT-LLM engines are loaded without a grammar backend; "
                 "use the native runtime"
             )
-        if request.cache_salt:
-            raise InvalidRequest("cache_salt: only the native runtime keeps prefixes apart")
         if request.top_log_probs:
             raise InvalidRequest("top_log_probs: TensorRT-LLM reports only the chosen token's, so at most 0")
         if request.return_log_probs and not self._has_log_probs:

@@ -24,16 +24,16 @@ from specserve.frontend.inputs import Inputs
 
 @dataclass(frozen=True, kw_only=True)
 class SamplingParams:
-    """docs/api.md explains each. A `temperature` of None is the configuration's `default_temperature`."""
+    """docs/api.md explains each. A sampling option of None is the configuration's, or the checkpoint's."""
 
     temperature: float | None = None
-    top_k: int = 0
-    top_p: float = 1.0
-    min_p: float = 0.0
+    top_k: int | None = None
+    top_p: float | None = None
+    min_p: float | None = None
     seed: int | None = None
-    repetition_penalty: float = 1.0
-    presence_penalty: float = 0.0
-    frequency_penalty: float = 0.0
+    repetition_penalty: float | None = None
+    presence_penalty: float | None = None
+    frequency_penalty: float | None = None
     max_tokens: int | None = 256  # None is up to the context's limit
     min_tokens: int = 0
     stop: str | Sequence[str] | None = None
@@ -142,8 +142,6 @@ class LLM:
         stop = values.pop("stop", [])
         if values.pop("ignore_eos"):
             values["end_id"] = -1
-        if params.top_k == -1:  # vLLM's older way to say no limit
-            values["top_k"] = 0
         bias = values.pop("logit_bias", {})
         guides = {kind: values.pop(kind) for kind in ("json_schema", "regex") if kind in values}
         if len(guides) > 1:

@@ -30,6 +30,7 @@ def test_the_tokenizer_agrees_with_transformers(tokenizer):
     auto = transformers.AutoTokenizer.from_pretrained(SMALL)
     text = "Größe: 12345 🦜\n\n  def f(x):<|im_end|>"
     assert tokenizer.encode(text) == auto(text).input_ids
+    text = text.removesuffix("<|im_end|>")
     chat = auto.apply_chat_template(
         [{"role": "user", "content": text}], add_generation_prompt=True, return_dict=True
     )

@@ -12,7 +12,7 @@ from specserve.frontend import words
 from specserve.frontend.generation import Generation
 from specserve.frontend.inputs import Inputs, parse_inputs
 from specserve.models.checkpoint import Checkpoint
-from specserve.models.tokenizer import Tokenizer
+from specserve.models.tokenizer import Tokenizer, TooLong
 from specserve.policy import gate
 
 
@@ -29,8 +29,8 @@ class Frontend:
             config.chat_template,
             config.model_dump(include={"enable_thinking"}, exclude_none=True),
         )
-        self._eos_ids = checkpoint.eos_ids()
-        self._longest_token = max(map(len, self._tokenizer.tokens.values()))
+        self._eos_ids = checkpoint.eos_ids(config.chat_template)
+        self._sampling_defaults = checkpoint.sampling_defaults()
 
     @cached_property
     def limits(self) -> Capabilities:
@@ -45,7 +45,8 @@ class Frontend:
     def parse(self, values: Mapping[str, Any]) -> Inputs:
         """A sampling option that the request leaves out is the server's, or else the checkpoint's."""
         temperature = self.config.default_temperature
-        return parse_inputs(values, {} if temperature is None else {"temperature": temperature})
+        servers = {} if temperature is None else {"temperature": temperature}
+        return parse_inputs(values, self._sampling_defaults | servers)
 
     def start(self, inputs: Inputs) -> Generation:
         """The request has been admitted when this returns."""
@@ -96,11 +97,16 @@ class Frontend:
         )
 
     def _encode(self, inputs: Inputs) -> list[int]:
-        text = self._check_length("text_input", inputs.text_input)
-        if inputs.conversation or inputs.chat:
-            prompt = self._tokenizer.encode_chat(inputs.messages() if inputs.conversation else text)
-        else:
-            prompt = self._tokenizer.encode(text)
+        text, context = inputs.text_input, self.limits.max_model_len
+        try:
+            if inputs.conversation or inputs.chat:
+                prompt = self._tokenizer.encode_chat(
+                    inputs.messages() if inputs.conversation else text, context
+                )
+            else:
+                prompt = self._tokenizer.encode(text, limit=context)
+        except TooLong as error:
+            raise InvalidRequest(f"text_input: {error}") from None
         if not prompt:
             raise InvalidRequest("text_input: is empty, or encodes to no tokens")
         return prompt
@@ -110,17 +116,16 @@ class Frontend:
             return ()
         if "ngram" not in self.config.drafters:
             raise InvalidRequest("prediction: only prompt lookup (ngram) reads it, and that is not loaded")
-        text = self._check_length("prediction", inputs.prediction)
-        return tuple(self._tokenizer.encode(text, add_special_tokens=False))
-
-    def _check_length(self, name: str, text: str) -> str:
-        """Spares tokenising megabytes only to refuse them."""
         context = self.limits.max_model_len
-        if len(text) > context * self._longest_token:
+        try:
+            ids = self._tokenizer.encode(inputs.prediction, add_special_tokens=False, limit=context)
+        except TooLong as error:
+            raise InvalidRequest(f"prediction: {error}") from None
+        if len(ids) > context:
             raise InvalidRequest(
-                f"{name}: {len(text)} characters cannot fit the context of {context} (max_model_len)"
+                f"prediction: {len(ids)} tokens cannot fit the context of {context} (max_model_len)"
             )
-        return text
+        return tuple(ids)
 
     def _salt(self, inputs: Inputs) -> str:
         if self.config.cache_scope == "server":
@@ -129,7 +134,7 @@ class Frontend:
 
     def _stop_ids(self, inputs: Inputs) -> tuple[int, ...]:
         ends = self._eos_ids if inputs.end_id is None else (inputs.end_id,)
-        # A special token never shows in the text, so as a stop string it is matched by id.
+        # A stop string that is one special token is matched by id, so the runtime itself ends there.
         special = self._tokenizer.special_ids
         ids = (*ends, *(special[word] for word in inputs.stop_words if word in special))
         return tuple(token for token in ids if token != -1)

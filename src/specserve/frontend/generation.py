@@ -71,14 +71,18 @@ class Generation:
         detokenizer = Detokenizer(self.tokenizer.decode, [] if inputs.chat or inputs.conversation else prompt)
         stops = StopFilter(inputs.stop_words)
         text = "" if inputs.exclude_input_in_output else inputs.text_input
+        special = {index: token for token, index in self.tokenizer.special_ids.items()}
+        written = 0  # characters, those that a stop string holds back included
         emitted, cum_log_prob, before, predicted = 0, 0.0, DraftCounts(), DraftCounts()
         for event in self.events:
-            kept, counts = 0, event.counts
+            kept, counts, offsets = 0, event.counts, []
             while kept < len(event.token_ids) and not stops.stopped:
                 token = event.token_ids[kept]
                 kept += 1
                 new = "" if token in self.request.stop_ids else detokenizer.push(token)
-                text += stops.push(new, may_stop=emitted + kept > inputs.min_tokens)
+                text += stops.push(new, emitted + kept > inputs.min_tokens, special.get(token, ""))
+                offsets.append(written)
+                written += len(new)
             if stops.stopped and not event.finish_reason:
                 self.cancel()
             elif event.finish_reason and not stops.stopped:
@@ -104,13 +108,14 @@ class Generation:
                 method=event.method,
                 predicted=predicted,
                 num_cached_tokens=event.num_cached_tokens,
-                top_log_probs=() if inputs.top_log_probs is None else self._spell_out(event)[:kept],
+                top_log_probs=() if inputs.top_log_probs is None else self._spell_out(event, offsets),
             )
             if stops.stopped:
                 return self._drain()
             text, before = "", counts
 
-    def _spell_out(self, event: StepEvent) -> tuple[dict[str, Any], ...]:
+    def _spell_out(self, event: StepEvent, offsets: Sequence[int]) -> tuple[dict[str, Any], ...]:
+        """`offsets` says where each token that is kept begins in the answer's text."""
         spelling = self.tokenizer.spelling("top_log_probs")
 
         def entry(token: int, value: float) -> dict[str, Any]:
@@ -119,8 +124,11 @@ class Generation:
 
         others = event.top_log_probs or [()] * len(event.token_ids)
         return tuple(
-            entry(token, value) | {"top_logprobs": [entry(*other) for other in likeliest]}
-            for token, value, likeliest in zip(event.token_ids, event.log_probs, others, strict=True)
+            entry(token, value)
+            | {"text_offset": offset, "top_logprobs": [entry(*other) for other in likeliest]}
+            for offset, token, value, likeliest in zip(
+                offsets, event.token_ids, event.log_probs, others, strict=False
+            )
         )
 
     def _drain(self) -> None:

@@ -16,6 +16,7 @@ from pydantic import (
 
 from specserve.core.config import INTERACTIVE, MAX_DRAFT_TOKENS
 from specserve.core.errors import InvalidRequest, explain
+from specserve.core.json_size import check_keys, check_structure
 from specserve.core.runtime import MAX_TOP_LOG_PROBS, Guide, GuideKind, Sampling
 
 MAX_STOP_WORDS = 64
@@ -24,6 +25,7 @@ MAX_WORDS = 1024  # that are banned or biased
 MAX_WORD_LENGTH = 128
 MAX_GUIDE_LENGTH = 65536
 MAX_SALT_LENGTH = 128
+MAX_MESSAGES = 4096  # a chat template holds the GIL while it runs
 
 # What specserve_client and the gateway put before the user's own salt, to tell one client from another.
 _AUTOMATIC_SALT = re.compile(r"\Aauto-[0-9a-f]{32,64}:")
@@ -42,6 +44,8 @@ NEUTRAL: dict[str, Any] = {
 }
 # Inputs that every value satisfies: there is never any padding, and the counts are always returned.
 _ALWAYS_MET = ("pad_id", "return_num_input_tokens", "return_num_output_tokens")
+# What -1 stands for, as in vLLM and llama.cpp: fresh randomness, no limit, and up to the context's end.
+_MINUS_ONE = {"seed": None, "top_k": 0, "max_tokens": 2**31 - 1}
 
 _StopWord = Annotated[str, Field(min_length=1, max_length=MAX_STOP_LENGTH)]
 _Words = Annotated[
@@ -59,8 +63,10 @@ class _Message(BaseModel):
     @model_validator(mode="before")
     @classmethod
     def _check_size(cls, values: Any) -> Any:
-        if isinstance(values, dict) and len(values) > 8:  # or each key would get an error of its own
-            raise ValueError("should have only role and content")
+        if isinstance(values, dict):
+            if len(values) > 8:  # or each key would get an error of its own
+                raise ValueError("should have only role and content")
+            check_keys(values)
         return values
 
 
@@ -133,10 +139,18 @@ class Inputs(Sampling):
 
     def messages(self) -> list[dict[str, str]]:
         try:
-            return [message.model_dump() for message in _CONVERSATION.validate_json(self.text_input)]
+            check_structure(self.text_input)
+            messages = _CONVERSATION.validate_json(self.text_input)
         except ValidationError as error:
             cause = explain(error.errors()[0], _Message.model_fields)
             raise InvalidRequest(f"text_input: not a conversation: {cause}") from None
+        except ValueError as error:
+            raise InvalidRequest(f"text_input: {error}") from None
+        if len(messages) > MAX_MESSAGES:
+            raise InvalidRequest(
+                f"text_input: should have at most {MAX_MESSAGES} messages, not {len(messages)}"
+            )
+        return [message.model_dump() for message in messages]
 
     @property
     def sampling(self) -> Sampling:
@@ -151,6 +165,8 @@ def parse_inputs(values: Mapping[str, Any], defaults: Mapping[str, Any]) -> Inpu
         if name in NEUTRAL:
             if value != NEUTRAL[name]:
                 raise InvalidRequest(f"{name}: not served; only {NEUTRAL[name]!r} is accepted")
+        elif name in _MINUS_ONE and value == -1:
+            served[name] = _MINUS_ONE[name]
         elif name not in _ALWAYS_MET:
             served[name] = value
     if "min_length" in served:

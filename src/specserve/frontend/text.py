@@ -39,28 +39,51 @@ class Detokenizer:
 
 
 class StopFilter:
-    """Passes text through, holding back any ending that may turn out to begin a stop string."""
+    """Passes text through, holding back any ending that may turn out to begin a stop string.
+
+    Stop strings are sought in what the model wrote, special tokens included, and in the text without them.
+    """
 
     def __init__(self, stop_words: Sequence[str]) -> None:
         self.stopped = False
         self._words = stop_words
+        self._written, self._shown = _Search(stop_words), _Search(stop_words)
         self._held = ""
 
-    def push(self, text: str, may_stop: bool = True) -> str:
+    def push(self, text: str, may_stop: bool = True, special: str = "") -> str:
+        """`special` is the spelling of a token that follows `text`, and that is never passed on."""
         if not self._words:
             return text
+        self._written.push(text, special, may_stop)
+        self._shown.push(text, "", may_stop)
+        matched = [search for search in (self._written, self._shown) if search.has_matched]
+        self.stopped = bool(matched)
         held = self._held + text
-        # A match must end in the new text; an earlier one was passed over because of `min_tokens`.
-        found = [held.find(word, max(0, len(self._held) - len(word) + 1)) for word in self._words if may_stop]
-        if starts := [start for start in found if start >= 0]:
-            self.stopped, self._held = True, ""
-            return held[: min(starts)]
-        safe = next(
-            (at for at in range(len(held)) if any(word.startswith(held[at:]) for word in self._words)),
-            len(held),
-        )
-        self._held = held[safe:]
+        safe = len(held) - max(sum(search.is_shown) for search in matched or (self._written, self._shown))
+        self._held = "" if matched else held[safe:]
         return held[:safe]
 
     def flush(self) -> str:
         return self._held
+
+
+class _Search:
+    """Keeps the end of a text, from where a stop string begins or may begin."""
+
+    def __init__(self, words: Sequence[str]) -> None:
+        self.has_matched = False
+        self.is_shown: list[bool] = []  # for each character that is kept
+        self._words = words
+        self._kept = ""
+
+    def push(self, shown: str, hidden: str, may_stop: bool) -> None:
+        text, words = self._kept + shown + hidden, self._words
+        # A match must end in the new text; an earlier one was passed over because of `min_tokens`.
+        found = [text.find(word, max(0, len(self._kept) - len(word) + 1)) for word in words if may_stop]
+        if starts := [start for start in found if start >= 0]:
+            self.has_matched, start = True, min(starts)
+        else:
+            begins = (at for at in range(len(text)) if any(word.startswith(text[at:]) for word in words))
+            start = next(begins, len(text))
+        self._kept = text[start:]
+        self.is_shown = (self.is_shown + [True] * len(shown) + [False] * len(hidden))[start:]

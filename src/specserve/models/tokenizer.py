@@ -3,20 +3,30 @@
 import copy
 import threading
 from collections.abc import Mapping, Sequence
-from functools import cached_property
+from contextlib import suppress
+from functools import cached_property, partial
 from typing import Any
 
 import transformers
 from jinja2 import TemplateError
 from llguidance import LLTokenizer
+from tokenizers import Tokenizer as Backend
 
 from specserve.core.errors import ConfigError, InvalidRequest, one_line
 from specserve.models.checkpoint import Checkpoint
+from specserve.models.control_tokens import ControlTokens, Messages
 from specserve.models.spec import ModelSpec, read_spec
 
 _GRAMMAR_END = "<|end of the grammar|>"
+_SLICE = 2**14  # characters that are tokenised at once, to count the tokens of a long text
+_TOKENS_PER_CUT = 64  # more than cutting a text in two can add
+_ALWAYS_COUNTED = 16 * _SLICE  # characters; beyond them, no token is taken to be longer than its spelling
 
-Chat = str | Sequence[Mapping[str, str]]  # one user message, or messages with a role and content each
+Chat = str | Messages  # one user message, or messages with a role and content each
+
+
+class TooLong(InvalidRequest):
+    """A text is so far over its limit that it was not tokenised to its end."""
 
 
 class Tokenizer:
@@ -84,23 +94,59 @@ class Tokenizer:
                     ) from None
             return self._spelling
 
-    def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
-        # The batch call releases the GIL, so a long prompt does not hold up other streams.
-        return list(self._backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids)
+    def encode(self, text: str, add_special_tokens: bool = True, limit: int | None = None) -> list[int]:
+        """Raises TooLong for a text that is surely over `limit` tokens. One just over it is encoded."""
+        return self._encode(self._backend, text, limit, add_special_tokens)
 
-    def encode_chat(self, chat: Chat) -> list[int]:
+    def encode_chat(self, chat: Chat, limit: int | None = None) -> list[int]:
+        """What a message holds stays text: only the template writes control tokens."""
         if not self.has_chat_template:
             raise InvalidRequest(f"chat: model {self.name!r} has no chat template; configure chat_template")
+        messages = [{"role": "user", "content": chat}] if isinstance(chat, str) else list(chat)
         try:
-            return self.encode(self._render(chat), add_special_tokens=False)  # the template writes them
+            return self._control_tokens.encode(messages, self._render, partial(self._encode, limit=limit))
         except TemplateError as error:
-            raise InvalidRequest(f"chat: the chat template failed: {one_line(error)}") from None
+            raise InvalidRequest(f"chat: the chat template failed: {one_line(error):.300}") from None
 
     def decode(self, ids: Sequence[int]) -> str:
         return str(self._backend.decode(list(ids), skip_special_tokens=True))
 
-    def _render(self, chat: Chat) -> str:
-        messages = [{"role": "user", "content": chat}] if isinstance(chat, str) else list(chat)
+    @cached_property
+    def _longest_token(self) -> int:
+        return max(map(len, self.tokens.values()))
+
+    @cached_property
+    def _control_tokens(self) -> ControlTokens:
+        # A template may put a token together, as from a role's name, so its source does not show them all.
+        texts = [
+            str(self._pretrained.chat_template),
+            *(getattr(self._pretrained, "chat_control_tokens", None) or ()),
+        ]
+        for roles in (["user"], ["user", "assistant", "user"], ["system", "user"]):
+            with suppress(TemplateError):
+                texts.append(self._render([{"role": role, "content": "?"} for role in roles]))
+        return ControlTokens(self._backend, "\n".join(texts), self._pretrained.unk_token)
+
+    def _encode(
+        self, backend: Backend, text: str, limit: int | None, add_special_tokens: bool = False
+    ) -> list[int]:
+        if limit is not None and len(text) > _SLICE:
+            self._check_length(backend, text, limit)
+        # The batch call releases the GIL, so a long prompt does not hold up other streams.
+        return list(backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids)
+
+    def _check_length(self, backend: Backend, text: str, limit: int) -> None:
+        """Tokenising takes over 100 bytes for each character, so a long text is first counted in slices."""
+        problem = f"{len(text)} characters cannot fit the context of {limit} (max_model_len)"
+        if len(text) > max(limit * self._longest_token, _ALWAYS_COUNTED):
+            raise TooLong(problem)
+        count = 0
+        for start in range(0, len(text), _SLICE):
+            count += len(self._encode(backend, text[start : start + _SLICE], None)) - _TOKENS_PER_CUT
+            if count > 1.1 * limit:  # a cut may also shift the merges all along a repetitive word
+                raise TooLong(problem)
+
+    def _render(self, messages: Messages) -> str:
         return str(
             self._pretrained.apply_chat_template(
                 messages, tokenize=False, add_generation_prompt=True, **self._variables
@@ -110,7 +156,7 @@ class Tokenizer:
     def _check_template(self) -> None:
         message = "a probe message"
         try:
-            rendered = self._render(message)
+            rendered = self._render([{"role": "user", "content": message}])
         except TemplateError as error:
             raise ConfigError(f"chat_template: {one_line(error)}") from None
         if message not in rendered:

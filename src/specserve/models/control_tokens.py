@@ -1,0 +1,120 @@
+"""Tells the control tokens that a chat template writes from the same text in a message.
+
+The template is rendered a second time, with a stand-in for each typed character that could begin or end a
+control token. Whatever control tokens that rendering holds are the template's own.
+"""
+
+import re
+import secrets
+from collections.abc import Callable, Iterable, Mapping, Sequence
+
+from tokenizers import AddedToken
+from tokenizers import Tokenizer as Backend
+
+Messages = Sequence[Mapping[str, str]]
+
+_OPENS_REASONING, _CLOSES_REASONING = "<think>", "</think>"
+# Ideographs that are printable and have no case, so they pass through a template's filters unchanged.
+_RARE = range(0x3400, 0x4DB6)
+
+
+class ControlTokens:
+    """The special tokens, and the other added tokens that are markup and that the template may write."""
+
+    def __init__(self, backend: Backend, template_text: str, unknown_token: str | None) -> None:
+        added = backend.get_added_tokens_decoder()
+        self._backend = backend
+        self._ids = {
+            token.content: index
+            for index, token in added.items()
+            if token.special or (_is_markup(token.content) and token.content in template_text)
+        }
+        self._pattern = re.compile(
+            "|".join(map(re.escape, sorted(self._ids, key=len, reverse=True))) or "(?!)"
+        )
+        ends = "".join(token[0] + token[-1] for token in self._ids)
+        self._edges = sorted(set(ends + ends.lower() + ends.upper()))
+        # The id for what the vocabulary lacks is one that ordinary text may get.
+        unknown = getattr(backend.model, "unk_token", unknown_token)
+        self._reserved = {index for token, index in self._ids.items() if token != unknown}
+        self._shows_reasoning = not any(
+            token.special and token.content == _CLOSES_REASONING for token in added.values()
+        )
+
+        # A twin that shares the model, and knows each control token only by an alias that nobody can type.
+        secret = _secret(6)
+        self._aliases = {token: f"{secret}{index};" for token, index in self._ids.items()}
+        self._twin = Backend(backend.model)
+        self._twin.normalizer, self._twin.pre_tokenizer = backend.normalizer, backend.pre_tokenizer
+        renamed = {index: self._rename(token) for index, token in sorted(added.items())}
+        self._twin.add_tokens(list(renamed.values()))
+        self._added_ids = {self._twin.token_to_id(token.content): index for index, token in renamed.items()}
+
+    def encode(
+        self,
+        messages: Messages,
+        render: Callable[[Messages], str],
+        encode: Callable[[Backend, str], list[int]],
+    ) -> list[int]:
+        """The tokenizer's usual ids, unless those hold a control token that the template did not write."""
+        text = render(messages)
+        ids = encode(self._backend, text)
+        secret = _secret(4)
+        stand_ins = {edge: secret + chr(_RARE[index]) for index, edge in enumerate(self._edges)}
+        hidden = [{**message, "content": self._hide(message, stand_ins)} for message in messages]
+        masked = text if hidden == messages else render(hidden)
+        written = self._pattern.findall(masked)
+        # A normaliser, or the model's own vocabulary, may make a control token of text that spells none.
+        allowed = (self._ids[token] for token in written)
+        if written == self._pattern.findall(text) and all(
+            each in allowed for each in ids if each in self._reserved
+        ):
+            return ids
+        aliased = self._pattern.sub(lambda found: self._aliases[found[0]], masked)
+        aliased = _replace(aliased, ((stand_in, edge) for edge, stand_in in stand_ins.items()))
+        return [index for each in encode(self._twin, aliased) for index in self._from_twin(each)]
+
+    def _hide(self, message: Mapping[str, str], stand_ins: Mapping[str, str]) -> str:
+        """An answer that is sent back keeps the two tags of its reasoning, as the model wrote them."""
+        content = message["content"]
+        if message["role"] != "assistant" or not self._shows_reasoning:
+            return _replace(content, stand_ins.items())
+        before, opening, _ = content.partition(_OPENS_REASONING)
+        start = before + opening if opening and not before.strip() else ""
+        reasoning, closing, answer = content[len(start) :].partition(_CLOSES_REASONING)
+        return start + _replace(reasoning, stand_ins.items()) + closing + _replace(answer, stand_ins.items())
+
+    def _rename(self, token: AddedToken) -> AddedToken:
+        alias = self._aliases.get(token.content)
+        return AddedToken(
+            alias or token.content,
+            lstrip=token.lstrip,
+            rstrip=token.rstrip,
+            single_word=token.single_word and not alias,
+            normalized=token.normalized and not alias,
+        )
+
+    def _from_twin(self, index: int) -> list[int]:
+        """A control token that the model itself made of text is spelt again, a character at a time."""
+        if index in self._added_ids:
+            return [self._added_ids[index]]
+        if index not in self._reserved:
+            return [index]
+        model = self._backend.model
+        pieces = (piece.id for character in model.id_to_token(index) for piece in model.tokenize(character))
+        return [piece for piece in pieces if piece not in self._reserved]
+
+
+def _is_markup(token: str) -> bool:
+    """A vocabulary may be extended with words, spaces and operators, which a template holds by chance."""
+    return bool(re.search(r"[^\W_]", token) and re.search(r"[^\w\s]", token))
+
+
+def _secret(length: int) -> str:
+    return "".join(chr(secrets.choice(_RARE)) for _ in range(length))
+
+
+def _replace(text: str, pairs: Iterable[tuple[str, str]]) -> str:
+    for old, new in pairs:
+        text = text.replace(old, new)
+    return text

@@ -1,14 +1,16 @@
 """OpenAI's request bodies, as the client's options. The server checks the values' ranges."""
 
 import json
-from typing import Annotated, Any, Literal, cast
+from typing import Annotated, Any, Literal, Self, cast
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
 
+from specserve.core.json_size import check_keys, check_structure
 from specserve_client import Message, Options
 
 _TO_THE_CONTEXTS_END = 2**31 - 1
 _MOST_ENTRIES = 1024
+_FRESH_SEEDS = (-1, 2**32 - 1)  # llama.cpp's clients also send -1 as it reports it, unsigned
 
 
 class _Object(BaseModel):
@@ -24,6 +26,8 @@ class _Object(BaseModel):
         if not isinstance(values, dict):
             return values
         for key, value in [("", values), *values.items()]:
+            if isinstance(value, dict) and key != "schema":
+                check_keys(value)
             if isinstance(value, list | dict) and len(value) > _MOST_ENTRIES:
                 raise ValueError(f"{key:.80}: " * bool(key) + f"should have at most {_MOST_ENTRIES} entries")
         return {key: value for key, value in values.items() if value not in (None, []) or key == "messages"}
@@ -119,6 +123,17 @@ class Body(_Shared):
     metadata: dict[str, str] = {}
     store: Literal[False] = False
 
+    @classmethod
+    def model_validate_json(cls, json_data: str | bytes | bytearray, **options: Any) -> Self:
+        """Refuses a body that would take long to parse, since all streams wait meanwhile."""
+        try:
+            check_structure(json_data)
+        except ValueError as error:
+            raise ValidationError.from_exception_data(
+                cls.__name__, [{"type": "value_error", "input": None, "ctx": {"error": error}}]
+            ) from None
+        return super().model_validate_json(json_data, **options)
+
     @model_validator(mode="after")
     def _check_guides(self) -> "Body":
         if self.guided_regex is not None and self.response_format.type != "text":
@@ -136,11 +151,10 @@ class Body(_Shared):
 
     def options(self) -> Options:
         options = cast(Options, self.model_dump(include=set(_Shared.model_fields)))
-        options["top_k"] = 0 if self.top_k == -1 else self.top_k  # vLLM's older way to say no limit
         if self.top_p == 0:  # which OpenAI allows: only the best token is left
             options["top_p"], options["top_k"] = None, 1
         options["stop_words"] = self.stop
-        options["seed"] = None if self.seed is None else self.seed % 2**64
+        options["seed"] = None if self.seed is None or self.seed in _FRESH_SEEDS else self.seed % 2**64
         options["logit_bias"] = self.logit_bias
         options["end_id"] = -1 if self.ignore_eos else None
         options["prediction"] = self.prediction.content if self.prediction else None

@@ -2,9 +2,10 @@
 
 import time
 import uuid
+from dataclasses import replace
 from typing import Any
 
-from specserve.gateway.bodies import Body, ChatBody
+from specserve.gateway.bodies import Body, ChatBody, CompletionBody
 from specserve_client import ClientError, InvalidRequest, RequestTimeout, Response, Unavailable
 
 Json = dict[str, Any]
@@ -37,28 +38,41 @@ class Replies:
             "created": int(time.time()),
             "model": body.model,
         }
-        self._offset = 0  # of the next token's text
-        self._role = {"role": "assistant"}
+        self._prompt_length = len(body.prompt) if isinstance(body, CompletionBody) else 0
+        self._owes_role = self._is_chat
 
     def whole(self, answer: Response) -> Json:
         return self._reply(answer) | {"usage": _usage(answer)}
 
     def events(self, chunk: Response) -> list[Json]:
-        wanted, events = self._body.stream_options, [self._reply(chunk)]
-        if wanted.include_usage or wanted.continuous_usage_stats:
-            events[0]["usage"] = _usage(chunk) if wanted.continuous_usage_stats else None
-        if wanted.include_usage and chunk.finish_reason:
+        events = [self._with_usage(self._reply(chunk), chunk)]
+        if self._owes_role:  # OpenAI's Node SDK would count the logprobs of a first chunk twice
+            delta = {"role": "assistant", "content": "", "refusal": None}
+            choice = {"index": 0, "finish_reason": None, "logprobs": None, "delta": delta}
+            nothing = replace(
+                chunk, num_output_tokens=0, accepted_prediction_tokens=0, rejected_prediction_tokens=0
+            )
+            events.insert(0, self._with_usage(self._head | {"choices": [choice]}, nothing))
+            self._owes_role = False
+        if self._body.stream_options.include_usage and chunk.finish_reason:
             events.append(self._head | {"choices": [], "usage": _usage(chunk)})
         return events
+
+    def _with_usage(self, event: Json, chunk: Response) -> Json:
+        wanted = self._body.stream_options
+        if wanted.continuous_usage_stats:
+            return event | {"usage": _usage(chunk)}
+        return event | {"usage": None} if wanted.include_usage else event
 
     def _reply(self, response: Response) -> Json:
         choice: Json = {"index": 0, "finish_reason": response.finish_reason or None}
         choice["logprobs"] = self._log_probs(response) if self._has_log_probs else None
-        if self._is_chat:
-            choice["delta" if self._body.stream else "message"] = self._role | {"content": response.text}
-            self._role = {}  # only the first delta has it
-        else:
+        if not self._is_chat:
             choice["text"] = response.text
+        elif self._body.stream:
+            choice["delta"] = {"content": response.text}
+        else:
+            choice["message"] = {"role": "assistant", "content": response.text, "refusal": None}
         reply = self._head | {"choices": [choice]}
         if response.finish_reason:
             reply["speculation"] = {name: getattr(response, name) for name in _DRAFT_FIGURES}
@@ -67,22 +81,39 @@ class Replies:
     def _log_probs(self, response: Response) -> Json:
         entries = response.top_log_probs
         if self._is_chat:
-            return {"content": list(entries)}
-        offsets = []
-        for entry in entries:
-            offsets.append(self._offset)
-            self._offset += sum(
-                byte & 0xC0 != 0x80 for byte in entry["bytes"]
-            )  # those that begin a character
-        return {
-            "tokens": [entry["token"] for entry in entries],
-            "token_logprobs": [entry["logprob"] for entry in entries],
-            "top_logprobs": [
-                {each["token"]: each["logprob"] for each in (*entry["top_logprobs"], entry)}
+            content = [
+                _chat_entry(entry) | {"top_logprobs": list(map(_chat_entry, entry["top_logprobs"]))}
                 for entry in entries
-            ],
-            "text_offset": offsets,
+            ]
+            return {"content": content, "refusal": None}
+        return {
+            "tokens": list(map(_name, entries)),
+            "token_logprobs": [entry["logprob"] for entry in entries],
+            "top_logprobs": list(map(_by_name, entries)),
+            "text_offset": [self._prompt_length + entry["text_offset"] for entry in entries],
         }
+
+
+def _chat_entry(entry: Json) -> Json:
+    return {"token": _name(entry), "logprob": entry["logprob"], "bytes": entry["bytes"]}
+
+
+def _name(entry: Json) -> str:
+    """A token's text, or OpenAI's form for one that holds part of a character."""
+    try:
+        return bytes(entry["bytes"]).decode()
+    except UnicodeDecodeError:
+        return "bytes:" + "".join(f"\\x{byte:02x}" for byte in entry["bytes"])
+
+
+def _by_name(chosen: Json) -> dict[str, float]:
+    """Two ids may have the same bytes, as with SentencePiece's byte tokens. The second gets vLLM's form."""
+    owners = {_name(chosen): chosen["id"]}
+    values = {}
+    for entry in (*chosen["top_logprobs"], chosen):
+        is_owner = owners.setdefault(_name(entry), entry["id"]) == entry["id"]
+        values[_name(entry) if is_owner else f"token_id:{entry['id']}"] = entry["logprob"]
+    return values
 
 
 def error_body(status: int, message: str, param: str | None = None, code: str | None = None) -> Json:

@@ -7,6 +7,8 @@ import openai
 import pydantic
 import pytest
 import transformers
+from openai.types import Completion, ErrorObject, Model
+from openai.types.chat import ChatCompletion, ChatCompletionChunk
 
 from support import LOOP, MEDIUM
 from wire import generate
@@ -49,8 +51,109 @@ def test_a_chat_streamed_and_whole(api, server):
     assert [chunk.choices[0].finish_reason for chunk in chunks[-2:]] == [None, "stop"]
     assert chunks[-1].speculation["total_accepted_draft_tokens"] > 0
     assert (last.choices, last.usage) == ([], whole.usage)
-    for reply in (whole, last, *chunks):  # the package itself takes any shape
-        type(reply).model_validate(reply.to_dict())
+
+
+def assert_shape(kind, reply):
+    """The package's types are generated from the published schema, but the client does not apply them."""
+
+    def unknown(value):
+        if isinstance(value, list):
+            return {key for item in value for key in unknown(item)}
+        if isinstance(value, pydantic.BaseModel):
+            return set(value.model_extra).union(*(unknown(item) for _, item in value))
+        return set()
+
+    assert unknown(kind.model_validate(reply, strict=True)) <= {"speculation"}
+
+
+def raw_replies(route, stream, **options):
+    if stream:
+        options |= {"stream": True, "stream_options": {"include_usage": True}}
+    with route.with_streaming_response.create(model=MEDIUM, max_tokens=4, **options) as response:
+        if not stream:
+            return [response.json()]
+        *events, end = (line.removeprefix("data: ") for line in response.iter_lines() if line)
+    assert end == "[DONE]"
+    return list(map(json.loads, events))
+
+
+@pytest.mark.parametrize("stream", [False, True])
+@pytest.mark.parametrize("options", [{}, {"logprobs": True, "top_logprobs": 2}])
+def test_a_chat_has_the_published_shape(api, stream, options):
+    """The types make a key optional if it may be null, so the keys that must be there are listed here."""
+    replies = raw_replies(api.chat.completions, stream, messages=QUESTION, **options)
+    for reply in replies:
+        assert_shape(ChatCompletionChunk if stream else ChatCompletion, reply)
+        assert "usage" in reply
+    choices = [choice for reply in replies for choice in reply["choices"]]
+    if stream:
+        role = {"role": "assistant", "content": "", "refusal": None}
+        assert choices.pop(0) == {"index": 0, "delta": role, "logprobs": None, "finish_reason": None}
+    else:
+        assert set(choices[0]["message"]) == {"role", "content", "refusal"}
+    for choice in choices:
+        assert set(choice) == {"index", "delta" if stream else "message", "logprobs", "finish_reason"}
+        assert set(choice["logprobs"] or ()) == ({"content", "refusal"} if options else set())
+    if options:
+        entries = [entry for choice in choices for entry in choice["logprobs"]["content"]]
+        assert [set(entry) for entry in entries] == [{"token", "logprob", "bytes", "top_logprobs"}] * 4
+        assert set(entries[0]["top_logprobs"][0]) == {"token", "logprob", "bytes"}
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_completion_has_the_published_shape(api, stream):
+    def logprobs(prompt, count):
+        replies = raw_replies(api.completions, stream, prompt=prompt, logprobs=count)
+        choices = [choice for reply in replies for choice in reply["choices"]]
+        for choice in choices[:-1]:  # the schema has no place for this null, which OpenAI's chunks have too
+            assert choice["finish_reason"] is None
+            choice["finish_reason"] = "length"
+        for reply in replies:
+            assert_shape(Completion, reply)
+        keys = ("tokens", "text_offset", "top_logprobs")
+        return ([item for choice in choices for item in choice["logprobs"][key]] for key in keys)
+
+    tokens, offsets, _ = logprobs("The sky is", 1)
+    assert offsets == [10 + len("".join(tokens[:count])) for count in range(4)]
+    tokens, offsets, likeliest = logprobs(" 🦜鬱" * 4, 5)
+    assert (tokens[:3], offsets) == (
+        ["bytes:\\x20\\xf0\\x9f", "bytes:\\xa6", "bytes:\\x9c"],
+        [12, 13, 13, 14],
+    )
+    assert list(map(len, likeliest)) == [5] * 4
+
+
+def test_models_and_errors_have_the_published_shape(api):
+    listed = api.models.with_raw_response.list().http_response.json()
+    assert (set(listed), listed["object"]) == ({"object", "data"}, "list")
+    assert_shape(Model, listed["data"][0])
+    for model, temperature in ((MEDIUM, -1), ("gpt-4", 1)):
+        with pytest.raises(openai.APIStatusError) as caught:
+            api.completions.create(model=model, prompt="Hi", temperature=temperature)
+        error = caught.value.response.json()["error"]
+        assert_shape(ErrorObject, error)
+        assert set(error) == {"message", "type", "param", "code"}
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_stop_string_with_a_special_token(api, stream):
+    prompt = "<|im_start|>user\nHi<|im_end|>\n<|im_start|>assistant\nHello!<|im_end|>\n"
+    replies = raw_replies(api.completions, stream, prompt=prompt, stop="<|im_start|>user")
+    choices = [choice for reply in replies for choice in reply["choices"]]
+    assert ("".join(choice["text"] for choice in choices), choices[-1]["finish_reason"]) == ("", "stop")
+    assert replies[-1]["usage"]["completion_tokens"] == 2
+
+
+def test_a_seed_of_minus_one_is_fresh_randomness(api):
+    options = {
+        "seed": -1,
+        "temperature": 1.3,
+        "max_tokens": 12,
+        "extra_body": {"top_k": -1, "min_tokens": 12},
+    }
+    story = [{"role": "user", "content": "Invent some odd words."}]
+    replies = [api.chat.completions.create(model=MEDIUM, messages=story, **options) for _ in range(3)]
+    assert len({reply.choices[0].message.content for reply in replies}) == 3
 
 
 def test_a_conversation_goes_through_the_chat_template(api):
@@ -81,7 +184,7 @@ def test_a_shared_prefix_is_cached(api):
         )
         return reply.usage.prompt_tokens_details.cached_tokens
 
-    assert [cached(), cached(), cached(cache_salt="another user")] == [0, 64, 0]
+    assert [cached(), cached(), cached(cache_salt="another user"), cached(user="another")] == [0, 64, 0, 0]
 
 
 def test_stop_seed_and_logit_bias(api):
@@ -90,7 +193,7 @@ def test_stop_seed_and_logit_bias(api):
 
     assert text(stop="ack") == " blue yellow bl"
     assert text(logit_bias={"2632": 100}) == " black" * 4
-    hot = [text(temperature=2, seed=seed) for seed in (-1, -1, 5)]
+    hot = [text(temperature=2, seed=seed) for seed in (-2, -2, 5)]
     assert hot[0] == hot[1] != hot[2]
 
 
@@ -114,7 +217,10 @@ def test_logprobs(api, server):
         b"".join(bytes(each.bytes) for each in reply.choices[0].logprobs.content).decode() == "🦜 a<|im_end|>"
     )
     old = api.completions.create(model=MEDIUM, prompt=LOOP, max_tokens=3, logprobs=2).choices[0].logprobs
-    assert (old.tokens, old.text_offset) == ([" blue", " yellow", " black"], [0, 5, 12])
+    assert (old.tokens, old.text_offset) == (
+        [" blue", " yellow", " black"],
+        [len(LOOP) + at for at in (0, 5, 12)],
+    )
     assert [top[token] for top, token in zip(old.top_logprobs, old.tokens, strict=True)] == old.token_logprobs
 
 

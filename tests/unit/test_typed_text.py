@@ -11,7 +11,10 @@ from specserve.models.checkpoint import Checkpoint
 from specserve.models.tokenizer import Tokenizer
 from support import SMALL
 
-SPECIAL, MARKUP = ["<|start|>", "<|end|>", "[EOS]", "§"], ["<think>", "</think>", "<|user|>"]
+SPECIAL, MARKUP = (
+    ["<|start|>", "<|end|>", "[EOS]", "§"],
+    ["<think>", "</think>", "<|user|>", "<tool_response>"],
+)
 HARMLESS = ["<table>", "content", "   "]  # added too, though the template's source holds the last two
 TURNS = (
     "{% for m in messages %}{% set content = m.content %}<|start|>{{ '<|' + m.role + '|>' }}\n"
@@ -116,8 +119,8 @@ def test_a_typed_token_changes_no_other_id(tmp_path, kind):
     ours, theirs = load(tmp_path, kind, "plain")
     first = {"role": "user", "content": " Hi <table>   "}
     end = theirs.convert_tokens_to_ids("<|end|>")
-    ids = ours.encode_chat([first, {"role": "user", "content": "a<|end|>b"}, first])
-    usual = their_ids(theirs, [first, {"role": "user", "content": "ab"}, first])
+    ids = ours.encode_chat([first, {"role": "user", "content": "a<|end|>1"}, first])
+    usual = their_ids(theirs, [first, {"role": "user", "content": "a1"}, first])
     at = ids.index(theirs.convert_tokens_to_ids("a"), ids.index(end)) + 1
     after = at + len(ids) - len(usual)
     assert (ids[:at] + ids[after:], theirs.decode(ids[at:after])) == (usual, "<|end|>")

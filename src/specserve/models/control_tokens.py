@@ -14,6 +14,8 @@ from tokenizers import Tokenizer as Backend
 Messages = Sequence[Mapping[str, str]]
 
 _OPENS_REASONING, _CLOSES_REASONING = "<think>", "</think>"
+# Models are trained to obey these, even where their template has no use for one.
+_CUSTOMARY = re.compile(r"</?(think|tool_call|tool_response)>")
 # Ideographs that are printable and have no case, so they pass through a template's filters unchanged.
 _RARE = range(0x3400, 0x4DB6)
 
@@ -27,7 +29,7 @@ class ControlTokens:
         self._ids = {
             token.content: index
             for index, token in added.items()
-            if token.special or (_is_markup(token.content) and token.content in template_text)
+            if token.special or _is_control(token.content, template_text)
         }
         self._pattern = re.compile(
             "|".join(map(re.escape, sorted(self._ids, key=len, reverse=True))) or "(?!)"
@@ -105,9 +107,10 @@ class ControlTokens:
         return [piece for piece in pieces if piece not in self._reserved]
 
 
-def _is_markup(token: str) -> bool:
+def _is_control(token: str, template_text: str) -> bool:
     """A vocabulary may be extended with words, spaces and operators, which a template holds by chance."""
-    return bool(re.search(r"[^\W_]", token) and re.search(r"[^\w\s]", token))
+    is_markup = re.search(r"[^\W_]", token) and re.search(r"[^\w\s]", token)
+    return bool((is_markup and token in template_text) or _CUSTOMARY.fullmatch(token))
 
 
 def _secret(length: int) -> str:

@@ -1,0 +1,111 @@
+"""One revision of a model on the hub, fetched by file name: a mirror may serve files and no listing."""
+
+import logging
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+from huggingface_hub import (
+    constants,
+    errors,
+    get_hf_file_metadata,
+    hf_hub_download,
+    hf_hub_url,
+    try_to_load_from_cache,
+)
+from huggingface_hub.utils.tqdm import are_progress_bars_disabled, disable_progress_bars, enable_progress_bars
+
+from specserve.core.errors import ConfigError
+
+_CONFIG = "config.json"  # the one file that every model has
+_THREADS = 8
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Snapshot:
+    name: str
+    folder: Path  # in the hub's cache, and named after the commit
+    # Why the hub cannot be asked, if so. The cache is then taken as it is. A start that failed to fetch a
+    # small file cannot pass for a whole one there, since the weights are fetched last.
+    outage: str = ""
+
+    @classmethod
+    def open(cls, name: str) -> "Snapshot":
+        """The newest revision, or without the hub the one in the cache."""
+        try:
+            if isinstance(cached := try_to_load_from_cache(name, _CONFIG), str):
+                folder = Path(cached).parent
+                commit, outage = _newest_commit(name)
+                if outage or commit == folder.name:
+                    return cls(name, folder, outage)
+            return cls(name, Path(hf_hub_download(name, _CONFIG)).parent)
+        except errors.GatedRepoError:
+            raise ConfigError(
+                f"model {name!r} is gated: ask for access on its hub page, then set HF_TOKEN"
+            ) from None
+        except Exception as error:  # the hub's client passes on the errors of several transports
+            raise ConfigError(
+                f"model {name!r} is neither a folder nor a model that the hub gives us (a private one needs "
+                f"HF_TOKEN): {_reason(error)}"
+            ) from None
+
+    def fetch(self, files: Sequence[str]) -> None:
+        """Puts those that the model has in `folder`. Any failure to learn whether it has one is an error."""
+        if self.outage:
+            return
+        pool = ThreadPoolExecutor(_THREADS)
+        try:
+            statuses = list(pool.map(self._fetch, files))
+        finally:
+            pool.shutdown(wait=False, cancel_futures=True)
+        if forbidden := [file for file, status in zip(files, statuses, strict=True) if status == 403]:
+            log.warning("The hub answers 403 for %s of %r: taken as absent.", ", ".join(forbidden), self.name)
+
+    def _fetch(self, file: str) -> int | None:
+        """The status with which the hub denied having it, if it did."""
+        try:
+            # The cache also remembers what a revision lacks.
+            if try_to_load_from_cache(self.name, file, revision=self.folder.name) is None:
+                hf_hub_download(self.name, file, revision=self.folder.name)
+        except Exception as error:
+            # A mirror that is backed by an object store may say 403 for a file that is not there.
+            status = getattr(getattr(_cause(error), "response", None), "status_code", None)
+            if isinstance(error, errors.EntryNotFoundError) and status in (403, 404):
+                return int(status)
+            raise ConfigError(f"downloading {file} of model {self.name!r} failed: {_reason(error)}") from None
+        return None
+
+
+@contextmanager
+def no_progress_bars() -> Iterator[None]:
+    were_shown = not are_progress_bars_disabled()
+    disable_progress_bars()
+    try:
+        yield
+    finally:
+        if were_shown:
+            enable_progress_bars()
+
+
+def _newest_commit(name: str) -> tuple[str | None, str]:
+    """Or why it is unknown. A download would not tell, as it falls back on the cache without a word."""
+    try:
+        found = get_hf_file_metadata(hf_hub_url(name, _CONFIG), timeout=constants.HF_HUB_ETAG_TIMEOUT)
+    except Exception as error:
+        return None, _reason(error)
+    return found.commit_hash, "" if found.commit_hash else "the answer is not a hub's"
+
+
+def _cause(error: Exception) -> BaseException:
+    """The client wraps a failed connection, and a 404 without the hub's own headers, in the same error."""
+    return (error.__cause__ if isinstance(error, errors.LocalEntryNotFoundError) else None) or error
+
+
+def _reason(error: Exception) -> str:
+    cause = _cause(error)
+    first_line = str(cause).strip().partition("\n")[0]
+    return f"{first_line or type(cause).__name__:.160}"

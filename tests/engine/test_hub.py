@@ -1,0 +1,134 @@
+"""Models by name, from a mirror on loopback that serves files and nothing else."""
+
+import hashlib
+import re
+import shutil
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from types import SimpleNamespace
+
+import pytest
+from huggingface_hub import constants
+from huggingface_hub.utils import _http
+
+from random_heads import RandomHeads
+from specserve import LLM, ConfigError, SamplingParams
+from specserve.models.checkpoint import Checkpoint
+from support import edit_json, save_tiny
+
+NAME, OLD, NEW = "someone/tiny", "a" * 40, "b" * 40
+
+
+class Handler(BaseHTTPRequestHandler):
+    def do_HEAD(self):
+        mirror = self.server
+        mirror.asked.append((self.command, self.path))
+        found = re.fullmatch(r"/(.+)/resolve/(\w+)/(.+)", self.path)
+        name, revision, file = found.groups() if found else ("", "", "")
+        commit = mirror.main if revision == "main" else revision
+        folder = mirror.folders.get((name, commit))
+        status, headers, body = 404, {}, b""
+        if failure := mirror.failures.get(file, mirror.failures.get("*")):
+            if failure == "hangs up":
+                return b""
+            status = failure
+        elif folder and (folder / file).exists():
+            status, body = 200, (folder / file).read_bytes()
+            headers = {"X-Repo-Commit": commit, "ETag": f'"{hashlib.sha256(body).hexdigest()}"'}
+        elif mirror.absent == "as the hub":
+            headers = {"X-Repo-Commit": commit, "X-Error-Code": "EntryNotFound"}
+        else:
+            status = mirror.absent
+        self.send_response(status)
+        for key, value in (headers | {"Content-Length": len(body)}).items():
+            self.send_header(key, value)
+        self.end_headers()
+        return body
+
+    def do_GET(self):
+        self.wfile.write(self.do_HEAD())
+
+    def log_message(self, *_):
+        pass
+
+
+class Mirror(ThreadingHTTPServer):
+    request_queue_size = 64
+
+
+@pytest.fixture
+def mirror(tmp_path, tiny, monkeypatch):
+    with Mirror(("127.0.0.1", 0), Handler) as server:
+        server.folders = {(NAME, OLD): shutil.copytree(tiny, tmp_path / "old")}
+        server.main, server.absent, server.failures, server.asked = OLD, 404, {}, []
+        url = f"http://127.0.0.1:{server.server_port}"
+        monkeypatch.setenv("no_proxy", "127.0.0.1")
+        monkeypatch.setattr(constants, "ENDPOINT", url)
+        template = url + "/{repo_id}/resolve/{revision}/{filename}"
+        monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
+        monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "cache"))
+        monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
+        monkeypatch.setattr(constants, "HF_HUB_DISABLE_IMPLICIT_TOKEN", True)
+        monkeypatch.setattr(constants, "HF_HUB_DISABLE_TELEMETRY", True)
+        no_waits = SimpleNamespace(**vars(_http.time) | {"sleep": lambda seconds: None})
+        monkeypatch.setattr(_http, "time", no_waits)  # between the client's retries
+        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+        yield server
+        server.shutdown()
+
+
+def answer(model, *drafters):
+    with LLM(model, *drafters) as llm:
+        return llm.generate("t5 t9", SamplingParams(max_tokens=8))[0].outputs[0].token_ids
+
+
+@pytest.mark.parametrize("absent", [404, 403, "as the hub"])
+def test_a_sharded_model_and_its_heads_start_without_a_listing(tmp_path, tiny, mirror, absent):
+    mirror.absent = absent
+    mirror.folders[NAME, OLD] = save_tiny(tmp_path / "sharded", save={"max_shard_size": "40KB"})
+    mirror.folders["someone/heads", OLD] = RandomHeads(tmp_path / "heads", "medusa", tiny).folder
+    assert answer(NAME, {"method": "medusa", "model": "someone/heads"}) == answer(tiny)
+    assert all("/resolve/" in path for _, path in mirror.asked)
+
+
+def test_all_files_are_of_one_revision(tmp_path, mirror):
+    mirror.folders[NAME, NEW] = save_tiny(tmp_path / "new", noise=1.0)
+    checkpoint = Checkpoint.open(NAME)
+    mirror.main = NEW
+    for opened, commit in ((checkpoint, OLD), (Checkpoint.open(NAME), NEW)):
+        (weights,) = opened.weight_files()
+        assert weights.parent == opened.folder
+        assert weights.read_bytes() == (mirror.folders[NAME, commit] / weights.name).read_bytes()
+
+
+@pytest.mark.parametrize("failure", [500, 429, "hangs up"])
+def test_a_failure_is_not_taken_for_an_absent_file(mirror, failure):
+    edit_json(mirror.folders[NAME, OLD] / "generation_config.json", eos_token_id=7)
+    mirror.failures = {"generation_config.json": failure}
+    with pytest.raises(ConfigError, match=r"downloading generation_config\.json of .* failed") as caught:
+        Checkpoint.open(NAME)
+    assert "\n" not in str(caught.value)
+    mirror.failures = {"*": failure}  # what the first try left is no model
+    with pytest.raises(ConfigError, match="the hub cannot be asked"):
+        Checkpoint.open(NAME).weight_files()
+    mirror.failures = {}
+    assert Checkpoint.open(NAME).eos_ids() == (7,)
+
+
+@pytest.mark.parametrize("outage", ["offline", 503, "hangs up"])
+def test_the_cache_serves_without_the_hub(mirror, monkeypatch, outage):
+    files = Checkpoint.open(NAME).weight_files()
+    mirror.failures, mirror.asked = {"*": outage}, []
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", outage == "offline")
+    assert Checkpoint.open(NAME).weight_files() == files
+    assert len(mirror.asked) == (outage != "offline")
+    with pytest.raises(ConfigError, match="neither a folder nor a model"):
+        Checkpoint.open("someone/other")
+
+
+def test_a_warm_start_asks_the_hub_once(mirror):
+    mirror.absent = "as the hub"
+    Checkpoint.open(NAME).weight_files()
+    mirror.asked = []
+    Checkpoint.open(NAME).weight_files()
+    assert mirror.asked == [("HEAD", f"/{NAME}/resolve/main/config.json")]

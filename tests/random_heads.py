@@ -12,6 +12,11 @@ from support import VOCAB, reference
 
 METHODS = ["medusa", "eagle", "eagle3"]
 TRIMMED = [token for token in range(VOCAB) if token % 5 != 1]
+BIASES = {
+    "qkv_bias": ("q_proj", "k_proj", "v_proj"),
+    "attention_bias": ("q_proj", "k_proj", "v_proj", "o_proj"),
+    "mlp_bias": ("gate_proj", "up_proj", "down_proj"),
+}
 
 
 @lru_cache(maxsize=4)
@@ -30,6 +35,8 @@ class RandomHeads:
         hidden = width or wide
         self.ids = torch.tensor(TRIMMED if stored or method == "eagle3" else range(vocab))
         own_output = own_output and not stored
+        count = theirs.num_hidden_layers
+        self.taps = config.get("eagle_aux_hidden_state_layer_ids", (2, count // 2, count - 3))
         if method == "medusa":
             self.config = {"medusa_num_heads": 2, "medusa_num_layers": blocks}  # miscounted, as published
             shapes = {f"{head}.{blocks}.weight": (vocab, hidden) for head in range(5) if own_output}
@@ -52,9 +59,9 @@ class RandomHeads:
                 **config,
             }
             shapes = self._eagle_shapes(hidden, wide, own_output)
-            if config.get("qkv_bias"):
-                for name in (f"layers.0.self_attn.{part}_proj" for part in "qkv"):
-                    shapes[f"{name}.bias"] = shapes[f"{name}.weight"][:1]
+            for key, parts in BIASES.items():
+                for name in [name for name in shapes if config.get(key) and name.split(".")[-2] in parts]:
+                    shapes[name.replace(".weight", ".bias")] = shapes[name][:1]
             if (method == "eagle" and not stored) or width:
                 shapes["embed_tokens.weight"] = (vocab, hidden)
         random = torch.Generator().manual_seed(2)
@@ -96,9 +103,9 @@ class RandomHeads:
             for block in range(self.blocks):
                 hidden = hidden + functional.silu(self._linear(f"{head}.{block}.linear", hidden))
             return self._output(f"{head}.{self.blocks}", hidden)
-        features, count = last, self.target.config.num_hidden_layers
+        features = last
         if self.method == "eagle3":
-            tapped = [output.hidden_states[layer][0] for layer in (2, count // 2, count - 3)]
+            tapped = [output.hidden_states[layer][0] for layer in self.taps]
             features = self._linear("fc", torch.cat(tapped, dim=-1))
         hidden = self._eagle(text[1:], features)
         for length in range(1, len(guesses) + 1):
@@ -166,4 +173,4 @@ class RandomHeads:
         layer |= {"hidden_norm": (hidden,), "input_layernorm": (hidden,)}
         shapes = {f"midlayer.{name}.weight": shape for name, shape in layer.items()}
         output = {"lm_head.weight": (len(self.ids), hidden)} if own_output else {}
-        return shapes | output | {"fc.weight": (hidden, 3 * wide), "norm.weight": (hidden,)}
+        return shapes | output | {"fc.weight": (hidden, len(self.taps) * wide), "norm.weight": (hidden,)}

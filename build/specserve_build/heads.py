@@ -16,8 +16,8 @@ from specserve.core.errors import ConfigError
 from specserve.models.checkpoint import Checkpoint
 from specserve.models.heads import EMBEDDING, Readers, open_heads
 from specserve.models.heads import Heads as StoredHeads
-from specserve.models.spec import ModelSpec
-from specserve.models.weights import Weights
+from specserve.models.spec import ModelSpec, rope_settings
+from specserve.models.weights import OUTPUT_LAYER, Weights
 
 
 @dataclass(frozen=True)
@@ -67,8 +67,32 @@ def _filled_out(output_layer: Array, drafted: Array) -> Array:
     return filled
 
 
+def _lost_key(stored: StoredHeads) -> str | None:
+    """The converter gives EAGLE's layer no biases, and the target's rope and window."""
+    own, theirs, config = stored.spec, stored.target_spec, stored.config
+    rope, their_rope = map(rope_settings, (config, stored.target.read_json("config.json")))
+    states_theta = "rope_theta" in config or "rope_theta" in (config.get("rope_parameters") or {})
+    differs = {
+        "attention_bias": own.output_bias,
+        "qkv_bias": own.qkv_bias,
+        "mlp_bias": own.mlp_bias,
+        "rope_theta": states_theta and rope["rope_theta"] != their_rope["rope_theta"],
+        "rope_scaling": rope["rope_type"] != "default" and own.rope_frequencies != theirs.rope_frequencies,
+        "sliding_window": own.max_positions < theirs.max_positions,
+    }
+    return next((key for key, is_different in differs.items() if is_different), None)
+
+
 def _eagle(stored: StoredHeads, target: Callable[[], Weights]) -> Heads:
     tensors = dict(stored.tensors)
+    own_output = tensors.pop(OUTPUT_LAYER, None)
+    lost = _lost_key(stored)
+    if own_output and not np.array_equal(own_output(), target().lm_head()):
+        lost = OUTPUT_LAYER
+    if lost:
+        raise ConfigError(
+            f"the heads {stored.name!r} have their own {lost}, which only the native runtime can use"
+        )
     tensors.setdefault(EMBEDDING, lambda: target().embedding())
     # Llama 3's head has no bias, but the engine's layer always has one.
     tensors.setdefault("fc.bias", lambda: np.zeros(stored.spec.hidden_size, tensors["fc.weight"]().dtype))

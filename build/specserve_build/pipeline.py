@@ -42,7 +42,7 @@ def build(config: Config) -> None:
             source, heads=read_heads(config.drafters[name], source.checkpoint, source.spec)
         )
     for source in sources.values():
-        source.files()  # a download that fails should do so before an hour of building
+        source.check()  # a download or a check that fails should do so before an hour of building
 
     target = recipes[0]
     manifest = Manifest(

@@ -13,7 +13,7 @@ from specserve.core.errors import ConfigError
 from specserve.models.checkpoint import Checkpoint
 from specserve.models.spec import ModelSpec, read_spec, rope_settings
 from specserve.models.tokenizer import Tokenizer, read_draft_spec, usable_vocabulary
-from specserve.models.weights import Weights, open_tensors
+from specserve.models.weights import INPUT_LAYER, OUTPUT_LAYER, Weights, open_tensors
 from specserve_build.heads import Heads
 from specserve_build.recipes import Recipe
 
@@ -30,6 +30,15 @@ class Source:
     def weights(self) -> list[Path]:
         """Downloads them if need be."""
         return self.checkpoint.weight_files()
+
+    def check(self) -> None:
+        """Refuses a tensor that is missing or has no use. The converters would pass over the latter."""
+        Weights(self.checkpoint, self.spec)
+
+    @cached_property
+    def overrules_tie(self) -> bool:
+        """Whether config.json ties the embedding to an output layer that is stored and differs."""
+        return self.spec.tied_embeddings and not Weights(self.checkpoint, self.spec).is_tied
 
     def files(self) -> list[Path]:
         own = [self.checkpoint.folder / "config.json", *self.weights]
@@ -50,8 +59,14 @@ class Source:
         config["rope_scaling"] = None if rope["rope_type"] == "default" else rope
         if self.heads:
             self.heads.write(work / "heads")
-            if self.spec.tied_embeddings:
-                self._untie(folder, weights)
+        if self.spec.tied_embeddings:
+            stored = open_tensors(self.checkpoint.name, weights)
+            # The converters for heads look for both by name, and the others for the embedding.
+            needed = (INPUT_LAYER, OUTPUT_LAYER) if self.heads else (INPUT_LAYER,)
+            lacking = next((name for name in needed if name not in stored), None)
+            if lacking:
+                self._untie(folder, weights, lacking)
+            if self.heads or lacking or self.overrules_tie:
                 config["tie_word_embeddings"] = False
         _write_json(folder / "config.json", config)
 
@@ -67,16 +82,15 @@ class Source:
             for path in converted.glob("rank*.safetensors"):
                 _drop_rope_tables(path)
 
-    def _untie(self, folder: Path, weights: list[Path]) -> None:
-        """Those converters look for an output layer by name, so give it a shard of its own."""
+    def _untie(self, folder: Path, weights: list[Path], lacking: str) -> None:
+        """Gives the one of a tied pair that is not stored a shard of its own."""
         if weights[0].suffix != ".safetensors":
             raise ConfigError(
-                f"heads on {self.checkpoint.name!r}, whose embedding is tied, need it as safetensors"
+                f"model {self.checkpoint.name!r} does not store its tied {lacking}, so this engine needs it "
+                "as safetensors"
             )
-        lm_head = np.ascontiguousarray(Weights(self.checkpoint, self.spec).lm_head())
-        save_file(
-            {"lm_head.weight": lm_head}, folder / "model-lm_head.safetensors", metadata={"format": "pt"}
-        )
+        copy = np.ascontiguousarray(Weights(self.checkpoint, self.spec).lm_head())
+        save_file({lacking: copy}, folder / "model-tied.safetensors", metadata={"format": "pt"})
         if (folder / "model.safetensors").exists():  # or transformers would read that alone
             (folder / "model.safetensors").rename(folder / "model-body.safetensors")
         shards = {
@@ -90,6 +104,7 @@ def open_sources(config: Config, recipes: list[Recipe]) -> tuple[dict[str, Sourc
     """Each engine's checkpoint, without heads or weights yet, and the size of the shared vocabulary."""
     checkpoint = Checkpoint.open(config.model)
     target = Source(checkpoint, read_spec(checkpoint))
+    checkpoint.sampling_defaults()  # which may refuse
     tokenizer = Tokenizer(checkpoint, config.chat_template)
     vocab_size = usable_vocabulary(tokenizer, target.spec)
     sources = {}
@@ -108,6 +123,11 @@ def _check_limits(recipe: Recipe, source: Source) -> None:
     if spec.family != "llama":
         raise ConfigError(
             f"model {name!r} is a {spec.family}, and engines are built only for Llama; use `runtime: native`"
+        )
+    if spec.mlp_bias or (spec.qkv_bias and recipe.name in HEADS):
+        key = "mlp_bias" if spec.mlp_bias else "attention_bias"
+        raise ConfigError(
+            f"model {name!r} has {key}, which the {recipe.name} converter drops; use `runtime: native`"
         )
     spec.window(name, recipe.max_model_len)
     splits = [spec.num_heads, spec.intermediate_size, *([spec.vocab_size] if recipe.name in HEADS else [])]

@@ -60,6 +60,8 @@ def _describe_inputs(recipe: Recipe, source: Source, toolchain: str) -> bytes:
         "commands": commands,
         "files": list(map(identity, source.files())),
     }
+    if source.overrules_tie:
+        inputs["output_layer"] = "stored"
     return json.dumps(inputs, indent=1).encode()
 
 

@@ -32,6 +32,8 @@ EAGLES = {
     "stored EAGLE": {"method": "eagle", "stored": True},
     "EAGLE-3": {"method": "eagle3"},
     "EAGLE-3 narrower than its target": {"method": "eagle3", "width": 42},
+    "EAGLE-3 with biases": {"method": "eagle3", "attention_bias": True, "mlp_bias": True},
+    "EAGLE-3 on other layers": {"method": "eagle3", "eagle_aux_hidden_state_layer_ids": [0, 1, 4, 7]},
     "stored EAGLE-3": {"method": "eagle3", "stored": True},
 }
 MEDUSAS = {
@@ -49,10 +51,11 @@ def opened(heads, target, method=None):
 
 
 def loaded(heads, target, backend, weights="float32", cache="float32"):
-    model = open_model(target, backend, threads=1, taps=TAPS)
+    stored = opened(heads, target)
+    model = open_model(target, backend, threads=1, taps=tuple(sorted({*TAPS, *stored.taps})))
     device = "cuda" if backend.startswith("cuda") else "cpu"
     options = LoadOptions(VOCAB, 512, 16, weights, cache, device, 1, "eager" in backend)
-    return model, load_heads(HeadsPlan(opened(heads, target), options), model, backend != "numba")
+    return model, load_heads(HeadsPlan(stored, options), model, backend != "numba")
 
 
 @every_backend

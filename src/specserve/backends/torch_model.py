@@ -220,7 +220,7 @@ class TorchModel(TorchLayers):
     def __init__(self, weights: Weights, options: LoadOptions) -> None:
         super().__init__(weights, options)
         self.embedding = self._load(weights.embedding())
-        lm_head = self.embedding if weights.spec.tied_embeddings else self._load(weights.lm_head())
+        lm_head = self.embedding if weights.is_tied else self._load(weights.lm_head())
         self.lm_head = lm_head[: options.vocab_size]
         self._prepare(options)
 

@@ -128,6 +128,7 @@ def tree_slots(config: Config) -> int:
 def _plan_target(config: Config) -> _Model:
     checkpoint = Checkpoint.open(config.model)
     spec = read_spec(checkpoint)
+    checkpoint.sampling_defaults()  # which may refuse
     window = spec.window(checkpoint.name, config.max_model_len)
     dtype = "int8" if config.quantization == "int8" else _target_dtype(config, spec)
     if config.activation_dtype == "bfloat16":

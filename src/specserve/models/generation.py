@@ -75,6 +75,8 @@ def read_eos_ids(checkpoint: "Checkpoint", chat_template: str | None) -> tuple[i
     vocabulary, special = _vocabulary(checkpoint, settings[0])
     named = [_named_tokens(each) for each in settings]
     ends = [each.get(name) for each in named for name in _END_NAMES]
+    if not any(ends) and (checkpoint.folder / "tokenizer.model").exists():
+        ends.append("</s>")  # as Llama's tokenizer assumes
     if template := chat_template or _chat_template(checkpoint, settings[0]):
         ends.append(_end_of_turn(template, named[0] | named[1], special))
     ids += [vocabulary[token] for token in ends if token in vocabulary]

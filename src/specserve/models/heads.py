@@ -5,7 +5,6 @@ the output layers. Any head may draft from a trimmed vocabulary, whose row i is 
 """
 
 import hashlib
-import logging
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from itertools import count
@@ -18,8 +17,20 @@ import numpy as np
 from specserve.core.arrays import Array, Ints
 from specserve.core.errors import ConfigError
 from specserve.models.checkpoint import Checkpoint
-from specserve.models.spec import ModelSpec, read_spec
-from specserve.models.weights import FLOAT_TYPES, Layer, Linear, Weights, open_tensors
+from specserve.models.eagle_config import eagle_spec, feature_taps
+from specserve.models.spec import UNSUPPORTED_KEYS, ModelSpec, refuse_keys
+from specserve.models.weights import (
+    FLOAT_TYPES,
+    MEDUSA_PREFIXES,
+    OUTPUT_LAYER,
+    Layer,
+    Linear,
+    Shapes,
+    Weights,
+    layer_shapes,
+    open_tensors,
+    refuse_unused,
+)
 
 FORMAT_VERSION = 1
 EMBEDDING = "embed_tokens.weight"
@@ -27,9 +38,6 @@ _MEDUSA_FILES = ("medusa_lm_head.safetensors", "medusa_lm_head.pt", "model.safet
 _PROJECTIONS = ("self_attn.q", "self_attn.k", "self_attn.v", "self_attn.o", "mlp.gate", "mlp.up", "mlp.down")
 
 Readers = Mapping[str, Callable[[], Array]]
-Shapes = dict[str, tuple[int, ...]]
-
-log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -118,17 +126,6 @@ class Heads:
         return self.optional("norm.weight")
 
 
-def feature_taps(method: str, num_layers: int) -> tuple[int, ...]:
-    """The target's states that a head reads. Tap i enters layer i; tap `num_layers` has the final norm."""
-    if method != "eagle3":
-        return (num_layers,)
-    if num_layers < 7:
-        raise ConfigError(
-            f"eagle3 reads three layers of a model with 7 or more, and this one has {num_layers}"
-        )
-    return 2, num_layers // 2, num_layers - 3
-
-
 def fingerprint(target: Checkpoint, final_norm: Array) -> str:
     """Tells targets of the same shape apart, by a small tensor that any fine-tuning of all weights moves.
 
@@ -145,14 +142,20 @@ def open_heads(method: str, model: str | None, target: Checkpoint, spec: ModelSp
     config = source.read_json("config.json")
     if model:
         _check_origin(method, source.name, config, target, spec)
-    own = replace(spec, num_layers=0) if method == "medusa" else _eagle_spec(method, source, target, spec)
-    files = source.weight_files(_MEDUSA_FILES) if method == "medusa" else source.weight_files()
-    stored = {
-        name.removeprefix("medusa_heads.").removeprefix("medusa_head."): read
-        for name, read in open_tensors(source.name, files).items()
-    }
+    if method == "medusa":
+        refuse_keys(source.name, config, UNSUPPORTED_KEYS)
+        own, files = replace(spec, num_layers=0), source.weight_files(_MEDUSA_FILES)
+    else:
+        own, files = eagle_spec(method, source, target, spec), source.weight_files()
+    stored = open_tensors(source.name, files)
+    if method == "medusa" and any(name.startswith(MEDUSA_PREFIXES) for name in stored):
+        stored = {
+            name.partition(".")[2] if name.startswith(MEDUSA_PREFIXES) else name: read
+            for name, read in stored.items()
+            if not name.startswith(("model.", OUTPUT_LAYER))  # the backbone, which is for `Weights` to check
+        }
     ids = _token_ids(source.name, config, stored, spec)
-    taps = feature_taps(method, spec.num_layers)
+    taps = feature_taps(method, spec.num_layers, source)
     heads = Heads(method, source, files, config, stored, {}, ids, target, spec, taps, own)
     if method == "medusa":
         # Counted from the names: the published config.json says 2 heads where there are 5.
@@ -184,33 +187,10 @@ def _check_origin(
         )
 
 
-def _eagle_spec(method: str, source: Checkpoint, target: Checkpoint, spec: ModelSpec) -> ModelSpec:
-    config = source.read_json("config.json")
-    if "specserve" not in config and ("draft_vocab_size" in config) != (method == "eagle3"):
-        raise ConfigError(
-            f"{source.name!r} is an EAGLE-3 head: use method eagle3, which only the native runtime has"
-            if method == "eagle"
-            else f"{source.name!r} is no EAGLE-3 head, having no draft_vocab_size; try method eagle"
-        )
-    own = read_spec(source, architectures=["llama"])  # as in the authors' loader, the name does not matter
-    width = config.get("target_hidden_size", own.hidden_size) if method == "eagle3" else own.hidden_size
-    if (width, own.num_layers) != (spec.hidden_size, 1):
-        raise ConfigError(
-            f"{source.name!r} is no EAGLE head for {target.name!r}: it has {own.num_layers} layers of width "
-            f"{width}, not one of width {spec.hidden_size}"
-        )
-    if own.vocab_size != spec.vocab_size:
-        raise ConfigError(
-            f"the heads {source.name!r} are for a vocabulary of {own.vocab_size}, "
-            f"and {target.name!r} has one of {spec.vocab_size}"
-        )
-    # The authors' code goes on past max_position_embeddings, which they leave at 2,048.
-    return replace(own, max_positions=spec.max_positions, qkv_bias=bool(config.get("qkv_bias")))
-
-
 def _token_ids(name: str, config: dict[str, Any], stored: Readers, spec: ModelSpec) -> Ints:
     size = config.get("draft_vocab_size")
-    if "d2t" not in stored or (size == spec.vocab_size and "specserve" not in config):  # the authors skip it
+    # With the whole vocabulary, the authors leave it as zeros.
+    if "d2t" not in stored or (size == spec.vocab_size and not stored["d2t"]().any()):
         if size not in (None, spec.vocab_size):
             raise ConfigError(f"the heads {name!r} lack the tensor d2t")
         return np.arange(spec.vocab_size)
@@ -225,7 +205,7 @@ def _token_ids(name: str, config: dict[str, Any], stored: Readers, spec: ModelSp
 
 
 def _output_names(num_heads: int, num_blocks: int) -> list[str]:
-    return [f"{head}.{num_blocks}.weight" for head in range(num_heads)] if num_blocks else ["lm_head.weight"]
+    return [f"{head}.{num_blocks}.weight" for head in range(num_heads)] if num_blocks else [OUTPUT_LAYER]
 
 
 def _layer_prefix(method: str) -> str:
@@ -247,26 +227,17 @@ def _medusa_shapes(heads: Heads) -> Shapes:
 
 def _eagle_shapes(heads: Heads) -> Shapes:
     spec, prefix, is_third = heads.spec, _layer_prefix(heads.method), heads.method == "eagle3"
-    hidden, wide = spec.hidden_size, spec.intermediate_size
-    queries, keys = spec.num_heads * spec.head_dim, spec.num_kv_heads * spec.head_dim
-    read = 2 * hidden if is_third else hidden
-    sizes = [(queries, read), (keys, read), (keys, read), (hidden, queries)]
-    sizes += [(wide, hidden), (wide, hidden), (hidden, wide)]
-    shapes: Shapes = {f"{prefix}.{n}_proj.weight": size for n, size in zip(_PROJECTIONS, sizes, strict=True)}
-    if spec.qkv_bias:  # as in the authors' heads for Qwen2
-        shapes |= {
-            f"{prefix}.{n}_proj.bias": size[:1] for n, size in zip(_PROJECTIONS[:3], sizes, strict=False)
-        }
-    vectors = [f"{prefix}.post_attention_layernorm.weight"]
+    hidden = spec.hidden_size
+    shapes, vectors = layer_shapes(spec, prefix, 2 * hidden if is_third else hidden), []
     is_narrower = hidden != heads.target_spec.hidden_size
     if is_third:
-        shapes["fc.weight"] = (hidden, 3 * heads.target_spec.hidden_size)
+        shapes["fc.weight"] = (hidden, len(heads.taps) * heads.target_spec.hidden_size)
         vectors += [f"{prefix}.hidden_norm.weight", f"{prefix}.input_layernorm.weight", "norm.weight"]
-        if heads.output_names or is_narrower or "specserve" not in heads.config:
-            shapes["lm_head.weight"] = (len(heads.token_ids), hidden)
     else:
         shapes["fc.weight"] = (hidden, 2 * hidden)
         vectors += ["fc.bias"] if heads.config.get("bias", True) else []
+    if heads.output_names or is_narrower or (is_third and "specserve" not in heads.config):
+        shapes[OUTPUT_LAYER] = (len(heads.token_ids), hidden)
     if EMBEDDING in heads.tensors or is_narrower:
         shapes[EMBEDDING] = (spec.vocab_size, hidden)
     return shapes | dict.fromkeys(vectors, (hidden,))
@@ -275,7 +246,7 @@ def _eagle_shapes(heads: Heads) -> Shapes:
 def _checked(heads: Heads, shapes: Shapes) -> Heads:
     for name, shape in shapes.items():
         if name not in heads.tensors:
-            raise ConfigError(f"the heads {heads.name!r} lack the tensor {name}")
+            raise ConfigError(f"the heads {heads.name!r} lack the tensor {name}{_asked_for_by(name, heads)}")
         tensor = heads.tensors[name]()
         if tensor.shape != shape:
             raise ConfigError(
@@ -284,11 +255,11 @@ def _checked(heads: Heads, shapes: Shapes) -> Heads:
             )
         if tensor.dtype not in FLOAT_TYPES:
             raise ConfigError(f"the heads {heads.name!r}: {name} is {tensor.dtype}, not a 16 or 32-bit float")
-    spare = [
-        name for name in heads.tensors if name not in shapes and not name.endswith(("d2t", "t2d", "freq"))
-    ]
-    if spare and heads.method != "medusa":  # Medusa's may share a file with a whole model
-        log.warning(
-            "The heads %r hold %s, which method %s does not use.", heads.name, min(spare), heads.method
-        )
+    refuse_unused(heads.name, heads.tensors, {*shapes, "d2t", "t2d"})  # t2d only marks what d2t lists
     return replace(heads, tensors={name: heads.tensors[name] for name in shapes}, shapes=shapes)
+
+
+def _asked_for_by(tensor: str, heads: Heads) -> str:
+    keys = ["mlp_bias"] if ".mlp." in tensor else ["attention_bias", "qkv_bias"]
+    key = next((key for key in keys if heads.config.get(key)), None)
+    return f", which {key} asks for" if key and tensor.endswith("_proj.bias") else ""

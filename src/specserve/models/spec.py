@@ -1,6 +1,7 @@
 """A model's shape, read from its config.json."""
 
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -8,7 +9,7 @@ import numpy as np
 
 from specserve.core.arrays import Floats
 from specserve.core.errors import ConfigError
-from specserve.models.checkpoint import Checkpoint
+from specserve.models.checkpoint import ADAPTER, Checkpoint
 
 ITEM_BYTES = {"int8": 1, "bfloat16": 2, "float16": 2, "float32": 4}
 # Each family that has Llama's layers, with the keys whose defaults in transformers are not Llama's.
@@ -22,6 +23,33 @@ _FAMILIES: dict[str, dict[str, Any]] = {
         "sliding_window": 4096,
         "head_dim": 128,
     },
+}
+# Keys by which transformers, vLLM or TensorRT-LLM change these layers, with the values that do nothing.
+UNSUPPORTED_KEYS: dict[str, tuple[Any, ...]] = {
+    "attention_chunk_size": (),
+    "attention_multiplier": (),
+    "attn_logit_softcapping": (),
+    "clip_qkv": (),
+    "embedding_multiplier": (1,),
+    "final_logit_softcapping": (),
+    "is_causal": (True,),
+    "logit_scale": (1,),
+    "logits_scaling": (1,),
+    "no_rope_layers": ([],),
+    "num_experts": (0,),
+    "num_local_experts": (0,),
+    "parallel_attn_mlp_res": (False,),
+    "per_layer_config": ({},),
+    "query_pre_attn_scalar": (),
+    "residual_multiplier": (1,),
+    "rope_interleaved": (False,),
+    "transformers_weights": ("model.safetensors", "model.safetensors.index.json"),
+}
+_ROPE_KEYS = {"rope_type", "rope_theta", "partial_rotary_factor", "original_max_position_embeddings"}
+_SCALING_KEYS = {
+    "default": (),
+    "linear": ("factor",),
+    "llama3": ("factor", "low_freq_factor", "high_freq_factor"),
 }
 
 
@@ -38,7 +66,7 @@ class ModelSpec:
     max_positions: int
     norm_eps: float
     rope_frequencies: tuple[float, ...]  # [head_dim / 2]
-    tied_embeddings: bool
+    tied_embeddings: bool  # as config.json declares it; see `Weights.is_tied`
     qkv_bias: bool
     output_bias: bool  # of attention
     qk_norm: bool
@@ -79,23 +107,51 @@ class ModelSpec:
 
 def read_spec(checkpoint: Checkpoint, **overrides: Any) -> ModelSpec:
     config = checkpoint.read_json("config.json") | overrides
+    if (checkpoint.folder / ADAPTER).exists():  # transformers would apply it
+        raise ConfigError(
+            f"model {checkpoint.name!r} has an adapter ({ADAPTER}), which is not supported; merge it, "
+            "and serve a folder without that file"
+        )
     try:
-        return _parse_spec(config)
+        spec = _parse_spec(config)
     except KeyError as error:
         raise ConfigError(f"model {checkpoint.name!r}: config.json lacks {error}") from None
-    except (ValueError, TypeError, ZeroDivisionError) as error:
+    except (ValueError, TypeError, AttributeError, ZeroDivisionError) as error:
         raise ConfigError(f"model {checkpoint.name!r}: {error}") from None
+    refuse_keys(checkpoint.name, config, UNSUPPORTED_KEYS)
+    return spec
+
+
+def refuse_keys(model: str, config: Mapping[str, Any], idle_values: Mapping[str, tuple[Any, ...]]) -> None:
+    """A key of `idle_values` may be absent, null, or one of its values there."""
+    for key, idle in idle_values.items():
+        if config.get(key) not in (None, *idle):
+            raise ConfigError(f"model {model!r}: {key} {config[key]!r:.60} is not supported")
+
+
+def _family(config: dict[str, Any]) -> str:
+    """Both names must be known. Where they differ, transformers goes by model_type."""
+    served = "Llama, Mistral, Qwen2 and Qwen3 are"
+    architecture = (config.get("architectures") or [config["model_type"]])[0]
+    named = architecture.lower().removesuffix("forcausallm")
+    if named not in _FAMILIES:
+        raise ValueError(f"architecture {architecture} is not supported; {served}")
+    family: str = config.get("model_type") or named
+    if family not in _FAMILIES:
+        raise ValueError(f"model_type {family} is not supported; {served}")
+    if code := (config.get("auto_map") or {}).get("AutoModelForCausalLM"):
+        raise ValueError(f"auto_map defines the model by its own code, {code}, which is never run here")
+    return family
 
 
 def _parse_spec(config: dict[str, Any]) -> ModelSpec:
     """Keys that may be absent default as in transformers."""
-    architecture = (config.get("architectures") or [config["model_type"]])[0]
-    family = architecture.lower().removesuffix("forcausallm")
-    if family not in _FAMILIES:
-        raise ValueError(f"architecture {architecture} is not supported; Llama, Mistral, Qwen2 and Qwen3 are")
+    family = _family(config)
     config = {key: value for key, value in (_FAMILIES[family] | config).items() if value is not None}
     if "quantization_config" in config:
-        raise ValueError("quantised checkpoints are not supported; use the 16-bit original")
+        raise ValueError(
+            "quantised checkpoints (quantization_config) are not supported; use the 16-bit original"
+        )
     if config.get("hidden_act", "silu") != "silu":
         raise ValueError(f"hidden_act {config['hidden_act']} is not supported; only silu is")
     num_heads = int(config["num_attention_heads"])
@@ -116,7 +172,7 @@ def _parse_spec(config: dict[str, Any]) -> ModelSpec:
         num_heads=num_heads,
         num_kv_heads=num_kv_heads,
         head_dim=head_dim,
-        max_positions=_max_positions(family, config),
+        max_positions=within_window(int(config.get("max_position_embeddings", 2048)), config, family),
         norm_eps=float(config.get("rms_norm_eps", 1e-6)),
         rope_frequencies=_rope_frequencies(config, head_dim),
         tied_embeddings=bool(config.get("tie_word_embeddings", False)),
@@ -128,11 +184,15 @@ def _parse_spec(config: dict[str, Any]) -> ModelSpec:
     )
 
 
-def _max_positions(family: str, config: dict[str, Any]) -> int:
+def within_window(longest: int, config: dict[str, Any], family: str) -> int:
     """Attention here sees the whole text. That equals a sliding window's for as long as the text fits it."""
-    longest = int(config.get("max_position_embeddings", 2048))
-    slides = family == "mistral" or (family != "llama" and config.get("use_sliding_window"))
-    return min(longest, int(config.get("sliding_window", longest))) if slides else longest
+    kinds = set(config.get("layer_types") or ())
+    if others := kinds - {"full_attention", "sliding_attention"}:
+        raise ValueError(f"layer_types {min(others)} is not supported")
+    # A Llama has no such key, but transformers' cache heeds it for any family.
+    is_switched_on = config.get("use_sliding_window", not (kinds or family.startswith("qwen")))
+    slides = family == "mistral" or is_switched_on or "sliding_attention" in kinds
+    return min(longest, int(config.get("sliding_window") or longest)) if slides else longest
 
 
 def rope_settings(config: dict[str, Any]) -> dict[str, Any]:
@@ -143,13 +203,33 @@ def rope_settings(config: dict[str, Any]) -> dict[str, Any]:
         **outer,
         **(config.get("rope_scaling") or config.get("rope_parameters") or {}),
     }
-    return {"rope_type": rope.pop("type", "default"), **rope}
+    rope = {"rope_type": rope.pop("type", "default"), **rope}
+    if rope["rope_type"] == "llama3":
+        key = "original_max_position_embeddings"
+        rope[key] = config.get(key) or rope.get(key) or config["max_position_embeddings"]
+    return rope
+
+
+def _check_rope(config: dict[str, Any], rope: dict[str, Any]) -> None:
+    kind = rope["rope_type"]
+    if kind not in _SCALING_KEYS:
+        raise ValueError(f"rope scaling {kind} is not supported; only linear and llama3 are")
+    if rope.get("partial_rotary_factor") not in (None, 1):
+        raise ValueError("partial_rotary_factor is not supported")
+    for key in sorted(rope.keys() - _ROPE_KEYS - set(_SCALING_KEYS[kind])):
+        if rope[key] is not None and not (key.endswith("factor") and rope[key] == 1):
+            raise ValueError(
+                f"rope_scaling or rope_parameters has {key}, which rope_type {kind} does not use"
+            )
+    if config.get("rope_scaling"):
+        overruled = config.get("rope_parameters") or {}
+        if overruled.get("rope_theta", rope["rope_theta"]) != rope["rope_theta"]:
+            raise ValueError("rope_scaling overrules the rope_theta in rope_parameters; keep one of the two")
 
 
 def _rope_frequencies(config: dict[str, Any], head_dim: int) -> tuple[float, ...]:
     rope = rope_settings(config)
-    if rope.get("partial_rotary_factor", 1) != 1:
-        raise ValueError("partial_rotary_factor is not supported")
+    _check_rope(config, rope)
     frequencies = float(rope["rope_theta"]) ** -(np.arange(0, head_dim, 2) / head_dim)
     kind = rope["rope_type"]
     if kind == "linear":
@@ -160,6 +240,4 @@ def _rope_frequencies(config: dict[str, Any], head_dim: int) -> tuple[float, ...
         low, high = rope["low_freq_factor"], rope["high_freq_factor"]
         kept = np.clip((turns - low) / (high - low), 0, 1)
         frequencies *= kept + (1 - kept) / rope["factor"]
-    elif kind != "default":
-        raise ValueError(f"rope scaling {kind} is not supported; only linear and llama3 are")
     return tuple(frequencies.tolist())

@@ -21,8 +21,8 @@ _RIDGE = 1e-3
 
 def check_convertible(eagle: Stored) -> None:
     ours, theirs = eagle.target_spec, eagle.spec
-    if theirs.qkv_bias:
-        raise ConfigError(f"--from-eagle: {eagle.name!r} has biases in its attention, which EAGLE-3 lacks")
+    if theirs.qkv_bias or theirs.output_bias or theirs.mlp_bias:
+        raise ConfigError(f"--from-eagle: {eagle.name!r} has biases in its layer, which EAGLE-3 lacks")
     same = ("num_heads", "num_kv_heads", "head_dim", "intermediate_size", "rope_frequencies")
     if differing := [name for name in same if getattr(ours, name) != getattr(theirs, name)]:
         raise ConfigError(f"--from-eagle: {eagle.name!r} has another {differing[0]} than the model's layers")

@@ -101,7 +101,7 @@ def _decode(target: Target, jobs: Sequence[Job], deadline: float) -> list[Array]
     lengths = target.put(np.array([len(job.prompt) for job in jobs]))
     limits = target.put(np.array([job.max_tokens for job in jobs]))
     temperatures = target.put(np.array([job.temperature for job in jobs], np.float32))
-    eos = target.put(np.array(target.checkpoint.eos_ids(), np.int64))
+    eos = target.put(np.array(target.eos_ids, np.int64))
     width, steps = prompts.shape[1], max(job.max_tokens for job in jobs)
     cache = _Cache(target, lengths, width, steps)
 

@@ -11,7 +11,8 @@ from specserve.training.target import Target, causal
 
 _LLAMA_KEYS = (
     "vocab_size hidden_size intermediate_size num_attention_heads num_key_value_heads hidden_act "
-    "max_position_embeddings rms_norm_eps rope_theta rope_scaling rope_parameters bos_token_id eos_token_id"
+    "max_position_embeddings rms_norm_eps rope_theta rope_scaling rope_parameters bos_token_id eos_token_id "
+    "original_max_position_embeddings"
 )
 
 

@@ -16,7 +16,8 @@ from safetensors.torch import save
 from specserve.core.errors import ConfigError
 from specserve.core.files import read_text
 from specserve.models.checkpoint import Checkpoint
-from specserve.models.heads import Heads, feature_taps, open_heads
+from specserve.models.eagle_config import feature_taps
+from specserve.models.heads import Heads, open_heads
 from specserve.models.tuning import tuned_from
 from specserve.training.acceptance import measure
 from specserve.training.convert import check_convertible

@@ -10,8 +10,8 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from specserve.core.arrays import Array
+from specserve.models.eagle_config import feature_taps
 from specserve.models.heads import Heads as Stored
-from specserve.models.heads import feature_taps
 from specserve.training.convert import from_eagle
 from specserve.training.data import Example, batches
 from specserve.training.heads import Heads, make_heads

@@ -55,24 +55,30 @@ class Target:
         self.spec = read_spec(self.checkpoint)
         self.tokenizer = Tokenizer(self.checkpoint, chat_template)
         self.vocab_size = usable_vocabulary(self.tokenizer, self.spec)
+        self.eos_ids = self.checkpoint.eos_ids(chat_template)
         self.on_gpu = device.type == "cuda"
         may_round = self.on_gpu or not (compares or self.spec.dtype == "float32")
         self.dtype = torch.bfloat16 if may_round and _has_bfloat16(device) else torch.float32
 
     def load(self) -> None:
-        norm = Weights(self.checkpoint, self.spec).final_norm()  # also downloads the weights
-        self.fingerprint = fingerprint(self.checkpoint, norm)
+        weights = Weights(self.checkpoint, self.spec)  # downloads and checks them
+        self.fingerprint = fingerprint(self.checkpoint, weights.final_norm())
+        self._is_tied = weights.is_tied
         self.model = self.read_model(self.dtype).to(self.device)
         cos, sin = map(self.put, self.spec.rope_tables(self.spec.max_positions))
         self._cos = torch.cat([cos, cos], dim=-1).to(self.dtype)
         self._sin = torch.cat([-sin, sin], dim=-1).to(self.dtype)
 
     def read_model(self, dtype: torch.dtype) -> Any:
-        """A frozen copy, on the CPU. Other tensors, such as heads, are passed over."""
+        """A frozen copy, on the CPU. Medusa heads in the same files are passed over."""
         transformers.logging.disable_progress_bar()
         try:
             model, found = transformers.AutoModelForCausalLM.from_pretrained(
-                self.checkpoint.folder, trust_remote_code=False, dtype=dtype, output_loading_info=True
+                self.checkpoint.folder,
+                trust_remote_code=False,
+                dtype=dtype,
+                tie_word_embeddings=self._is_tied,  # transformers 4 would tie even two that differ
+                output_loading_info=True,
             )
         except (OSError, ValueError, RuntimeError) as error:
             raise ConfigError(f"cannot load model {self.name!r}: {one_line(error):.200}") from None

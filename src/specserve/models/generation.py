@@ -122,7 +122,7 @@ def _vocabulary(checkpoint: "Checkpoint", settings: dict[str, Any]) -> tuple[dic
             ids = tokenizer.get_vocab()
             special = {each.content for each in tokenizer.get_added_tokens_decoder().values() if each.special}
         elif (path := checkpoint.folder / "tokenizer.model").exists():
-            from sentencepiece import SentencePieceProcessor
+            from sentencepiece import SentencePieceProcessor  # type: ignore[import-untyped]
 
             pieces = SentencePieceProcessor(model_proto=path.read_bytes())
             ids = {pieces.id_to_piece(index): index for index in range(len(pieces))}

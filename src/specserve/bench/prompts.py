@@ -4,9 +4,8 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from specserve.core.errors import ConfigError
-from specserve.core.files import read_text
 from specserve_client.load import BadSetting
-from specserve_client.load.prompts import Prompt, parse_prompts
+from specserve_client.load.prompts import Prompt, load_prompts
 
 __all__ = ["BUILT_IN", "Prompt", "read_prompts"]
 
@@ -15,7 +14,7 @@ BUILT_IN = Path(__file__).with_name("prompts.jsonl")
 
 def read_prompts(path: Path, ids: Sequence[str] | None = None) -> list[Prompt]:
     try:
-        prompts = parse_prompts(read_text(path), path)
+        prompts = load_prompts(path)
     except BadSetting as error:
         raise ConfigError(str(error)) from None
     if ids is None:

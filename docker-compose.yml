@@ -8,7 +8,7 @@ name: specserve
 
 x-server: &server
   init: true
-  # Triton has no authentication, so its ports reach the host's loopback only.
+  # Without SPECSERVE_API_KEY anyone who reaches a port can generate, so they reach the host's loopback only.
   ports:
     - "127.0.0.1:8000:8000"
     - "127.0.0.1:8001:8001"
@@ -114,6 +114,8 @@ services:
       dockerfile: deploy/Dockerfile.loadtest
     init: true
     command: [--host, "specserve:8001"]
+    environment:
+      - SPECSERVE_API_KEY
     ports: ["127.0.0.1:8089:8089"]
 
 volumes:

@@ -40,7 +40,8 @@ def main() -> None:
     parser.add_argument("--model", default=DEFAULT_MODEL)
     options = parser.parse_args()
     prompts = [each.text for each in read_prompts(options.prompts, options.ids)]
-    results = LLM(options.model).generate(prompts, SamplingParams(max_tokens=96), chat=True)
+    greedy = SamplingParams(max_tokens=96, temperature=0, repetition_penalty=1)
+    results = LLM(options.model).generate(prompts, greedy, chat=True)
     texts = [(list(each.prompt_token_ids), list(each.outputs[0].token_ids)) for each in results]
     exact, ends = log_probs({"model": options.model}, texts), np.cumsum([len(answer) for _, answer in texts])
     for key, value in OPTIONS.items():

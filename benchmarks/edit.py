@@ -8,6 +8,7 @@ from functools import partial
 
 from specserve.bench.timing import timed
 from specserve_client import Client, Options
+from specserve_client.load.traffic import NEUTRAL
 
 FILE = '''class Basket:
     """What a customer is about to buy."""
@@ -32,7 +33,7 @@ FILE = '''class Basket:
 '''
 PROMPT = f"Rename `items` to `lines` in this code. Reply with the code only.\n\n```python\n{FILE}```"
 ARMS: dict[str, Options] = {"off": {"speculation": "off"}, "auto": {}, "prediction": {"prediction": FILE}}
-CHAT: Options = {"chat": True}
+CHAT: Options = {**NEUTRAL, "temperature": 0, "chat": True}
 
 
 def main() -> None:

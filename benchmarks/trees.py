@@ -49,7 +49,8 @@ def run(method: str, shape: dict[str, Any], prompts: Sequence[str]) -> tuple[flo
         patch.object(Acceptance, "observe", observe),
         LLM(DEFAULT_DRAFT_MODEL, entry, max_num_batched_tokens=8192) as llm,
     ):
-        results = llm.generate(prompts, SamplingParams(max_tokens=96, speculation=method), chat=True)
+        greedy = SamplingParams(max_tokens=96, temperature=0, speculation=method)
+        results = llm.generate(prompts, greedy, chat=True)
     tokens = sum(len(result.outputs[0].token_ids) for result in results)
     return tokens / sum(result.num_target_passes for result in results), outcomes
 

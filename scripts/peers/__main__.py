@@ -6,6 +6,8 @@ docs/peers.md says how to set the peers up. All contenders are loaded at once an
 """
 
 import argparse
+import io
+import sys
 import time
 import uuid
 from collections.abc import Callable, Mapping, Sequence
@@ -74,7 +76,7 @@ def one_user(arena: Arena, runners: Mapping[str, Runner], prompts: Sequence[Prom
         print(
             f"{run.prompt.id:>6} {run.method}: {timing.first_token_seconds:.1f} s, then "
             f"{timing.decode_tokens} tokens in {timing.decode_seconds:.1f} s",
-            flush=True,
+            file=sys.stderr,
         )
     return figures.of_runs(runs) | {"memory": figures.against_limit(limits, arena.spec)}
 
@@ -89,7 +91,7 @@ def many_users(runners: Mapping[str, Runner], prompts: Sequence[Prompt], users: 
                 timings = list(pool.map(runners[name], (prompt.text for prompt in prompts)))
             tokens = sum(timing.answer.num_output_tokens for timing in timings)
             speeds[name].append(tokens / (time.perf_counter() - began))
-            print(f"{name}: {speeds[name][-1]:.2f} tokens/s", flush=True)
+            print(f"{name}: {speeds[name][-1]:.2f} tokens/s", file=sys.stderr)
     return {"tokens_per_s": speeds}
 
 
@@ -105,6 +107,7 @@ def cached_prefix(arena: Arena) -> Any:
     }
 
 
+@output.unfailing_stderr()
 def measure(options: argparse.Namespace) -> None:
     prompts = read_prompts(options.prompts, options.ids)
     if len(prompts) < options.users:
@@ -124,13 +127,18 @@ def measure(options: argparse.Namespace) -> None:
             results = many_users(runners, prompts, options.users, options.repeat)
         else:
             results = {"prefix": cached_prefix(arena)} | one_user(arena, runners, prompts, options.repeat)
-            figures.show(results)
-        if options.json:
-            settings = {name: str(value) for name, value in vars(options).items()}
-            output.write_json(options.json, output.heading(FORMAT_VERSION, arena.info(), settings) | results)
+        try:
+            if options.json:
+                settings = {name: str(value) for name, value in vars(options).items()}
+                heading = output.heading(FORMAT_VERSION, arena.info(), settings)
+                output.write_json(options.json, heading | results)
+        finally:  # a full disk leaves at least the figures on the screen
+            (print if options.users > 1 else figures.show)(results)
 
 
 def main() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
     parser = flags.parser(__doc__)
     try:
         measure(parser.parse_args())

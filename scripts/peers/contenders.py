@@ -27,6 +27,7 @@ from specserve.models.checkpoint import Checkpoint
 from specserve.models.spec import read_spec
 from specserve.models.tokenizer import Tokenizer
 from specserve_client import Client, Options, ServerInfo
+from specserve_client.load.traffic import NEUTRAL
 
 UNKNOWN_ID = -1
 CONTEXT = 1536  # tokens for each user of llama.cpp, which claims all its memory at the start
@@ -58,8 +59,9 @@ class Arena:
         client = self._serve(settings)
 
         def run(text: str) -> Timing:
-            usual: Options = {"chat": True, "max_tokens": self._max_tokens, "cache_salt": uuid.uuid4().hex}
-            return timed(partial(client.stream, text, **usual | {"speculation": method} | changes))
+            usual: Options = {**NEUTRAL, "temperature": 0, "chat": True, "max_tokens": self._max_tokens}
+            own: Options = {"speculation": method, "cache_salt": uuid.uuid4().hex}
+            return timed(partial(client.stream, text, **usual | own | changes))
 
         return run
 
@@ -72,7 +74,7 @@ class Arena:
         def run(text: str) -> Timing:
             prompt = self._encode(text)
             body = {"prompt": prompt, "n_predict": self._max_tokens, "temperature": 0, "top_k": 1}
-            data = json.dumps(body | {"stream": True, "cache_prompt": False}).encode()
+            data = json.dumps(body | {"repeat_penalty": 1, "stream": True, "cache_prompt": False}).encode()
             began, steps, count = time.perf_counter(), [], 0
             with _open(f"http://127.0.0.1:{port}/completion", data) as response:
                 for event in (json.loads(line[5:]) for line in response if line.startswith(b"data:")):

@@ -41,6 +41,7 @@ def main() -> None:
     pipeline = genai.LLMPipeline(options.target, "CPU", scheduler_config=scheduler, **settings)
     config = pipeline.get_generation_config()
     config.do_sample, config.num_assistant_tokens = False, options.draft_tokens
+    config.repetition_penalty = 1.0  # whatever the checkpoint's default
     for line in sys.stdin:
         prompt, config.max_new_tokens = json.loads(line)
         clock = Clock()

@@ -86,6 +86,7 @@ def test_monitoring_and_locust_find_either_server():
         (alias,) = services[name]["networks"]["default"]["aliases"]
         assert job["static_configs"] == [{"targets": [f"{alias}:8002"]}]
         assert services["locust"]["command"] == ["--host", f"{alias}:8001"]
+    assert "SPECSERVE_API_KEY" in services["locust"]["environment"]
     assert mounts(services["prometheus"])["/etc/prometheus"] == PROMETHEUS
     assert mounts(services["grafana"]) == {"/etc/grafana/provisioning": GRAFANA}
 

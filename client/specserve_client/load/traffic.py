@@ -15,6 +15,15 @@ from specserve_client.messages import Options
 BUILT_IN = Path(__file__).with_name("traffic.jsonl")
 BUILT_IN_MIX = "chat=5,summarization=2,rag=2,batch=1"
 BATCH = "batch"  # the task whose requests are sent with this workload, and have no latency target
+# Leaves the model's distribution as it is, whatever sampling defaults its checkpoint has.
+NEUTRAL: Options = {
+    "top_k": 0,
+    "top_p": 1.0,
+    "min_p": 0.0,
+    "repetition_penalty": 1.0,
+    "presence_penalty": 0.0,
+    "frequency_penalty": 0.0,
+}
 
 _Key = TypeVar("_Key")
 
@@ -66,6 +75,7 @@ class Script:
         prompt, task, temperature = self._drawn[index]
         traffic = self._traffic
         options: Options = {
+            **NEUTRAL,
             "chat": traffic.chat,
             "max_tokens": traffic.max_tokens,
             "temperature": temperature,

@@ -5,6 +5,7 @@ import locust  # isort: skip
 
 import json
 import logging
+import os
 from argparse import SUPPRESS, Namespace
 from contextlib import suppress
 from dataclasses import asdict
@@ -29,7 +30,7 @@ from specserve_client.load.figures import (
     summarise,
 )
 from specserve_client.load.plan import Plan, add_options, read_plan, read_target
-from specserve_client.load.prompts import load_prompts
+from specserve_client.load.prompts import FORMATS, load_prompts
 from specserve_client.load.step import Load, Step
 from specserve_client.load.traffic import BUILT_IN
 
@@ -70,6 +71,7 @@ class Director:
         # Read once, from the command line: the web page must not be able to name files.
         self._prompts_file, self._plan_file = self._options.prompts, self._options.plan
         self._figures_file = self._options.figures
+        self._first_host = environment.host or _DEFAULT_HOST
         self._conducting: Any = None
         self._client: Client | None = None
         self._steps: list[Figures] = []
@@ -112,6 +114,8 @@ class Director:
         self._steps = []
         self._write_figures()
         host = self._environment.host or _DEFAULT_HOST
+        if os.environ.get("SPECSERVE_API_KEY") and host != self._first_host:  # the web page has no login
+            raise BadSetting(f"SPECSERVE_API_KEY is sent only to {self._first_host}, the --host at the start")
         self._protocol = "HTTP" if host.startswith(("http://", "https://")) else "gRPC"
         # One channel for all: under gevent each channel takes a thread, from a pool of ten.
         client = self._client = Client(host, timeout=plan.timeout)
@@ -205,7 +209,7 @@ def _log_figures(load: Load, figures: Figures, result: Result) -> None:
 def _add_options(parser: Any) -> None:
     add_options(parser)
     for flag, purpose in {
-        "--prompts": "plain text, JSON Lines or Spec-Bench's format (default: built-in)",
+        "--prompts": f"{FORMATS} (default: built-in)",
         "--figures": "write each step's figures as JSON",
         "--plan": SUPPRESS,  # from `specserve loadtest`, which reads each step's samples from standard output
     }.items():

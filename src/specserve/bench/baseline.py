@@ -74,6 +74,7 @@ class Baseline:
         self._model.generate(
             **prompt,
             do_sample=False,
+            repetition_penalty=1.0,  # as the server is asked, whatever the checkpoint's default
             max_new_tokens=max_tokens,
             assistant_model=self._assistant,
             streamer=clock,

@@ -1,15 +1,16 @@
-"""What the result files of `bench` and `loadtest` have in common."""
+"""Result files, and printing that cannot cost a long run its results."""
 
 import json
 import os
 import platform
 import re
-from collections.abc import Mapping
-from contextlib import suppress
+import sys
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, redirect_stderr, suppress
 from dataclasses import asdict
 from datetime import UTC, datetime
 from pathlib import Path
-from typing import Any
+from typing import Any, TextIO, cast
 
 from specserve.core.errors import ConfigError
 from specserve_client import ServerInfo
@@ -36,7 +37,40 @@ def heading(format_version: int, server: ServerInfo, settings: Mapping[str, Any]
 
 
 def write_json(path: Path, results: Mapping[str, Any]) -> None:
-    path.write_text(json.dumps(results, indent=1) + "\n", encoding="utf-8")
+    with writing(path):
+        path.write_text(json.dumps(results, indent=1) + "\n", encoding="utf-8")
+
+
+@contextmanager
+def writing(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise ConfigError(f"cannot write {path}: {error.strerror}") from None
+
+
+@contextmanager
+def unfailing_stderr() -> Iterator[None]:
+    """The work goes on when nobody can read its progress any more, as after `2>&1 | head`."""
+    with redirect_stderr(cast(TextIO, _Unfailing(sys.stderr)) if sys.stderr else None):
+        yield
+
+
+class _Unfailing:
+    def __init__(self, stream: TextIO) -> None:
+        self._stream = stream
+
+    def write(self, text: str) -> int:
+        try:
+            self._stream.write(text)
+            self._stream.flush()
+        except OSError:  # what stays in its buffer must have somewhere to go
+            with open(os.devnull, "wb") as nowhere:
+                os.dup2(nowhere.fileno(), self._stream.fileno())
+        return len(text)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._stream, name)
 
 
 def _cpu_name() -> str:

@@ -10,7 +10,7 @@ from rich.console import Console
 from rich.progress import track
 
 from specserve.bench import report, sweep
-from specserve.bench.output import check_writable, heading, write_json
+from specserve.bench.output import check_writable, heading, unfailing_stderr, write_json
 from specserve.bench.prompts import BUILT_IN, read_prompts
 from specserve.bench.report import PLAIN, TRANSFORMERS, Figures
 from specserve.bench.run import Runner, interleave
@@ -18,10 +18,12 @@ from specserve.bench.timing import Timing, timed
 from specserve.core.errors import ConfigError
 from specserve_client import Client, Options
 from specserve_client.load.options import items, number, whole
+from specserve_client.load.traffic import NEUTRAL
 
 _TABLE_WIDTH = 120  # at least, or rich would fold the cells of a table with many methods
 
 
+@unfailing_stderr()
 def run(options: Namespace) -> int:
     prompts = read_prompts(options.prompts or BUILT_IN, options.ids)
     to_stdout = options.json == Path("-")
@@ -45,8 +47,8 @@ def run(options: Namespace) -> int:
         variants = sweep.variants(list(methods), options.temperature or 0.0, lengths, temperatures)
         runners: dict[str, Runner] = {}
         for name, variant in variants.items():
-            asked: Options = {**request, **variant.inputs}
-            runners[name] = partial(_ask, client, asked, is_salted=server.runtime == "native")
+            asked: Options = {**NEUTRAL, **request, **variant.inputs}
+            runners[name] = partial(_ask, client, asked)
             # Warms each up, and finds a bad setting before the long part.
             _ask(client, {**asked, "max_tokens": min(4, options.max_tokens)}, "Hello")
         settings = {
@@ -88,13 +90,15 @@ def run(options: Namespace) -> int:
         "recommendation": sweep.recommend(swept, options.temperature or 0.0),
     }
     width = max(console.width, _TABLE_WIDTH)
-    exact = _print(
-        results, Console(stderr=to_stdout, width=width, highlight=False, markup=False, emoji=False)
-    )
-    if to_stdout:
-        print(json.dumps(results, indent=1))
-    elif options.json:
-        write_json(options.json, results)
+    try:
+        if to_stdout:
+            print(json.dumps(results, indent=1), flush=True)
+        elif options.json:
+            write_json(options.json, results)
+    finally:  # a full disk leaves at least the tables
+        exact = _print(
+            results, Console(stderr=to_stdout, width=width, highlight=False, markup=False, emoji=False)
+        )
     return 0 if exact else 1
 
 
@@ -111,9 +115,9 @@ def _read_sweep(options: Namespace) -> tuple[list[int], list[float]]:
     return sorted(lengths), sorted(temperatures)
 
 
-def _ask(client: Client, request: Options, text: str, is_salted: bool = False) -> Timing:
+def _ask(client: Client, request: Options, text: str) -> Timing:
     """Without a salt, every method but the first would find the prompt cached."""
-    salted: Options = {**request, "cache_salt": uuid.uuid4().hex if is_salted else None}
+    salted: Options = {**request, "cache_salt": uuid.uuid4().hex}
     return timed(lambda: client.stream(text, **salted))
 
 

@@ -11,7 +11,7 @@ from pathlib import Path
 
 from rich.console import Console
 
-from specserve.bench.output import check_writable, heading, write_json
+from specserve.bench.output import check_writable, heading, unfailing_stderr, write_json, writing
 from specserve.bench.prompts import read_prompts
 from specserve.bench.report import PLAIN, Figures, new_table
 from specserve.core.errors import ConfigError
@@ -23,12 +23,13 @@ from specserve_client.load.figures import show_counts
 from specserve_client.load.options import items, limit, number, read_inputs, read_traffic, whole
 from specserve_client.load.plan import Plan
 from specserve_client.load.step import Load
-from specserve_client.load.traffic import BATCH, BUILT_IN, Traffic
+from specserve_client.load.traffic import BATCH, BUILT_IN, NEUTRAL, Traffic
 
 _EXIT_CODES = {"pass": 0, "fail": 1, "none": 3}
 _SECONDS = 20.0
 
 
+@unfailing_stderr()
 def run(options: Namespace) -> int:
     _check_extra()
     traffic = read_traffic(
@@ -77,14 +78,12 @@ def run(options: Namespace) -> int:
         "verdict": verdict,
         "runs": list(map(report.record, runs)),
     }
-    write_json(options.json, results)
-
-    from specserve.loadtest import page, plots
-
-    options.html.write_text(page.render(results), encoding="utf-8")
-    if options.plot:
-        plots.goodput(results).savefig(options.plot, dpi=130)
-    _print(results, options)
+    written = ""
+    try:
+        _write(results, options)
+        written = f"The report is {options.html}, and the figures are in {options.json}.\n"
+    finally:  # a full disk leaves at least the table
+        _print(results, written)
     return _EXIT_CODES[verdict["outcome"]]
 
 
@@ -153,14 +152,26 @@ def _warm_up(client: Client, arms: dict[str, Options], traffic: Traffic) -> None
         trials["--mix"] = {"workload": BATCH}
     for flag, inputs in trials.items():
         try:
-            client.generate("Hello", **common | inputs)
+            client.generate("Hello", **NEUTRAL | common | inputs)
         except InvalidRequest as error:
             raise ConfigError(
                 f"{flag}: {error}" if inputs != {"speculation": PLAIN} else str(error)
             ) from None
 
 
-def _print(results: Figures, options: Namespace) -> None:
+def _write(results: Figures, options: Namespace) -> None:
+    write_json(options.json, results)
+
+    from specserve.loadtest import page, plots
+
+    with writing(options.html):  # a file's name may not be UTF-8
+        options.html.write_text(page.render(results), encoding="utf-8", errors="replace")
+    if options.plot:
+        with writing(options.plot):
+            plots.goodput(results).savefig(options.plot, dpi=130)
+
+
+def _print(results: Figures, written: str) -> None:
     headers, rows = report.overview(results)
     console = Console(
         width=max(Console().width, 20 * len(headers)), highlight=False, markup=False, emoji=False
@@ -176,7 +187,7 @@ def _print(results: Figures, options: Namespace) -> None:
                 print(f"{load['label']}, {arm}: no drafts because of {show_counts(cell['not_drafted'])}")
             if cell["errors"]:
                 print(f"{load['label']}, {arm}: failed with {show_counts(cell['errors'])}")
-    print(f"The report is {options.html}, and the figures are in {options.json}.\n")
+    print(written)
     print("\n".join(results["verdict"]["text"]))
     if line := configuration_line(results["verdict"]):
         print(f"In each entry of speculative_config, set\n  {line}")

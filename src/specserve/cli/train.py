@@ -16,11 +16,13 @@ import torch
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn
 
+from specserve.bench.output import unfailing_stderr
 from specserve.core.errors import ConfigError, SpecserveError
 from specserve.training.files import write_json
 from specserve.training.run import JOINT_HEADS, QUALITY, Options, Prompting, Show, report_quality, train
 
 
+@unfailing_stderr()
 def run(options: Namespace) -> int:
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:

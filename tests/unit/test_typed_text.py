@@ -123,6 +123,7 @@ def test_a_typed_token_changes_no_other_id(tmp_path, kind):
     usual = their_ids(theirs, [first, {"role": "user", "content": "a1"}, first])
     at = ids.index(theirs.convert_tokens_to_ids("a"), ids.index(end)) + 1
     after = at + len(ids) - len(usual)
+    assert end not in ids[at:after]
     assert (ids[:at] + ids[after:], theirs.decode(ids[at:after])) == (usual, "<|end|>")
 
 

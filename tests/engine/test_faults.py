@@ -11,6 +11,7 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 from random_heads import METHODS, RandomHeads
 from specserve import LLM, ConfigError, InvalidRequest, SamplingParams, Unavailable
+from specserve.core import grammar
 from specserve.core.config import parse_config
 from specserve.core.runtime import Guide, Request, Sampling, StepEvent
 from specserve.engine import scheduler
@@ -85,6 +86,7 @@ def outcome(events):
 def test_random_traffic_on_a_tiny_cache(settings, monkeypatch, seed):
     monkeypatch.setattr(scheduler, "_FIRST_TOKENS", 8)  # so that short answers outgrow their blocks
     monkeypatch.setattr(scheduler, "_HEADROOM", 8)
+    monkeypatch.setattr(grammar, "PATIENCE_SECONDS", 60)  # so that a seed always gives the same steps
     rng, engine = random.Random(seed), load_engine(parse_config(settings | {"max_num_seqs": 5}))
     solo, preempt, preempted = (
         load_engine(parse_config(settings | {"enable_prefix_caching": False})),
@@ -103,6 +105,7 @@ def test_random_traffic_on_a_tiny_cache(settings, monkeypatch, seed):
                 "prediction": fields["prompt"] * rng.randint(0, 1),
             }
             started.append((fields, add_request(engine, **fields, **drafting)))
+            wait_for(lambda: engine._attend_guides() or not engine._aside)
         engine.step()
         if rng.random() < 0.03:
             engine.cancel(rng.choice(started[-5:])[0]["id"])

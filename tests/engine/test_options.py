@@ -2,6 +2,7 @@
 
 import json
 import re
+from base64 import b64decode
 
 import jsonschema
 import numpy as np
@@ -11,8 +12,7 @@ from scipy.special import log_softmax
 
 from specserve import LLM, InvalidRequest, SamplingParams
 from specserve.core import grammar
-from specserve.core.grammar import Grammar
-from specserve.core.runtime import Guide
+from specserve.engine.guides import worker
 from support import LOOP, SMALL, reference, reference_logits
 
 BLUE, YELLOW = 4461, 5724
@@ -104,13 +104,15 @@ def test_a_mask_does_not_depend_on_the_branches_before(small_llm):
     tokenizer = small_llm._frontend._tokenizer
     text = {"type": "string"}
     schema = {"properties": {"name": text, "note": text}, "type": "object", "additionalProperties": False}
-    used, fresh = (
-        Grammar(Guide("json_schema", json.dumps(schema)), tokenizer.spelling(""), [2]) for _ in range(2)
-    )
+    spelling = tokenizer.spelling("")
+    used, fresh = (worker._compile(spelling, "json_schema", json.dumps(schema)) for _ in range(2))
     explored, taken = (tokenizer.encode(f'{{"{key}": "') for key in ("name", "note"))
-    used.allowed(explored)
-    assert np.array_equal(used.allowed(taken), fresh.allowed(taken))
-    assert not fresh.allowed(taken)[tokenizer.encode('",')[0]]
+    *_, after, alone = (
+        worker._mask(matcher, [], branch, spelling.eos_token)
+        for matcher, branch in [(used, explored), (used, taken), (fresh, taken)]
+    )
+    assert after == alone
+    assert not int.from_bytes(b64decode(alone["mask"]), "little") >> tokenizer.encode('",')[0] & 1
 
 
 def test_a_slow_guide_stops_drafting_and_then_fails(small_llm, monkeypatch):

@@ -1,75 +1,209 @@
-"""Guided decoding: which tokens a JSON schema, a regex or a grammar allows next."""
+"""Guided decoding: which tokens a JSON schema, a regex or a grammar allows next.
 
+llguidance can crash, stall or fill the memory on a user's guide, so a worker process runs it. This is the
+engine's end of the conversation, in lines of JSON, with at most one question open. See `engine.guides`.
+"""
+
+import json
+import socket
 import time
+from base64 import b64decode
 from collections.abc import Sequence
+from contextlib import suppress
+from typing import Any, NamedTuple
 
 import numpy as np
-from llguidance import LLMatcher, LLParserLimits, LLTokenizer, grammar_from
 from numpy.typing import NDArray
 
-from specserve.core.errors import InvalidRequest, one_line
+from specserve.core.errors import InvalidRequest, SpecserveError
 from specserve.core.runtime import Guide
 
-# One line, as json.dumps writes it. Free whitespace lets a model stall for ever between two tokens of JSON.
-_LAYOUT = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
-# Masks are computed inside the step that all requests share. Most take under a millisecond of CPU time.
+# These are CPU time, so a busy host changes no verdict. Most masks take under a millisecond.
 _SLOW_SECONDS, _TOO_SLOW_SECONDS, _PARDONS = 0.02, 0.1, 3
+MASK_SECONDS = 1.0  # then the worker is killed
+# A step waits so long for the masks that it starts from, and so long again for those of all its drafts.
+PATIENCE_SECONDS = 0.03
+_OVERDUE_SECONDS = 0.25
+_NICE, _SLOW_NICE = 10, 19  # workers leave the cores to the engine, however many are busy
+
+Branch = tuple[int, ...]
+
+
+class Patience:
+    """What is left of a step's wait for the masks of draft nodes. All grammars share one."""
+
+    def __init__(self) -> None:
+        self.renew()
+
+    def renew(self) -> None:
+        self.seconds = PATIENCE_SECONDS
+
+
+class _Question(NamedTuple):
+    position: int  # how many tokens were committed
+    branch: Branch
+    asked_at: float
+
+
+class _Mask(NamedTuple):
+    bits: bytes  # empty outside the grammar
+    is_accepting: bool
 
 
 class Grammar:
-    """One request's place in its guide. `branch` is as in `Sampler`."""
+    """One request's place in its guide. `branch` is as in `Sampler`. For the engine's thread only."""
 
-    def __init__(self, guide: Guide, tokenizer: LLTokenizer, stop_ids: Sequence[int]) -> None:
-        """Compiles it, without the GIL, or raises InvalidRequest."""
-        self._eos, self._stop_ids = tokenizer.eos_tokens, list(stop_ids)
-        try:
-            limits = LLParserLimits(verbose_errors=False)
-            self._matcher = LLMatcher(tokenizer, _compile(guide), log_level=0, limits=limits)
-        except ValueError as error:
-            raise _refusal(str(error)) from None
-        self._unread: list[int] = []
+    def __init__(self, guide: Guide, stop_ids: Sequence[int], patience: Patience) -> None:
+        self.error: SpecserveError | None = None  # that ends the request
+        self._guide, self._stop_ids, self._patience = guide, list(stop_ids), patience
+        self._output: list[int] = []
         self._slow = self._too_slow = 0
-        self.allowed(())
+        self.connection: socket.socket | None = None
+        self.detach()
 
     @property
     def is_slow(self) -> bool:
         """Too slow to be asked about drafts."""
         return self._slow > _PARDONS
 
+    @property
+    def is_ready(self) -> bool:
+        """Whether the mask after the committed tokens is here."""
+        return () in self._masks
+
+    @property
+    def is_overdue(self) -> bool:
+        if not (self._question and self.is_compiled):
+            return False
+        seconds = PATIENCE_SECONDS if self.is_slow else _OVERDUE_SECONDS
+        return time.monotonic() > self._question.asked_at + seconds
+
+    def attach(self, connection: socket.socket, seconds: float, nice: int) -> None:
+        """Has a new worker compile the guide and read the answer so far, in `seconds` of CPU time."""
+        self.connection = connection
+        self._ask((), guide=self._guide, seconds=seconds, nice=nice)
+
+    def detach(self) -> None:
+        """Hangs up, upon which the worker is killed."""
+        if self.connection:
+            with suppress(OSError):
+                self.connection.shutdown(socket.SHUT_RDWR)  # a fork of this process may hold a copy
+            self.connection.close()
+        self.connection = None
+        self.is_compiled = False
+        self.size = 0  # of the worker, in bytes
+        self.death = ""  # why the worker has ended, as the zygote says it
+        self._question: _Question | None = None
+        self._masks: dict[Branch, _Mask] = {}
+        self._num_sent = 0  # of `_output`
+        self._unsent = self._received = b""
+
+    def refresh(self, may_wait: bool) -> None:
+        """Takes what the worker has sent. A mask is waited for only while the question is new."""
+        seconds = 0.0
+        if may_wait and self._question and self.is_compiled and not self.is_slow:
+            seconds = self._question.asked_at + PATIENCE_SECONDS - time.monotonic()
+        self._listen(seconds)
+
     def commit(self, tokens: Sequence[int]) -> None:
-        self._unread += tokens
+        self._output += tokens
+        self._masks = {}
+        if not self._question:
+            self._ask(())
+
+    def fetch(self, branch: Sequence[int]) -> bool:
+        """Whether `allowed` can answer. It waits for as long as the step's patience lasts."""
+        key, patience = tuple(branch), self._patience
+        if key in self._masks or not set(key).isdisjoint(self._stop_ids):
+            return True
+        if not (self._question or self.death or self.is_slow) and patience.seconds > 0:
+            started = time.monotonic()
+            self._ask(key)
+            self._listen(patience.seconds)
+            patience.seconds -= time.monotonic() - started
+        return key in self._masks
 
     def allowed(self, branch: Sequence[int]) -> NDArray[np.bool_] | None:
-        """[vocab]. None where the branch has left the grammar or ended, since nothing is emitted there."""
+        """[vocab], once fetched. None where the branch has left the grammar or ended: nothing follows it."""
         if not set(branch).isdisjoint(self._stop_ids):
             return None
-        started = time.thread_time()
-        if self._unread:
-            self._matcher.consume_tokens(self._unread)
-            self._unread = []
-        # On a copy: after a `rollback`, llguidance 1.9 may give the mask of the branch that was left.
-        scout = self._matcher.deep_copy()
-        is_inside = scout.try_consume_tokens(list(branch)) == len(branch)
-        mask = np.frombuffer(scout.compute_logit_bias(), np.uint8) > 0 if is_inside else None
-        if scout.is_error():
-            raise _refusal(scout.get_error())
-        seconds = time.thread_time() - started
+        bits, is_accepting = self._masks[tuple(branch)]
+        if not bits:
+            return None
+        mask = np.unpackbits(np.frombuffer(bits, np.uint8), bitorder="little").view(np.bool_)
+        mask[self._stop_ids] = is_accepting
+        return mask
+
+    def _ask(self, branch: Branch, **first: Any) -> None:
+        question = {
+            "tokens": self._output[self._num_sent :],
+            "branch": branch,
+            "seconds": MASK_SECONDS,
+            "nice": _SLOW_NICE if self.is_slow else _NICE,
+        }
+        self._question = _Question(len(self._output), branch, time.monotonic())
+        self._num_sent, self._unsent = len(self._output), json.dumps(question | first).encode() + b"\n"
+        self._flush()
+
+    def _flush(self) -> None:
+        """Only a long guide takes more than one call. If the worker has ended, `_listen` learns why."""
+        assert self.connection
+        self.connection.setblocking(False)
+        with suppress(BlockingIOError, ConnectionError):
+            self._unsent = self._unsent[self.connection.send(self._unsent) :]
+
+    def _listen(self, seconds: float) -> None:
+        """Reads until the open question is answered, or `seconds` have passed."""
+        assert self.connection
+        if self._unsent:
+            self._flush()
+        deadline = time.monotonic() + seconds
+        while not self.death:
+            line, is_whole, rest = self._received.partition(b"\n")
+            if is_whole:
+                self._received = rest
+                return self._take(line)
+            self.connection.settimeout(max(0.0, deadline - time.monotonic()))
+            try:
+                data = self.connection.recv(1 << 16)
+            except (BlockingIOError, TimeoutError):
+                return
+            except ConnectionError:
+                data = b""
+            self._received += data or b"\n"
+
+    def _take(self, line: bytes) -> None:
+        try:
+            reply = json.loads(line)
+        except ValueError:  # the connection has closed, or the worker was killed while it wrote
+            reply = {"death": "lost"}
+        question, self._question = self._question, None
+        if question and question.branch and ("error" in reply or reply.get("death", "crowded") != "crowded"):
+            # The target may never go where a draft has failed, so the request goes on without drafts.
+            self._slow += _PARDONS + 1
+            reply = {"death": "draft"}
+        if "death" in reply:
+            self.death = reply["death"]
+        elif "error" in reply:
+            self.error = refusal(reply["error"])
+        else:
+            assert question
+            if self.is_compiled:
+                self._judge(reply["seconds"], question.branch)
+            self.is_compiled, self.size = True, reply["size"]
+            if question.position == len(self._output):
+                self._masks[question.branch] = _Mask(b64decode(reply["mask"]), reply["is_accepting"])
+            else:
+                self._ask(())
+
+    def _judge(self, seconds: float, branch: Branch) -> None:
         self._slow += seconds > _SLOW_SECONDS
         self._too_slow += seconds > _TOO_SLOW_SECONDS and not branch
         if self._too_slow > _PARDONS:
-            raise _refusal(f"too complex: it takes over {_TOO_SLOW_SECONDS} s to find the allowed tokens")
-        if mask is not None:
-            mask[self._eos] = False
-            mask[self._stop_ids] = scout.is_accepting()
-        return mask
+            self.error = refusal(
+                f"too complex: it takes over {_TOO_SLOW_SECONDS} s to find the allowed tokens"
+            )
 
 
-def _compile(guide: Guide) -> str:
-    if guide.kind in ("json", "json_schema"):
-        schema = guide.text or '{"type": "object"}'
-        return LLMatcher.grammar_from_json_schema(schema, defaults=_LAYOUT)  # type: ignore[arg-type]
-    return grammar_from("regex" if guide.kind == "regex" else "gbnf", guide.text)
-
-
-def _refusal(cause: str) -> InvalidRequest:
-    return InvalidRequest(f"guided_decoding_guide: {one_line(ValueError(cause)):.300}")
+def refusal(cause: str) -> InvalidRequest:
+    return InvalidRequest(f"guided_decoding_guide: {cause}")

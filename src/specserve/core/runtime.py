@@ -53,7 +53,7 @@ class Lane(NamedTuple):
 
 
 class Request(BaseModel):
-    """Validated on construction, since anyone who can reach Triton can also call the engine model."""
+    """Validated on construction, since it crosses from the BLS to the engine model as JSON."""
 
     model_config = ConfigDict(extra="forbid", frozen=True)
 
@@ -175,7 +175,10 @@ class Runtime(Protocol):
     def capabilities(self) -> Capabilities: ...
 
     def submit(self, request: Request) -> Iterator[StepEvent]:
-        """Admits or refuses the request at once. Read the events to their end, also after `cancel`."""
+        """Admits or refuses the request at once. Read the events to their end, also after `cancel`.
+
+        A guide is compiled afterwards, so its refusal is raised in place of the first event.
+        """
 
     def cancel(self, request_id: str) -> None:
         """Ends the request's events with no finish reason. An unknown or finished id is no error."""

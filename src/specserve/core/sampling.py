@@ -26,7 +26,7 @@ class Sampler:
         self._stop_ids = list(request.stop_ids)
         self._output: list[int] = []
         self._noise: dict[int, Doubles] = {}  # by output position; the drafter and the target share it
-        self._grammar = grammar
+        self.grammar = grammar
         bias = request.logit_bias
         self._bias = np.fromiter(bias, np.int64), np.fromiter(bias.values(), np.float64)
         self._banned_after: dict[tuple[int, ...], list[int]] = defaultdict(list)
@@ -36,12 +36,12 @@ class Sampler:
 
     @property
     def is_slow(self) -> bool:
-        return bool(self._grammar and self._grammar.is_slow)
+        return bool(self.grammar and self.grammar.is_slow)
 
     @property
     def reads_history(self) -> bool:
         """Whether two branches of one length may be treated differently."""
-        return bool(self.options.is_penalised or self._banned_after or self._grammar)
+        return bool(self.options.is_penalised or self._banned_after or self.grammar)
 
     @property
     def may_draw_ahead(self) -> bool:
@@ -54,9 +54,13 @@ class Sampler:
 
     def commit(self, tokens: Sequence[int]) -> None:
         self._output += tokens
-        if self._grammar:
-            self._grammar.commit(tokens)
+        if self.grammar:
+            self.grammar.commit(tokens)
         self._noise = {at: noise for at, noise in self._noise.items() if at >= len(self._output)}
+
+    def can_pick(self, branch: Sequence[int]) -> bool:
+        """False if the guide's mask is late there. Ask first, wherever `branch` is not empty."""
+        return not self.grammar or self.grammar.fetch(branch)
 
     def ends_at(self, token: int) -> bool:
         return token in self._stop_ids
@@ -98,7 +102,7 @@ class Sampler:
         scores = self._adjust(logits, branch)
         if scores.max() == -np.inf:
             used = {
-                "guided_decoding_guide": self._grammar,
+                "guided_decoding_guide": self.grammar,
                 "bad_words": self._banned_after,
                 "min_tokens": self.options.min_tokens,
             }
@@ -135,7 +139,7 @@ class Sampler:
         for length in self._ban_lengths:  # as in transformers, a bad word may begin in the prompt
             last = (*self._prompt[-length:], *self._output[-length:], *branch)[-length:] if length else ()
             scores[self._banned_after.get(last, [])] = -np.inf
-        if self._grammar and (allowed := self._grammar.allowed(branch)) is not None:
+        if self.grammar and (allowed := self.grammar.allowed(branch)) is not None:
             scores = np.where(allowed[: len(scores)], scores, -np.inf)
         return scores
 

@@ -33,6 +33,8 @@ def by_matching(logits: Floats, draft: Draft, sampler: Sampler) -> Verdict:
             path.append(node := child)
         if child is None or sampler.ends_at(tokens[-1]):
             return Verdict(tokens, path)
+        if not sampler.can_pick(tokens):
+            return Verdict(tokens, path[:-1])  # the last one counts as the target's own
 
 
 def by_rejection(logits: Floats, draft: Draft, sampler: Sampler) -> Verdict:
@@ -48,5 +50,7 @@ def by_rejection(logits: Floats, draft: Draft, sampler: Sampler) -> Verdict:
         if sampler.ends_at(token):
             return Verdict(tokens, list(range(len(tokens))))
     else:
+        if not sampler.can_pick(tokens):  # the drafter has fetched every mask before this one
+            return Verdict(tokens, list(range(len(tokens) - 1)))
         last = sampler.pick(logits[len(tokens)], tokens)
     return Verdict([*tokens, last], list(range(len(tokens))))

@@ -106,6 +106,8 @@ def _add_level(tree: Tree, parents: list[int], rows: list[Floats], token_ids: In
     ranked, likeliest = None, []
     for parent, logits in zip(parents, rows, strict=True):
         branch = tree.branch(parent)
+        if not sampler.can_pick(branch):
+            continue
         if logits is not ranked or sampler.reads_history:  # Medusa has one row for a whole level
             if not math.isfinite(logits.max()):
                 tree.has_failed = True

@@ -7,11 +7,11 @@ from specserve.core.arrays import Floats
 from specserve.core.config import Policy
 from specserve.core.draft import Draft
 from specserve.core.errors import InvalidRequest, SpecserveError
-from specserve.core.grammar import Grammar
 from specserve.core.lookup import Predicted
 from specserve.core.runtime import Capabilities, Request, Status, StepEvent, cut_at_end
 from specserve.core.sampling import Sampler, likeliest, log_prob
 from specserve.core.verify import Verdict, verify
+from specserve.engine.guides.pool import Guides
 from specserve.engine.scheduler import Scheduler, Work
 from specserve.engine.sequence import Sequence, Sink
 from specserve.engine.speculator import Proposal, Speculator
@@ -30,11 +30,12 @@ class Engine:
     ) -> None:
         """`tokenizer` is for requests with a guide."""
         self.limits = limits
-        self._tokenizer = tokenizer
+        self._guides = Guides(tokenizer.for_grammars, scheduler.max_num_seqs) if tokenizer else None
         self._target = target
         self._speculator = speculator
         self._scheduler = scheduler
         self._sequences: dict[str, Sequence] = {}
+        self._aside: set[Sequence] = set()  # those that the scheduler gets once their guides are ready
         self._steps = 0
         self._draft_rows = 0  # in the last step
 
@@ -49,10 +50,8 @@ class Engine:
             raise InvalidRequest(f"speculation: {min(unknown)!r} is not loaded")
         grammar = None
         if request.guide:
-            assert self._tokenizer
-            grammar = Grammar(
-                request.guide, self._tokenizer.spelling("guided_decoding_guide"), request.stop_ids
-            )
+            assert self._guides
+            grammar = self._guides.make_grammar(request)
         max_length = min(len(request.prompt) + request.max_tokens, self.limits.max_model_len)
         sampler = Sampler(request, self.limits.vocab_size, grammar)
         predicted = Predicted(request.prediction, len(request.prompt)) if request.prediction else None
@@ -60,12 +59,18 @@ class Engine:
 
     def add(self, sequence: Sequence) -> None:
         self._sequences[sequence.request.id] = sequence
-        self._scheduler.add(sequence)
+        if self._guides and sequence.sampler.grammar:
+            self._guides.add(sequence)
+            self._aside.add(sequence)
+        else:
+            self._scheduler.add(sequence)
 
     def step(self) -> None:
         speculator, clock = self._speculator, self._speculator.controller.clock
+        self._attend_guides()
         leading, spare, load = self._schedule()
-        batch = leading + spare
+        if not (batch := leading + spare) and self._guides:
+            return self._guides.wait()
         rows = sum(work.num_tokens for work in batch)
         proposals = speculator.propose(
             [work.sequence for work in leading], rows, load, self._scheduler.prefill_budget
@@ -118,17 +123,37 @@ class Engine:
         for drafter in self._speculator.drafters.values():
             drafter.release_cache(pool.kept)
 
+    def close(self) -> None:
+        """Ends the processes that it has started."""
+        if self._guides:
+            self._guides.close()
+
     def status(self) -> Status:
         scheduler = self._scheduler
         running, lanes = len(scheduler.running), self._speculator.controller.lanes()
         return Status(
             running,
-            scheduler.num_waiting,
+            scheduler.num_waiting + len(self._aside),
             lanes,
             self._steps,
             scheduler.pool.num_free,
             scheduler.pool.size,
         )
+
+    def _attend_guides(self) -> None:
+        """A request holds no place while its guide compiles, and yields its place if a mask is overdue."""
+        scheduler = self._scheduler
+        for sequence, grammar in self._guides.attend() if self._guides else ():
+            if grammar.error:
+                self._finish(sequence, grammar.error)
+            elif sequence in self._aside:
+                if grammar.is_ready:
+                    self._aside.remove(sequence)
+                    scheduler.add(sequence)
+            elif not grammar.is_compiled or (grammar.is_overdue and scheduler.is_crowded):
+                scheduler.withdraw(sequence)
+                self._speculator.release(sequence)
+                self._aside.add(sequence)
 
     def _schedule(self) -> tuple[list[Work], list[Work], int]:
         """The work that sets the pass's pace, background work in its spare rows, and the load."""
@@ -138,13 +163,15 @@ class Engine:
         for sequence in scheduler.running:
             if sequence.num_kept and not sequence.drafted_blocks:
                 self._resume_drafters(sequence)
-        leading = scheduler.foreground or scheduler.background
+        foreground = [sequence for sequence in scheduler.foreground if sequence.is_ready]
+        background = [sequence for sequence in scheduler.background if sequence.is_ready]
+        leading = foreground or background
         speculator.controller.note_load(sum(sequence.is_decoding for sequence in leading))
         batch, spare = scheduler.schedule(leading), []
-        if scheduler.foreground and scheduler.background:
+        if foreground and background:
             rows = sum(work.num_tokens for work in batch) + self._draft_rows
             most = spare_rows(speculator.cost, rows, scheduler.max_num_seqs + scheduler.prefill_budget)
-            spare = scheduler.schedule(scheduler.background, most)
+            spare = scheduler.schedule(background, most)
             for sequence, _ in spare:
                 if sequence.request.methods:
                     sequence.gate_reason = "load"  # its drafts would take more than what is left
@@ -201,7 +228,12 @@ class Engine:
 
     def _finish(self, sequence: Sequence, last: StepEvent | SpecserveError | None) -> None:
         del self._sequences[sequence.request.id]
-        self._scheduler.remove(sequence)
+        if sequence in self._aside:
+            self._aside.remove(sequence)
+        else:
+            self._scheduler.remove(sequence)
+        if self._guides and sequence.sampler.grammar:
+            self._guides.remove(sequence)
         self._speculator.release(sequence)
         sequence.sink(last)
 

@@ -31,6 +31,7 @@ class NativeRuntime:
         self._commands: SimpleQueue[Callable[[], None] | None] = SimpleQueue()  # run between steps; None ends
         self._lock = threading.Lock()
         self._in_flight: dict[str, Sink] = {}
+        self._leaving: set[str] = set()  # of those, the cancelled: they hold no place any more
         self._closed = False
         self._thread = threading.Thread(target=self._run, name="specserve-engine", daemon=True)
         self._thread.start()
@@ -59,36 +60,39 @@ class NativeRuntime:
             if not isinstance(outcome, StepEvent) or outcome.finish_reason:
                 with self._lock:
                     self._in_flight.pop(request.id, None)
+                    self._leaving.discard(request.id)
             try:
                 sink(outcome)
             except Exception:
                 log.exception("a request's events could not be delivered")
                 self.cancel(request.id)
 
-        check_room(request, len(self._in_flight), self._max_in_flight)  # before a grammar is compiled for it
         sequence = self._engine.prepare(request, forward)
         with self._lock:
             if self._closed:
                 raise Unavailable("the engine has shut down")
             if request.id in self._in_flight:
                 raise InvalidRequest(f"id: {request.id!r} is in use")
-            check_room(request, len(self._in_flight), self._max_in_flight)
+            check_room(request, len(self._in_flight) - len(self._leaving), self._max_in_flight)
             self._in_flight[request.id] = forward
             self._commands.put(partial(self._engine.add, sequence))
 
     def cancel(self, request_id: str) -> None:
-        self._commands.put(partial(self._engine.cancel, request_id))
+        with self._lock:
+            if request_id in self._in_flight:
+                self._leaving.add(request_id)
+                self._commands.put(partial(self._engine.cancel, request_id))
 
     def status(self) -> Status:
         status = self._engine.status()
-        waiting = max(0, len(self._in_flight) - status.running)  # some are still commands
-        return replace(status, waiting=waiting)
+        waiting = len(self._in_flight) - len(self._leaving) - status.running  # some are still commands
+        return replace(status, waiting=max(0, waiting))
 
     def update_policy(self, policy: Policy) -> None:
         self._engine.update_policy(policy)
 
     def close(self) -> None:
-        """Fails what is unfinished, and waits for the step under way."""
+        """Fails what is unfinished, and waits for the step under way and for the guides' processes."""
         with self._lock:
             self._closed = True
             self._commands.put(None)
@@ -105,6 +109,8 @@ class NativeRuntime:
             for sink in sinks:
                 sink(Unavailable(f"the engine has died: {one_line(error)}"))
             self._on_death()
+        finally:
+            self._engine.close()
 
     def _serve(self) -> None:
         while True:

@@ -43,6 +43,7 @@ class Scheduler:
         self.max_num_seqs = max_num_seqs
         self._waiting: dict[bool, deque[Sequence]] = {False: deque(), True: deque()}  # by `is_background`
         self._passed_over = 0
+        self.is_crowded = False  # whether the last `admit` left any waiting
 
     @property
     def running(self) -> list[Sequence]:
@@ -70,6 +71,7 @@ class Scheduler:
                 preempted.append(self._preempt(self.background[-1]))
             else:
                 break  # nobody overtakes, or a long request could wait for ever
+        self.is_crowded = bool(ahead or behind)
         return preempted
 
     def schedule(self, sequences: list[Sequence], most_rows: int | None = None) -> list[Work]:
@@ -91,6 +93,11 @@ class Scheduler:
         )
         self.pool.release(sequence.blocks)
         sequence.blocks = []
+
+    def withdraw(self, sequence: Sequence) -> None:
+        """`remove`, for one that will be added again and then read its text anew."""
+        self.remove(sequence)
+        sequence.num_cached = 0
 
     def keep_prefix(self, sequence: Sequence) -> None:
         """Offers the blocks that the target has filled to later requests."""
@@ -131,8 +138,7 @@ class Scheduler:
         return min(blocks_for(length + self._tree_slots), self.pool.size)
 
     def _preempt(self, sequence: Sequence) -> Sequence:
-        self.remove(sequence)
-        sequence.num_cached = 0
+        self.withdraw(sequence)
         self._waiting[sequence.request.is_background].appendleft(sequence)
         return sequence
 

@@ -36,6 +36,11 @@ class Sequence:
         return len(self.request.prompt) <= self.num_cached == len(self.tokens) - 1
 
     @property
+    def is_ready(self) -> bool:
+        """False while it waits for its guide's mask, and so sits steps out."""
+        return not self.sampler.grammar or self.sampler.grammar.is_ready
+
+    @property
     def room(self) -> int:
         """How many draft tokens could still be emitted, given that the target adds one of its own."""
         return self.max_length - len(self.tokens) - 1

@@ -21,6 +21,7 @@ from specserve.triton.tensors import text_array
 from specserve.triton.wire import PLANNED_VARIABLE, Command, Reply, encode_error
 
 _UNCLAIMED_SECONDS = 600  # then a finished request's events are dropped
+_SWEEP_SECONDS = 1.0  # between looks at all mailboxes, so that a burst of requests takes linear time
 _LAST_WORDS_SECONDS = 0.5  # for a dead engine's errors to reach the clients
 
 
@@ -65,25 +66,17 @@ class TritonPythonModel:
         # The launcher starts Triton again when a model's process ends. Triton itself would stay ready.
         die = threading.Timer(_LAST_WORDS_SECONDS, os._exit, [1]).start
         self._runtime = NativeRuntime(engine, config.max_num_seqs + config.max_queue, on_death=die)
-        self._lock = threading.Lock()  # for changing the mailboxes
         self._mailboxes: dict[str, _Mailbox] = {}
+        self._next_sweep = 0.0
 
     def execute(self, requests: list[Any]) -> None:
         for request in requests:
             responder = Responder(request)
             with _answering(responder):
-                command = Command.model_validate_json(read_inputs(request)["command"].item())
-                if command.request and command.request.guide:  # compiling it here would hold up every poll
-                    threading.Thread(target=self._run_apart, args=(command, responder), daemon=True).start()
-                else:
-                    self._run(command, responder)
+                self._run(Command.model_validate_json(read_inputs(request)["command"].item()), responder)
 
     def finalize(self) -> None:
         self._runtime.close()
-
-    def _run_apart(self, command: Command, responder: Responder) -> None:
-        with _answering(responder):
-            self._run(command, responder)
 
     def _run(self, command: Command, responder: Responder) -> None:
         if command.action == "poll":
@@ -105,14 +98,16 @@ class TritonPythonModel:
             raise InvalidRequest(f"command: there is no request to {command.action}")
 
     def _submit(self, request: Request) -> None:
-        mailbox, long_ago = _Mailbox(), time.monotonic() - _UNCLAIMED_SECONDS
+        mailbox, now = _Mailbox(), time.monotonic()
         self._runtime.submit_to(request, mailbox.put)
-        with self._lock:
+        self._mailboxes[request.id] = mailbox
+        if now > self._next_sweep:
+            self._next_sweep, long_ago = now + _SWEEP_SECONDS, now - _UNCLAIMED_SECONDS
             self._mailboxes = {
                 name: other
                 for name, other in self._mailboxes.items()
                 if other.ended_at is None or (not other.is_emptied and other.ended_at > long_ago)
-            } | {request.id: mailbox}
+            }
 
 
 @contextmanager

@@ -1,0 +1,1 @@
+"""Runs llguidance outside the engine's process: a zygote forks one worker for each guided request."""

@@ -1,7 +1,6 @@
 # What `specserve serve` does with no flags, written out as a starting point.
 version: 1
 model: HuggingFaceTB/SmolLM2-1.7B-Instruct
-default_temperature: 0
 speculative_config:
   - method: ngram
     num_speculative_tokens: -1   # chosen anew at every step

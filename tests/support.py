@@ -13,6 +13,7 @@ from functools import cache
 from pathlib import Path
 
 import numpy as np
+import psutil
 import torch
 import transformers
 from scipy.stats import chisquare
@@ -25,6 +26,7 @@ from specserve.engine.plan import ModelPlan
 from specserve.models.checkpoint import Checkpoint
 from specserve.models.spec import read_spec
 from specserve.policy.cost import PassCost
+from specserve.triton.wire import RunFolder
 
 ROOT = Path(__file__).parents[1]
 SMALL, MEDIUM = "HuggingFaceTB/SmolLM2-135M-Instruct", "HuggingFaceTB/SmolLM2-360M-Instruct"
@@ -175,6 +177,18 @@ def wait_for(condition, seconds=30):
     return value
 
 
+def is_gone(process):
+    try:
+        return process.status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
+
+
+def traces_of(folder):
+    """What is left of a server's files."""
+    return [*Path("/dev/shm").glob(f"{folder.shm_prefix}*"), *folder.path.parent.glob(folder.path.name)]
+
+
 class Served:
     """`specserve serve` on free loopback ports, as a context manager."""
 
@@ -185,6 +199,7 @@ class Served:
         self.openai = f"http://127.0.0.1:{openai_port}"
         flags += (f"--openai-port={openai_port}",) * openai
         self.http, self.grpc, self.metrics = (f"127.0.0.1:{port}" for port in ports)
+        self._run = None
         self._log = Path(folder, f"serve-{ports[0]}.log")
         with self._log.open("wb") as log:
             command = [*program, "serve", *port_flags(ports), *map(str, flags)]
@@ -193,6 +208,22 @@ class Served:
     @property
     def output(self):
         return self._log.read_text(encoding="utf-8")
+
+    def child(self, word):
+        """The process with this in its command line."""
+        family = psutil.Process(self.process.pid).children(recursive=True)
+        for each in family:
+            with contextlib.suppress(psutil.Error):
+                if word in " ".join(each.cmdline()):
+                    return each
+        raise LookupError(word)
+
+    @property
+    def folder(self):
+        """It holds Triton's own sockets, where the internal models can be called."""
+        if not (self._run and self._run.path.exists()):
+            self._run = RunFolder(Path(self.child("specserve.proxy").cmdline()[-1]))
+        return self._run
 
     @property
     def curl_line(self):

@@ -53,8 +53,10 @@ def _cancel(sent: Future[Stream]) -> None:
 class AsyncClient:
     """As `Client`. Tasks and event loops may share one."""
 
-    def __init__(self, url: str = "127.0.0.1:8001", *, timeout: float | None = None) -> None:
-        self._client = Client(url, timeout=timeout)
+    def __init__(
+        self, url: str = "127.0.0.1:8001", *, timeout: float | None = None, api_key: str | None = None
+    ) -> None:
+        self._client = Client(url, timeout=timeout, api_key=api_key)
 
     async def generate(
         self, prompt: Prompt, *, timeout: float | None = None, **options: Unpack[Options]

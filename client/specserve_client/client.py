@@ -1,6 +1,8 @@
 """The client and its streams."""
 
 import json
+import os
+import secrets
 import threading
 from collections.abc import Iterator
 from contextlib import closing
@@ -64,8 +66,6 @@ class Stream:
     def __next__(self) -> Response:
         try:
             chunk = to_response(next(self._outputs))
-            while not (chunk.token_ids or chunk.finish_reason):  # the server is only testing the connection
-                chunk = to_response(next(self._outputs))
         except BaseException:
             self.cancel()
             raise
@@ -92,14 +92,23 @@ class Client:
     """`url` is HOST:PORT for gRPC, or http://HOST:PORT for HTTP. Threads may share a client.
 
     `timeout` is the default limit, in seconds, on a whole request. None is no limit.
+    `api_key` defaults to the variable SPECSERVE_API_KEY.
+    Requests without a `cache_salt` share cached prefixes only with this client's others.
     """
 
-    def __init__(self, url: str = "127.0.0.1:8001", *, timeout: float | None = None) -> None:
+    def __init__(
+        self, url: str = "127.0.0.1:8001", *, timeout: float | None = None, api_key: str | None = None
+    ) -> None:
+        key = os.environ.get("SPECSERVE_API_KEY", "") if api_key is None else api_key
+        if not (key.isascii() and key.isprintable()):
+            raise InvalidRequest("api_key: should be printable ASCII")
+        headers = {"authorization": f"Bearer {key}"} if key else {}
         is_http = url.startswith(("http://", "https://"))
         self._transport: Transport = (
-            HttpTransport(url) if is_http else GrpcTransport(url.removeprefix("grpc://"))
+            HttpTransport(url, headers) if is_http else GrpcTransport(url.removeprefix("grpc://"), headers)
         )
         self._timeout = timeout
+        self._salt = f"auto-{secrets.token_hex(16)}:"  # A server with `cache_scope: server` drops this form.
 
     def generate(
         self, prompt: Prompt, *, timeout: float | None = None, **options: Unpack[Options]
@@ -110,12 +119,15 @@ class Client:
 
     def stream(self, prompt: Prompt, *, timeout: float | None = None, **options: Unpack[Options]) -> Stream:
         """Sends the request at once. The server's errors are raised while iterating."""
+        options["cache_salt"] = options.get("cache_salt") or self._salt
         return Stream(self._send({**to_tensors(prompt, options), "stream": [True]}, timeout))
 
     def info(self, *, timeout: float | None = None) -> ServerInfo:
         with closing(self._send({"text_input": [""], "describe": [True]}, timeout)) as exchange:
             described = json.loads(next(iter(exchange))["text_output"][0])
-        return ServerInfo(**{name: described[name] for name in ServerInfo.__annotations__})
+        return ServerInfo(
+            **{name: described[name] for name in ServerInfo.__annotations__ if name in described}
+        )
 
     def close(self) -> None:
         self._transport.close()

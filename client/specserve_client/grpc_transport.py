@@ -14,7 +14,7 @@ import numpy as np
 from tritonclient.grpc import InferResult, service_pb2, service_pb2_grpc
 from tritonclient.utils import serialize_byte_tensor, triton_to_np_dtype
 
-from specserve_client.errors import ServerError, Unavailable, from_message
+from specserve_client.errors import InvalidRequest, ServerError, Unavailable, from_message
 from specserve_client.messages import DATATYPES, Tensors
 from specserve_client.transport import MODEL
 
@@ -25,8 +25,9 @@ _CLOSING_SECONDS = 1
 
 
 class GrpcTransport:
-    def __init__(self, address: str) -> None:
+    def __init__(self, address: str, headers: dict[str, str]) -> None:
         self._address = address
+        self._metadata = list(headers.items())
         self._channel = grpc.insecure_channel(address, options=_OPTIONS)
         self._stub = service_pb2_grpc.GRPCInferenceServiceStub(self._channel)
 
@@ -38,7 +39,7 @@ class GrpcTransport:
             request.raw_input_contents.append(
                 serialize_byte_tensor(array).item() if array.dtype == object else array.tobytes()
             )
-        return _Call(self._stub.ModelStreamInfer(iter([request])), self._address)
+        return _Call(self._stub.ModelStreamInfer(iter([request]), metadata=self._metadata), self._address)
 
     def close(self) -> None:
         self._channel.close()
@@ -64,6 +65,10 @@ class _Call:
         except grpc.RpcError as error:
             if error.code() == grpc.StatusCode.UNAVAILABLE:
                 raise Unavailable(f"no gRPC server answers at {self._address}: {error.details()}") from None
+            if error.code() == grpc.StatusCode.UNAUTHENTICATED:
+                raise from_message(error.details()) from None
+            if error.code() == grpc.StatusCode.RESOURCE_EXHAUSTED:
+                raise InvalidRequest(f"the request is too large: {error.details()}") from None
             raise ServerError(f"{error.code().name}: {error.details()}") from None
 
     def cancel(self) -> None:

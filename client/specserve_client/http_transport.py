@@ -16,8 +16,9 @@ from specserve_client.transport import MODEL
 class HttpTransport:
     """A connection for each request, since dropping it is how HTTP cancels."""
 
-    def __init__(self, url: str) -> None:
+    def __init__(self, url: str, headers: dict[str, str]) -> None:
         self._url = url
+        self._headers = {"Content-Type": "application/json", **headers}
 
     def send(self, inputs: Tensors, timeout: float | None) -> "_Call":
         body = json.dumps({name: values if name in LISTS else values[0] for name, values in inputs.items()})
@@ -27,7 +28,7 @@ class HttpTransport:
                 url.netloc, timeout=timeout
             )
             path = f"{url.path.rstrip('/')}/v2/models/{MODEL}/generate_stream"
-            connection.request("POST", path, body, {"Content-Type": "application/json"})
+            connection.request("POST", path, body, self._headers)
         except (OSError, HTTPException, ValueError) as error:
             raise Unavailable(f"no HTTP server answers at {self._url}: {error}") from None
         connection.sock.settimeout(None)  # from here on the stream keeps the deadline

@@ -80,6 +80,8 @@ def to_tensors(prompt: Prompt, options: Options) -> dict[str, list[Any]]:
     if unknown := set(options) - set(Options.__annotations__):
         raise InvalidRequest(f"{min(unknown)}: unknown option")
     values: dict[str, Any] = {name: value for name, value in options.items() if value is not None}
+    if values.get("seed") == -1:  # vLLM's and llama.cpp's way to ask for none, which the tensor cannot hold
+        del values["seed"]
     if isinstance(prompt, list | tuple):
         prompt, values["conversation"] = _to_json("text_input", prompt), True
     bias = values.pop("logit_bias", {})
@@ -185,3 +187,4 @@ class ServerInfo:
     methods: list[str]  # the drafters that are loaded and enabled
     workloads: list[str]  # the classes that a request may name
     precision: dict[str, str] = field(default_factory=dict)  # settings that round the target, if not default
+    max_in_flight: int = 288  # requests that may run or wait

@@ -105,7 +105,7 @@ BAD = [
     ("temperature", float("inf")),
     ("temperature", -1.0),
     ("top_p", 0.0),
-    ("top_k", -1),
+    ("top_k", -2),
     ("max_tokens", 0),
     ("min_tokens", 300),
     ("num_draft_tokens", -1),

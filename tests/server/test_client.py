@@ -59,7 +59,7 @@ def test_info(client):
         ("speculation", "鬱"),
         ("max_tokens", 2**32 + 3),
         ("max_tokens", 1.5),
-        ("seed", -1),
+        ("seed", -2),
         ("temperature", float("nan")),
         ("stop_words", ["\ud800"]),
         ("temprature", 1),
@@ -89,17 +89,10 @@ def test_a_cancelled_stream_stops_its_work_in_the_engine(client, server, how):
     assert steps_until_idle(server) < 30  # of 4,000
 
 
-def test_cancelling_during_prefill_stops_it_over_grpc(server):
-    with Client(server.grpc) as client, client.stream(" red" * 6400, **ENDLESS):
+def test_cancelling_during_prefill_stops_it(client, server):
+    with client.stream(" red" * 6400, **ENDLESS):
         wait_for(lambda: engine_status(server)["running"])
     assert steps_until_idle(server) < 10  # of 100 chunks
-
-
-def test_cancelling_during_prefill_stops_at_the_first_tokens_over_http(server):
-    """Triton notices that a connection is gone only when it writes to it."""
-    with Client(f"http://{server.http}") as client, client.stream(" red" * 192, **ENDLESS):
-        wait_for(lambda: engine_status(server)["running"])
-    assert steps_until_idle(server) < 30  # of 4,003
 
 
 def test_a_timeout_raises_and_stops_the_work(client, server):

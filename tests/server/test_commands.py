@@ -8,7 +8,6 @@ import socket
 import subprocess
 import sys
 import sysconfig
-from pathlib import Path
 
 import psutil
 import pytest
@@ -16,14 +15,19 @@ import pytest
 from specserve import SamplingParams
 from specserve.triton.install import find_install
 from specserve_client import Client, Unavailable
-from support import LOOP, ROOT, SMALL, Served, free_ports, port_flags, save_tiny, specserve, wait_for
-
-
-def is_gone(process):
-    try:
-        return process.status() == psutil.STATUS_ZOMBIE
-    except psutil.NoSuchProcess:
-        return True
+from support import (
+    LOOP,
+    ROOT,
+    SMALL,
+    Served,
+    free_ports,
+    is_gone,
+    port_flags,
+    save_tiny,
+    specserve,
+    traces_of,
+    wait_for,
+)
 
 
 def test_the_printed_curl_line_streams_an_answer(server):
@@ -93,7 +97,7 @@ def test_bench_sweeps(server, tmp_path):
         (["--max-model-len=9000"], "", "max_model_len 9000 is above"),
         (["--speculative-config={method"], "", "--speculative-config: not valid JSON"),
         (["--device=cuda:99"], "", "device cuda:99"),
-        (["--api-key=a"], "", "needs --openai-port"),
+        (["--api-key=clé"], "", "the API key should be printable ASCII"),
         (["--no-such-flag"], "", "--no-such-flag"),
     ],
 )
@@ -126,15 +130,16 @@ def test_a_failure_inside_triton_is_one_line(tmp_path):
 
 def test_nothing_is_left_behind_by_a_crash_or_by_ctrl_c(tmp_path):
     save_tiny(tmp_path / "modèle 鬱", max_position_embeddings=40000)
-    regions = set(Path("/dev/shm").glob("specserve_*"))
     with Served(tmp_path, "--model=modèle 鬱") as served, Client(served.grpc, timeout=60) as client:
         family = psutil.Process(served.process.pid).children(recursive=True)
-        assert len(family) == 4
-        assert set(Path("/dev/shm").glob("specserve_*")) > regions
+        assert len(family) == 6  # Triton, three stubs, the proxy and the janitor
+        folders = [served.folder]
+        assert len(traces_of(folders[0])) > 1
         assert client.info().model == "modèle 鬱"
-        next(each for each in family if "spec_decode" in each.cmdline()[1]).kill()
+        served.child("/spec_decode/").kill()
         wait_for(lambda: served.output.count("specserve is ready") == 2, seconds=200)
         family += psutil.Process(served.process.pid).children(recursive=True)
+        folders.append(served.folder)
         stream = client.stream("t1", max_tokens=39000, speculation="off")
         next(stream)
         served.process.send_signal(signal.SIGINT)
@@ -142,7 +147,7 @@ def test_nothing_is_left_behind_by_a_crash_or_by_ctrl_c(tmp_path):
             list(stream)
         assert served.process.wait(30) == 0
     wait_for(lambda: all(map(is_gone, family)), seconds=5)
-    assert set(Path("/dev/shm").glob("specserve_*")) == regions
+    assert [traces_of(folder) for folder in folders] == [[], []]
 
 
 def test_model_repo_loads_as_committed(tmp_path, tiny):

@@ -1,21 +1,24 @@
 """Two real replicas behind real nginx, with the shipped configuration but for its ports."""
 
+import json
 import re
 import shutil
 import subprocess
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager, suppress
 from types import SimpleNamespace
 from urllib.error import HTTPError
 from urllib.request import Request, urlopen
 
 import openai
+import psutil
 import pytest
 import tritonclient.grpc as grpcclient
 from tritonclient.utils import InferenceServerException
 
 from specserve_client import Client
-from support import ROOT, Served, free_ports, save_tiny, wait_for
-from wire import engine_status, post
+from support import ROOT, Served, free_ports, is_gone, save_tiny, traces_of, wait_for
+from wire import engine_status, post, send
 
 pytestmark = pytest.mark.skipif(not shutil.which("nginx"), reason="needs nginx on PATH; see .ci/tools.sh")
 
@@ -96,7 +99,27 @@ def test_replicas_share_streams_and_one_may_die(tmp_path):
             grpc.get_model_repository_index()
         assert post(front, "spec_decode/generate", {"text_input": "x" * 2**22})[0] == 413
 
+        def cached(address, source, forged=None):
+            body = {"model": "tiny", "prompt": "t1 t2 t3 " * 30, "max_tokens": 1}
+            headers = {"X-Forwarded-For": forged} if forged else {}
+            reply = json.loads(send(address, "/v1/completions", body, headers, source=source)[1])
+            return reply["usage"]["prompt_tokens_details"]["cached_tokens"]
+
+        # Requests take turns among idle replicas, so two reach both.
+        assert [cached(front.openai, "127.0.0.2") > 0 for _ in range(4)] == [False, False, True, True]
+        assert [cached(front.openai, "127.0.0.3", forged="127.0.0.2") for _ in range(2)] == [0, 0]
+        assert [cached(each.openai[7:], "127.0.0.1", forged="127.0.0.2") for each in replicas] == [0, 0]
+
         (expected,) = texts()
-        replicas[0].process.kill()
-        replicas[0].process.wait()
+        family, folder = psutil.Process(replicas[0].process.pid).children(recursive=True), replicas[0].folder
+        with ThreadPoolExecutor(2) as pool:
+            endless = {"text_input": "t1", "max_tokens": 190_000, "timeout_seconds": 5}
+            replies = [pool.submit(post, front, "spec_decode/generate", endless) for _ in range(2)]
+            wait_for(lambda: running() == [1, 1])
+            replicas[0].process.kill()
+            replicas[0].process.wait()
+            # Had nginx sent the lost request again, it too would have run into its deadline.
+            assert sorted("timeout: " in reply.result()[1] for reply in replies) == [False, True]
+        wait_for(lambda: all(map(is_gone, family)), seconds=10)
+        assert traces_of(folder) == []
         assert [texts() for _ in range(4)] == [{expected}] * 4

@@ -3,10 +3,12 @@
 import asyncio
 import json
 import os
+import queue
 import re
 import signal
 import socket
 import threading
+import time
 import urllib.error
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, suppress
@@ -21,7 +23,7 @@ from tritonclient.utils import InferenceServerException
 
 from specserve_client import AsyncClient, Client, InvalidRequest, RequestTimeout, Response, Unavailable
 from support import EVERY_TOKEN, NGRAM, Served, save_tiny, wait_for, words
-from wire import engine_status, generate, post, tensors
+from wire import authorization, engine_status, generate, post, send, tensors
 
 KEY = "sk-test"
 ENDLESS = {"max_tokens": 190_000, "speculation": "off"}
@@ -35,7 +37,12 @@ def served(tmp_path_factory):
     settings = {"model": "tiny", "speculative_config": NGRAM | {"disable_by_batch_size": 1}, "num_threads": 1}
     settings |= {"max_num_seqs": 2, "max_queue": 4, "allow_model_control": True, "shutdown_grace_seconds": 4}
     (folder / "config.yaml").write_text(yaml.safe_dump(settings), encoding="utf-8")
-    with Served(folder, "--config=config.yaml", f"--api-key={KEY}", openai=True) as served:
+    with (
+        Served(folder, "--config=config.yaml", f"--api-key={KEY}", openai=True) as served,
+        pytest.MonkeyPatch.context() as patch,
+    ):
+        patch.setenv("SPECSERVE_API_KEY", KEY)  # for the clients
+        served.config = folder / "config.yaml"
         served.expected = generate(served, text_input=words(EVERY_TOKEN), max_tokens=20, speculation="off")
         yield served
 
@@ -81,6 +88,67 @@ def test_the_api_key(server, api):
     assert caught.value.code == "invalid_api_key"
 
 
+@pytest.mark.parametrize("key", ["", "sk-other"])
+def test_no_port_generates_without_the_key(server, monkeypatch, key):
+    monkeypatch.setenv("SPECSERVE_API_KEY", key)
+    for url in (server.grpc, f"http://{server.http}"):
+        with Client(url) as client, pytest.raises(InvalidRequest, match="api_key: "):
+            client.generate("t1")
+    assert {post(server, f"ensemble/{route}", {})[0] for route in ("infer", "generate")} == {401}
+    with grpcclient.InferenceServerClient(server.grpc) as grpc:
+        for call in (
+            lambda: grpc.infer("ensemble", tensors(grpcclient, text_input="t1"), headers=authorization()),
+            lambda: grpc.unload_model("engine", headers=authorization()),
+        ):
+            with pytest.raises(InferenceServerException, match="UNAUTHENTICATED"):
+                call()
+        assert grpc.is_server_ready()
+    assert urlopen(f"http://{server.http}/v2/health/ready").status == 200
+    assert b"specserve_requests_running" in urlopen(f"http://{server.metrics}/metrics").read()
+
+
+def test_a_prefix_is_reused_only_within_one_scope(server):
+    prompt = "t7 t9 " * 50
+
+    def by_openai(source="127.0.0.1", headers=(), **fields):
+        body = {"model": "tiny", "prompt": prompt, "max_tokens": 1, **fields}
+        usage = json.loads(
+            send(server.openai, "/v1/completions", body, authorization() | dict(headers), source)[1]
+        )["usage"]
+        return usage["prompt_tokens_details"]["cached_tokens"]
+
+    def by_triton(**inputs):
+        return generate(server, text_input=prompt, max_tokens=1, **inputs)["num_cached_tokens"]
+
+    with Client(server.grpc) as one, Client(server.grpc) as other:
+        scopes = [
+            lambda: by_openai("127.0.0.2"),
+            lambda: by_openai(headers={"X-Forwarded-For": "127.0.0.2"}),
+            by_openai,
+            *(
+                lambda name=name: by_openai(**{name: "ana"})
+                for name in ("user", "safety_identifier", "prompt_cache_key", "cache_salt")
+            ),
+            lambda: by_openai(user="bo"),
+            lambda: by_triton(cache_salt="ana"),
+            lambda: one.generate(prompt, max_tokens=1).num_cached_tokens,
+            lambda: other.generate(prompt, max_tokens=1).num_cached_tokens,
+        ]
+        assert [(ask(), ask() > 0) for ask in scopes] == [(0, True)] * len(scopes)
+    assert [by_triton(), by_triton()] == [0, 0]
+
+
+def test_model_control_loads_no_configuration_of_a_clients(server):
+    request = Request(f"http://{server.http}/v2/repository/models/relay/load", headers=authorization())
+    with pytest.raises(urllib.error.HTTPError, match="400"):
+        urlopen(request, b'{"parameters": {"config": "{}"}}')
+    with (
+        grpcclient.InferenceServerClient(server.grpc) as grpc,
+        pytest.raises(InferenceServerException, match="config: unknown parameter"),
+    ):
+        grpc.load_model("relay", config="{}", headers=authorization())
+
+
 def test_the_backlog_has_a_bound(server, api):
     def first_chunk(stream):
         with suppress(Unavailable):
@@ -97,7 +165,7 @@ def test_the_backlog_has_a_bound(server, api):
                 grpcclient.InferenceServerClient(server.grpc) as grpc,
                 pytest.raises(InferenceServerException) as caught,
             ):
-                grpc.infer("ensemble", tensors(grpcclient, text_input="t1"))
+                grpc.infer("ensemble", tensors(grpcclient, text_input="t1"), headers=authorization())
             assert caught.value.status() == "StatusCode.UNAVAILABLE"
             body = {"inputs": [{"name": "text_input", "datatype": "BYTES", "shape": [1, 1], "data": ["t1"]}]}
             assert post(server, "ensemble/infer", body)[0] == 503
@@ -108,25 +176,56 @@ def test_the_backlog_has_a_bound(server, api):
                 stream.cancel()
 
 
-@pytest.mark.parametrize("protocol", ["grpc", "sse", "openai"])
+@pytest.mark.parametrize("protocol", ["grpc", "sse", "openai", "spec_decode", "ensemble", "unary grpc"])
 def test_abandoned_requests_stop(server, protocol):
     """Each round drops one that decodes, one in its prefill and four that are queued."""
 
-    def send(stack, client, prompt):
-        if protocol != "openai":
+    def open_one(stack, client, prompt):
+        if protocol in ("grpc", "sse"):
             return stack.enter_context(client.stream(prompt, **ENDLESS))
-        body = json.dumps({"model": "tiny", "prompt": prompt, **ENDLESS})
-        head = f"POST /v1/completions HTTP/1.1\r\nHost: x\r\nAuthorization: Bearer {KEY}"
-        connection = stack.enter_context(socket.create_connection(("127.0.0.1", int(server.openai[17:]))))
+        if protocol == "unary grpc":
+            grpc = stack.enter_context(grpcclient.InferenceServerClient(server.grpc))
+            inputs = tensors(grpcclient, text_input=prompt, **ENDLESS)
+            call = grpc.async_infer("ensemble", inputs, lambda **_: None, headers=authorization())
+            return stack.callback(call.cancel)
+        address, path, values = server.http, f"/v2/models/{protocol}/generate", {"text_input": prompt}
+        if protocol == "openai":
+            address, path, values = server.openai, "/v1/completions", {"model": "tiny", "prompt": prompt}
+        body = json.dumps(values | ENDLESS)
+        head = f"POST {path} HTTP/1.1\r\nHost: x\r\nAuthorization: Bearer {KEY}"
+        connection = stack.enter_context(socket.create_connection(("127.0.0.1", int(address.split(":")[-1]))))
         connection.sendall(f"{head}\r\nContent-Length: {len(body)}\r\n\r\n{body}".encode())
 
     with Client(f"http://{server.http}" if protocol == "sse" else server.grpc) as client:
-        for _ in range(3):
+        for _ in range(2):
             with ExitStack() as stack:
                 for count, prompt in enumerate(["t1", LONG_PROMPT, *["t2"] * 4], 1):
-                    send(stack, client, prompt)
+                    open_one(stack, client, prompt)
                     wait_for(lambda count=count: in_flight(server) == count)
             wait_for(lambda: is_idle(server), seconds=10)
+
+
+def test_requests_pipelined_on_one_stream_are_refused_before_they_get_a_thread(server):
+    received, stub, threads = queue.SimpleQueue(), server.child("/spec_decode/"), []
+    before = stub.num_threads()
+    with grpcclient.InferenceServerClient(server.grpc) as grpc:
+        grpc.start_stream(lambda result, error: received.put(error or result), headers=authorization())
+        inputs = tensors(grpcclient, text_input="t1 " * 3000, **ENDLESS)
+        for _ in range(1000):
+            grpc.async_stream_infer("spec_decode", inputs)
+        wait_for(lambda: threads.append(stub.num_threads()) or received.qsize() == 994, seconds=60)
+        assert {received.get().message()[:30] for _ in range(994)} == {"unavailable: the queue is full"}
+        grpc.stop_stream(cancel_requests=True)
+    assert max(threads) <= before + 6 + 3  # one for each place, and the tokenisers
+
+
+def test_streams_that_are_cancelled_at_once_leave_the_places_free(server):
+    with Client(server.grpc) as client:
+        for number in range(200):
+            stream = client.stream("t1 " * 3000, **ENDLESS)
+            time.sleep(number % 4 / 500)
+            stream.cancel()
+        wait_for(lambda: is_idle(server) and not any(server.folder.cancelled.iterdir()), seconds=10)
 
 
 def test_a_stream_that_waits_is_not_harmed_by_anothers_leaving(server):
@@ -223,7 +322,11 @@ def test_models_reload_under_traffic(server):
             for model in ["spec_decode"] * 2 + ["engine"] + ["spec_decode"] * 2:
                 for action in ("unload", "load"):
                     urlopen(
-                        Request(f"http://{server.http}/v2/repository/models/{model}/{action}", b"{}"),
+                        Request(
+                            f"http://{server.http}/v2/repository/models/{model}/{action}",
+                            b"{}",
+                            authorization(),
+                        ),
                         timeout=100,
                     )
                 counts = [tokens_counted()]  # which start again from 0 at some point
@@ -236,13 +339,19 @@ def test_models_reload_under_traffic(server):
     assert "Starting again" not in server.output
 
 
-def test_a_killed_engine_fails_its_requests_and_the_server_recovers(server, api):
+def test_a_killed_engine_fails_its_requests_and_the_server_recovers_with_its_last_good_settings(server, api):
+    first = server.config.read_text(encoding="utf-8")
+    for more, logged in (
+        ("speculation: off", "reloaded"),
+        ("speculation: off\nspeculatoin: on", "is ignored"),
+    ):
+        server.config.write_text(first + more, encoding="utf-8")
+        wait_for(lambda logged=logged: logged in server.output)
     with Client(server.grpc, timeout=60) as client:
         stream = client.stream("t1", **ENDLESS)
         chunks = api.completions.create(model="tiny", prompt="t1", stream=True, extra_body=ENDLESS)
         next(stream), next(chunks)
-        family = psutil.Process(server.process.pid).children(recursive=True)
-        next(each for each in family if "/engine/" in " ".join(each.cmdline())).kill()
+        server.child("/engine/").kill()
         with pytest.raises(Unavailable):
             list(stream)
         with pytest.raises(openai.APIError):
@@ -251,12 +360,15 @@ def test_a_killed_engine_fails_its_requests_and_the_server_recovers(server, api)
         wait_for(lambda: server.output.count("specserve is ready") == 2, seconds=200)
         assert "Starting again, because" in server.output
         assert (health(server), client.generate("t1", max_tokens=2).num_output_tokens) == (200, 2)
+        assert client.generate(words(EVERY_TOKEN), max_tokens=20).gate_reason == "operator"
+        server.config.write_text(first, encoding="utf-8")
+        wait_for(lambda: server.output.count("Configuration reloaded") == 2)
 
 
 def test_sigterm_lets_streams_finish_for_the_grace_period(served, api):
     """Last, since it stops the server. The engine is held still, to keep the short stream open."""
     family = psutil.Process(served.process.pid).children(recursive=True)
-    engine = next(each for each in family if "/engine/" in " ".join(each.cmdline()))
+    engine = served.child("/engine/")
     with Client(served.grpc, timeout=60) as client:
         long = client.stream("t1", **ENDLESS)
         next(long)

@@ -8,7 +8,7 @@ import transformers
 
 from specserve_client import Client
 from support import LOOP, MEDIUM, assert_greedy_like_reference, wait_for
-from wire import engine_status, events, generate, grpc_stream, post
+from wire import command_engine, engine_status, events, generate, grpc_stream, post
 
 ENDLESS = {"max_tokens": 4000, "end_id": -1}
 
@@ -62,7 +62,7 @@ def test_a_character_that_is_cut_off_decodes_as_it_would_at_once(server, limit, 
 
 def test_the_engine_model_refuses_a_bad_command(server):
     for command in ("{", '{"action": "submit", "request": {"id": "", "prompt": [-5], "max_tokens": 1}}'):
-        assert generate(server, "engine", command=command)["status"] == 400
+        assert command_engine(server, command).message().startswith("invalid request: ")
 
 
 def test_ensemble_calls_reach_the_engine_together(server):

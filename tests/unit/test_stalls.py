@@ -10,6 +10,7 @@ from aiohttp.test_utils import TestServer
 
 from specserve.bench.timing import from_steps
 from specserve.gateway import app
+from specserve.proxy import intake
 
 CHUNK = replace(from_steps(1, [(0, [1])]).answer, text="x" * 65536)
 BODY = json.dumps({"model": "m", "prompt": "a", "stream": True}).encode()
@@ -21,7 +22,7 @@ class Endless:
         self.sent, self.left = 0, asyncio.Event()
 
     async def info(self, timeout):
-        return SimpleNamespace(model="m")
+        return SimpleNamespace(model="m", max_in_flight=1)
 
     @asynccontextmanager
     async def stream(self, *_, **__):
@@ -45,7 +46,8 @@ def after_sending(data, monkeypatch, wait):
             finally:
                 writer.transport.abort()
 
-    monkeypatch.setattr(app, "_STALL_SECONDS", 0.2)
+    for module in (app, intake):
+        monkeypatch.setattr(module, "STALL_SECONDS", 0.2)
     return asyncio.run(run())
 
 

@@ -1,6 +1,7 @@
 """The command line. Each command's module is imported only when it runs, to keep `generate` quick."""
 
 import argparse
+import io
 import json
 import logging
 import os
@@ -23,6 +24,8 @@ class _Parser(argparse.ArgumentParser):
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
+    if isinstance(sys.stdout, io.TextIOWrapper):  # no text may fail to print, as none does on stderr
+        sys.stdout.reconfigure(errors="backslashreplace")
     options = _parser().parse_args(arguments)
     logging.basicConfig(format="%(message)s")
     # Their warnings (no token, a retry, a tokenizer's class) would bury the one line that matters.
@@ -84,7 +87,7 @@ def _parser() -> argparse.ArgumentParser:
     gateway.add_argument("--port", type=_positive, default=9000, help="default: %(default)s")
     for each in (serve, gateway):
         each.add_argument(
-            "--api-key", metavar="KEY", help="for OpenAI's API (default: $SPECSERVE_API_KEY, or none)"
+            "--api-key", metavar="KEY", help="that clients must send (default: $SPECSERVE_API_KEY, or none)"
         )
 
     build = command("build", "Compile TensorRT-LLM engines, and write their Triton model repository.")

@@ -1,7 +1,6 @@
 """`specserve serve`: check, download, start Triton, and say how to call it."""
 
 import json
-import os
 import shlex
 import signal
 import sys
@@ -13,10 +12,10 @@ from typing import NoReturn
 from rich.console import Console
 
 from specserve.core.config import API_KEY_VARIABLE, Config
-from specserve.core.errors import ConfigError
 from specserve.core.files import load_config, read_settings
 from specserve.core.reload import Source
 from specserve.models.tuning import tuning_notice
+from specserve.proxy.access import read_api_key
 from specserve.triton.deployment import Deployment, prepare
 from specserve.triton.install import find_install
 from specserve.triton.server import Crash, Server, check_ports, launch
@@ -54,8 +53,7 @@ def _serve(options: Namespace) -> None:
         if options.config
         else None
     )
-    if options.api_key and not config.openai_port:
-        raise ConfigError("--api-key: guards only the OpenAI API, so it needs --openai-port")
+    api_key = read_api_key(options.api_key)
     install = find_install(config.runtime)
     check_ports(config)
     deployment = prepare(config)
@@ -70,8 +68,12 @@ def _serve(options: Namespace) -> None:
     while True:
         try:
             with launch(install, config, deployment, source, report) as server:
-                _start(server, config, options.api_key or os.environ.get(API_KEY_VARIABLE, ""))
-                _run_until_stopped(server, config, _welcome(config, deployment, time.monotonic() - started))
+                _start(server, config, api_key)
+                try:
+                    welcome = _welcome(config, deployment, bool(api_key), time.monotonic() - started)
+                    _run_until_stopped(server, config, welcome)
+                finally:
+                    source = source and source.model_copy(update={"applied": server.last_good_settings()})
         except Crash as crash:
             started = time.monotonic()
             crashes = [*(at for at in crashes if at > started - _CRASH_SECONDS), started]
@@ -84,9 +86,7 @@ def _start(server: Server, config: Config, api_key: str) -> None:
     compiles = config.runtime == "native" and not config.uses_torch
     print(f"Loading {config.model}." + " A first start also compiles the kernels." * compiles, flush=True)
     with Console(stderr=True).status("Starting Triton"):
-        server.wait_until_ready()
-        if config.openai_port:
-            server.start_gateway(api_key)
+        server.open_ports(api_key)
 
 
 def _run_until_stopped(server: Server, config: Config, welcome: str) -> NoReturn:
@@ -98,7 +98,7 @@ def _run_until_stopped(server: Server, config: Config, welcome: str) -> NoReturn
         raise
 
 
-def _welcome(config: Config, deployment: Deployment, seconds: float) -> str:
+def _welcome(config: Config, deployment: Deployment, has_key: bool, seconds: float) -> str:
     host = config.reachable_host
     drafters = [f"{name} ({entry.model})" if entry.model else name for name, entry in config.drafters.items()]
     question = {"text_input": "Explain speculative decoding in two sentences.", "chat": True}
@@ -108,6 +108,7 @@ def _welcome(config: Config, deployment: Deployment, seconds: float) -> str:
     }
     url = f"http://{host}:{config.http_port}"
     openai = f"\n  OpenAI    http://{host}:{config.openai_port}/v1" if config.openai_port else ""
+    header = f' -H "Authorization: Bearer ${API_KEY_VARIABLE}"' * has_key
     return f"""
 specserve is ready, after {seconds:.0f} s. Ctrl-C stops it.
 
@@ -118,5 +119,5 @@ specserve is ready, after {seconds:.0f} s. Ctrl-C stops it.
   gRPC      {host}:{config.grpc_port}{openai}
   metrics   http://{host}:{config.metrics_port}/metrics
 
-curl -sN {url}/v2/models/spec_decode/generate_stream -d {shlex.quote(json.dumps(body))}
+curl -sN {url}/v2/models/spec_decode/generate_stream{header} -d {shlex.quote(json.dumps(body))}
 """

@@ -20,6 +20,11 @@ class Source(BaseModel):
     path: Path
     values: dict[str, Any]  # the file's, at start
     flags: dict[str, Any] = {}  # which override them
+    applied: dict[str, Any] | None = None  # the file's values at its last good edit
+
+    def in_force(self, running: Config) -> Config:
+        """`running` as a process that starts now should have it."""
+        return running if self.applied is None else _edited(self, running, self.applied, {})
 
 
 class Reloader:
@@ -28,11 +33,11 @@ class Reloader:
     def __init__(self, source: Source, running: Config, apply: Callable[[Config], None]) -> None:
         """`apply` raises ConfigError to refuse a change. After any other error it is offered again."""
         self.error = ""  # why the file as it stands is not in force
-        self._source = source
-        self._started = parse_config(source.values | source.flags)
-        self._running = running  # `_started`, with what the launcher decided
+        self.source = source
+        self._running = running  # the source's settings, with what the launcher decided
         self._apply = apply
-        self._seen: dict[str, Any] | str = source.values  # the settings, or why they cannot be read
+        # The settings, or why they cannot be read.
+        self._seen: dict[str, Any] | str = source.values if source.applied is None else source.applied
         self._handled: dict[str, Any] | str = self._seen
 
     def check(self) -> bool:
@@ -40,7 +45,7 @@ class Reloader:
         before = self._seen
         origins: dict[Location, str] = {}
         try:
-            self._seen, origins = read_settings(self._source.path)
+            self._seen, origins = read_settings(self.source.path)
         except ConfigError as error:
             self._seen = str(error)
         if self._seen != before or self._seen == self._handled:
@@ -48,36 +53,33 @@ class Reloader:
         try:
             if isinstance(self._seen, str):
                 raise ConfigError(self._seen)
-            self._apply(self._edited(self._seen, origins))
-            self.error = ""
+            self._apply(_edited(self.source, self._running, self._seen, origins))
+            self.source, self.error = self.source.model_copy(update={"applied": self._seen}), ""
         except ConfigError as error:
             self.error = str(error)
         self._handled = self._seen
         return True
 
-    def _edited(self, values: dict[str, Any], origins: dict[Location, str]) -> Config:
-        source, started = self._source, self._started
-        for key in source.flags:
-            if values.get(key) != source.values.get(key):
-                raise ConfigError(f"{key}: is set by a flag, which overrides the file")
-        edited = parse_config(values | source.flags, origins)
-        _check_unchanged(started, edited, {*LIVE_KEYS, "speculative_config"}, "")
-        entries = []
-        for method, entry in edited.drafters.items():
-            if method not in started.drafters:
-                raise ConfigError(
-                    f"speculative_config: {method} is not loaded, and loading it needs a restart"
-                )
-            _check_unchanged(started.drafters[method], entry, LIVE_DRAFTER_KEYS, f"{method} ")
-            live = {key: getattr(entry, key) for key in LIVE_DRAFTER_KEYS & entry.model_fields_set}
-            kept = self._running.drafters[method].model_dump(exclude_unset=True, exclude=LIVE_DRAFTER_KEYS)
-            entries.append(DrafterConfig.model_validate(kept | live))
-        unlisted = [
-            entry for method, entry in self._running.drafters.items() if method not in edited.drafters
-        ]
-        entries += [entry.model_copy(update={"enabled": False}) for entry in unlisted]
-        changes = {key: getattr(edited, key) for key in LIVE_KEYS}
-        return self._running.model_copy(update=changes | {"speculative_config": tuple(entries)})
+
+def _edited(source: Source, running: Config, values: dict[str, Any], origins: dict[Location, str]) -> Config:
+    started = parse_config(source.values | source.flags)
+    for key in source.flags:
+        if values.get(key) != source.values.get(key):
+            raise ConfigError(f"{key}: is set by a flag, which overrides the file")
+    edited = parse_config(values | source.flags, origins)
+    _check_unchanged(started, edited, {*LIVE_KEYS, "speculative_config"}, "")
+    entries = []
+    for method, entry in edited.drafters.items():
+        if method not in started.drafters:
+            raise ConfigError(f"speculative_config: {method} is not loaded, and loading it needs a restart")
+        _check_unchanged(started.drafters[method], entry, LIVE_DRAFTER_KEYS, f"{method} ")
+        live = {key: getattr(entry, key) for key in LIVE_DRAFTER_KEYS & entry.model_fields_set}
+        kept = running.drafters[method].model_dump(exclude_unset=True, exclude=LIVE_DRAFTER_KEYS)
+        entries.append(DrafterConfig.model_validate(kept | live))
+    unlisted = [entry for method, entry in running.drafters.items() if method not in edited.drafters]
+    entries += [entry.model_copy(update={"enabled": False}) for entry in unlisted]
+    changes = {key: getattr(edited, key) for key in LIVE_KEYS}
+    return running.model_copy(update=changes | {"speculative_config": tuple(entries)})
 
 
 def _check_unchanged(

@@ -3,6 +3,7 @@
 import asyncio
 import hmac
 import json
+import secrets
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -12,91 +13,134 @@ from aiohttp import web
 from aiohttp.typedefs import Handler
 from pydantic import ValidationError
 
-from specserve.core.config import MAX_REQUEST_BYTES
-from specserve.core.errors import explain
+from specserve.core import errors
 from specserve.gateway.bodies import Body, ChatBody, CompletionBody
 from specserve.gateway.replies import Json, Replies, describe_error, error_body
-from specserve_client import AsyncClient, AsyncStream, ClientError, InvalidRequest, Response
+from specserve.proxy.access import NO_KEY, has_key, why_a_web_page
+from specserve.proxy.intake import STALL_SECONDS, Budget, Share, read_body, status_of
+from specserve.triton.wire import SPARE_PLACES
+from specserve_client import AsyncClient, AsyncStream, ClientError, InvalidRequest, Response, ServerInfo
 
-_STALL_SECONDS = 60  # a client that takes no data for so long is dropped
 _INFO_SECONDS = 10
+_HEALTH_SECONDS = 0.3  # If the server is too busy to answer by then, its last answer stands.
 
 
 class Gateway:
     def __init__(self, client: AsyncClient, api_key: str) -> None:
         self._client = client
         self._api_key = api_key
-        self._model = ""  # as the server last named it
+        self._info: ServerInfo | None = None  # None while the server fails to give it
+        self._asking: asyncio.Task[ServerInfo] | None = None
         self._started = int(time.time())
+        self._budget = Budget()
+        self._in_flight = 0
+        self._secret = secrets.token_bytes()  # so that no client of Triton's ports can work out a salt
 
     def application(self) -> web.Application:
-        app = web.Application(client_max_size=MAX_REQUEST_BYTES, middlewares=[self._guard])
+        app = web.Application(middlewares=[self._guard])
         app.router.add_get("/health", self._health)
         app.router.add_get("/v1/models", self._models)
         app.router.add_get("/v1/models/{name:.+}", self._models)
-        app.router.add_post("/v1/completions", partial(self._complete, CompletionBody))
-        app.router.add_post("/v1/chat/completions", partial(self._complete, ChatBody))
+        app.router.add_post("/v1/completions", partial(self._admit, CompletionBody))
+        app.router.add_post("/v1/chat/completions", partial(self._admit, ChatBody))
         return app
 
     @web.middleware
     async def _guard(self, request: web.Request, handler: Handler) -> web.StreamResponse:
-        scheme, _, key = request.headers.get("Authorization", "").partition(" ")
-        is_right = hmac.compare_digest(*(each.encode(errors="replace") for each in (key, self._api_key)))
-        if self._api_key and request.path != "/health" and not (is_right and scheme.lower() == "bearer"):
-            return _error(401, "the API key is missing or wrong", code="invalid_api_key")
+        if request.path != "/health" and not has_key(request.headers.get("Authorization", ""), self._api_key):
+            return _error(401, NO_KEY, code="invalid_api_key")
+        if not self._api_key and (cause := why_a_web_page(request)):
+            return _error(403, cause)
         try:
             return await handler(request)
-        except web.HTTPRequestEntityTooLarge:
-            return _error(413, f"the body is larger than {MAX_REQUEST_BYTES} bytes")
+        except errors.SpecserveError as error:
+            return _error(status_of(error), str(error))
         except web.HTTPException as error:
             return _error(error.status, f"{request.method} {request.path:.100}: {error.reason}")
         except ClientError as error:
             return _failure(error, None)
 
     async def _health(self, request: web.Request) -> web.Response:
-        await self._client.info(timeout=_INFO_SECONDS)
+        asking = self._ask()
+        await asyncio.wait([asking], timeout=_HEALTH_SECONDS if self._info else None)
+        if asking.done():
+            asking.result()
         return web.Response()
 
     async def _models(self, request: web.Request) -> web.Response:
         name = request.match_info.get("name")
-        if not await self._serves(name) and name:
-            return self._unknown_model(name)
-        model = {"id": self._model, "object": "model", "created": self._started, "owned_by": "specserve"}
+        served = (await self._describe(name)).model
+        if name and name != served:
+            return _unknown_model(name, served)
+        model = {"id": served, "object": "model", "created": self._started, "owned_by": "specserve"}
         return web.json_response(model if name else {"object": "list", "data": [model]})
 
-    async def _complete(self, kind: type[Body], request: web.Request) -> web.StreamResponse:
-        try:
-            async with asyncio.timeout(_STALL_SECONDS):
-                body = kind.model_validate_json(await request.read())
-        except TimeoutError:
-            return _error(408, f"the body did not arrive within {_STALL_SECONDS} s")
-        except ValidationError as error:
-            raise InvalidRequest(explain(error.errors()[0], kind.model_fields)) from None
-        if not await self._serves(body.model):
-            return self._unknown_model(body.model)
+    async def _admit(self, kind: type[Body], request: web.Request) -> web.StreamResponse:
+        """Counts the request before it is parsed, and before it gets the client's thread."""
+        with Share(self._budget) as share:
+            data = await read_body(request, share)
+            info = self._info or await self._describe(None)
+            if self._in_flight >= info.max_in_flight + SPARE_PLACES:
+                raise errors.Unavailable(f"the queue is full, with {self._in_flight} requests open")
+            self._in_flight += 1
+            try:
+                return await self._complete(request, _parse(kind, data))
+            finally:
+                self._in_flight -= 1
+
+    async def _complete(self, request: web.Request, body: Body) -> web.StreamResponse:
+        if body.model != (served := (await self._describe(body.model)).model):
+            return _unknown_model(body.model, served)
+        options = body.options()
+        options["cache_salt"] = self._salt(request, body)
         try:
             if not body.stream:
-                answer = await self._client.generate(body.text, **body.options())
-                response = web.json_response(Replies(body).whole(answer))
+                response = web.json_response(
+                    Replies(body).whole(await self._client.generate(body.text, **options))
+                )
                 with _dropping_if_stalled(request):
-                    async with asyncio.timeout(_STALL_SECONDS):
+                    async with asyncio.timeout(STALL_SECONDS):
                         await response.prepare(request)
                         await response.write_eof()
                 return response
-            async with self._client.stream(body.text, **body.options()) as stream:
+            async with self._client.stream(body.text, **options) as stream:
                 first = await anext(stream)  # before the headers, so that a refusal has its status
                 return await _stream(request, body, first, stream)
         except ClientError as error:
             return _failure(error, body)
 
-    async def _serves(self, name: str | None) -> bool:
-        if name != self._model or not name:
-            self._model = (await self._client.info(timeout=_INFO_SECONDS)).model
-        return name == self._model
+    def _salt(self, request: web.Request, body: Body) -> str:
+        """A header only divides the scope of the address that sent it, so a forged one gains nothing."""
+        scope = [self._api_key, request.remote, request.headers.getall("X-Forwarded-For", []), *body.scope]
+        digest = hmac.digest(self._secret, json.dumps(scope).encode(), "sha256")
+        return f"auto-{digest.hex()}:{body.cache_salt or ''}"
 
-    def _unknown_model(self, name: str) -> web.Response:
-        message = f"model: {name[:100]!r} is not served; this server has {self._model!r}"
-        return _error(404, message, "model", "model_not_found")
+    async def _describe(self, model: str | None) -> ServerInfo:
+        """The server is asked again unless it last had this model."""
+        return self._info if self._info and self._info.model == model else await asyncio.shield(self._ask())
+
+    def _ask(self) -> asyncio.Task[ServerInfo]:
+        """All who wait share one call."""
+
+        def note(task: asyncio.Task[ServerInfo]) -> None:
+            self._asking, self._info = None, None if task.cancelled() or task.exception() else task.result()
+
+        if not self._asking:
+            self._asking = asyncio.create_task(self._client.info(timeout=_INFO_SECONDS))
+            self._asking.add_done_callback(note)
+        return self._asking
+
+
+def _parse(kind: type[Body], data: bytes) -> Body:
+    try:
+        return kind.model_validate_json(data)
+    except ValidationError as error:
+        raise InvalidRequest(errors.explain(error.errors()[0], kind.model_fields)) from None
+
+
+def _unknown_model(name: str, served: str) -> web.Response:
+    message = f"model: {name[:100]!r} is not served; this server has {served!r}"
+    return _error(404, message, "model", "model_not_found")
 
 
 async def _stream(request: web.Request, body: Body, first: Response, rest: AsyncStream) -> web.StreamResponse:
@@ -105,7 +149,7 @@ async def _stream(request: web.Request, body: Body, first: Response, rest: Async
 
     async def send(*events: Json | str) -> None:
         texts = (event if isinstance(event, str) else json.dumps(event) for event in events)
-        async with asyncio.timeout(_STALL_SECONDS):
+        async with asyncio.timeout(STALL_SECONDS):
             await response.write("".join(f"data: {text}\n\n" for text in texts).encode())
 
     with _dropping_if_stalled(request):

@@ -4,6 +4,7 @@ import logging
 import os
 import threading
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 
 from specserve.core.errors import SpecserveError
@@ -12,7 +13,8 @@ from specserve.core.reload import Reloader, Source
 from specserve.core.runtime import Runtime, Status
 from specserve.frontend.frontend import Frontend
 from specserve.triton.metrics import Metrics
-from specserve.triton.wire import CONFIG_VARIABLE, SOURCE_VARIABLE
+from specserve.triton.warden import Warden
+from specserve.triton.wire import CONFIG_VARIABLE, RunFolder
 
 _PERIOD_SECONDS = 1.0
 
@@ -20,10 +22,11 @@ log = logging.getLogger(__name__)
 
 
 class Housekeeper:
-    def __init__(self, frontend: Frontend, runtime: Runtime, metrics: Metrics) -> None:
-        self._frontend, self._runtime, self._metrics = frontend, runtime, metrics
+    def __init__(self, frontend: Frontend, runtime: Runtime, warden: Warden, metrics: Metrics) -> None:
+        self._frontend, self._runtime, self._warden, self._metrics = frontend, runtime, warden, metrics
         self._first_config = frontend.config
-        source = _find_source()
+        self._folder = RunFolder.find()
+        source = self._folder.read_source() if self._folder else _own_source()
         self._reloader = source and Reloader(source, frontend.config, frontend.reconfigure)
         metrics.declare(frontend.config)
         metrics.show_status(Status(running=0, waiting=0))
@@ -39,14 +42,17 @@ class Housekeeper:
                     log.exception("the metrics or the configuration could not be updated")
 
     def _show_status(self) -> None:
-        if self._frontend.has_served:
-            self._metrics.show_status(self._runtime.status())
+        status = self._runtime.status() if self._frontend.has_served else Status(running=0, waiting=0)
+        waiting = self._warden.in_flight - status.running  # Some have not reached the runtime yet.
+        self._metrics.show_status(replace(status, waiting=max(waiting, status.waiting)))
 
     def _follow_file(self) -> None:
         if self._frontend.config is not self._first_config and self._first_config.allow_model_control:
             self._frontend.reconfigure(self._frontend.config)  # a reloaded engine has forgotten the edits
         if self._reloader and self._reloader.check():
             error = self._reloader.error
+            if self._folder and not error:  # for the launcher, should it have to start Triton again
+                self._folder.write_source(self._reloader.source)
             log.warning(
                 "%s", f"The configuration change is ignored: {error}" if error else "Configuration reloaded."
             )
@@ -54,10 +60,7 @@ class Housekeeper:
             self._metrics.show_reload(not error)
 
 
-def _find_source() -> Source | None:
-    """The launcher says which file the user wrote, if any. Under another Triton it is the models' own."""
-    if SOURCE_VARIABLE in os.environ:
-        note = os.environ[SOURCE_VARIABLE]
-        return Source.model_validate_json(Path(note).read_bytes()) if note else None
+def _own_source() -> Source | None:
+    """Without the launcher, the file that the user edits is the one that the models read."""
     path = os.environ.get(CONFIG_VARIABLE)
     return Source(path=Path(path), values=read_settings(Path(path))[0]) if path else None

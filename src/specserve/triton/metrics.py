@@ -85,14 +85,18 @@ class Metrics:
                 if later := chunk.num_output_tokens - first.num_output_tokens:
                     self._update(_PER_TOKEN, own, (time.monotonic() - first_at) / later)
                 self._update("gate_decisions_total", (*own, ("reason", chunk.gate_reason or "none")), 1)
-                self._end(outcome := chunk.finish_reason)
+                self.count_end(outcome := chunk.finish_reason)
             yield chunk
         if outcome == "cancelled":
-            self._end(outcome)
+            self.count_end(outcome)
+
+    def count_end(self, outcome: str) -> None:
+        self._flush()
+        self._update("requests_finished_total", (("outcome", outcome),), 1)
 
     def count_failure(self, error: Exception) -> None:
         outcomes: dict[type[Exception], str] = {InvalidRequest: "invalid", Unavailable: "unavailable"}
-        self._end(outcomes.get(type(error), "error"))
+        self.count_end(outcomes.get(type(error), "error"))
 
     def declare(self, config: Config) -> None:
         """Starts counters at 0, since Prometheus sees no rise in a series' first sample."""
@@ -142,10 +146,6 @@ class Metrics:
                 self._pending.update(
                     (_BY_POSITION, (*labels, ("position", str(at)))) for at in range(accepted)
                 )
-
-    def _end(self, outcome: str) -> None:
-        self._flush()
-        self._update("requests_finished_total", (("outcome", outcome),), 1)
 
     def _flush(self) -> None:
         # The lock is held throughout, or a request could end while another thread still holds its counts.

@@ -8,15 +8,16 @@ import threading
 from typing import Any
 
 from specserve.core.arrays import Array
-from specserve.core.errors import InvalidRequest
+from specserve.core.errors import InvalidRequest, Unavailable
 from specserve.triton.stub import Responder, call, lingering, loading, read_inputs
 from specserve.triton.tensors import OUTPUTS, SPEC_DECODE
+from specserve.triton.wire import SPARE_PLACES
 
 
 class TritonPythonModel:
     def initialize(self, args: dict[str, str]) -> None:
-        with loading():
-            pass  # only for its logging
+        with loading() as config:
+            self._threads = threading.Semaphore(config.max_num_seqs + config.max_queue + SPARE_PLACES)
 
     def execute(self, requests: list[Any]) -> None:
         for request in requests:
@@ -25,16 +26,19 @@ class TritonPythonModel:
                 inputs = read_inputs(request)
                 if "stream" in inputs and inputs["stream"].any():
                     raise InvalidRequest(f"stream: this model gives one response; stream from {SPEC_DECODE}")
-                threading.Thread(target=_relay, args=(inputs, responder), daemon=True).start()
+                if not self._threads.acquire(blocking=False):
+                    raise Unavailable("the queue is full")
+                threading.Thread(target=self._relay, args=(inputs, responder), daemon=True).start()
             except Exception as error:
                 responder.fail(error)
 
     def finalize(self) -> None:
         lingering.clear()
 
-
-def _relay(inputs: dict[str, Array], responder: Responder) -> None:
-    try:
-        responder.send(call(SPEC_DECODE, inputs, list(OUTPUTS)), last=True)
-    except Exception as error:
-        responder.fail(error)
+    def _relay(self, inputs: dict[str, Array], responder: Responder) -> None:
+        try:
+            responder.send(call(SPEC_DECODE, inputs, list(OUTPUTS), ticket=responder.ticket), last=True)
+        except Exception as error:
+            responder.fail(error)
+        finally:
+            self._threads.release()

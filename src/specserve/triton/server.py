@@ -1,11 +1,10 @@
-"""Runs Triton as a child process, and leaves nothing of it behind."""
+"""Runs Triton and what stands before it as child processes, and leaves nothing of them behind."""
 
 import contextlib
 import ctypes
 import errno
 import os
 import re
-import shutil
 import signal
 import socket
 import subprocess
@@ -13,32 +12,24 @@ import sys
 import tempfile
 import threading
 import time
-import uuid
 from collections.abc import Callable, Iterator
 from http.client import HTTPConnection, HTTPException
 from pathlib import Path
-from typing import NoReturn
-from urllib.parse import quote
+from typing import Any, NoReturn
 
 import psutil
-import yaml
 
 from specserve.core.config import API_KEY_VARIABLE, Config
 from specserve.core.errors import ConfigError, SpecserveError
 from specserve.core.reload import Source
+from specserve.triton.command import EXIT_SECONDS, command, environment, fill
 from specserve.triton.deployment import Deployment
 from specserve.triton.install import Install
-from specserve.triton.wire import (
-    CONFIG_VARIABLE,
-    DRAIN_VARIABLE,
-    FATAL_MARK,
-    LOG_MARK,
-    NAME_VARIABLE,
-    SOURCE_VARIABLE,
-)
+from specserve.triton.janitor import sweep
+from specserve.triton.wire import FATAL_MARK, LOG_MARK, RunFolder, write_whole
 
-_EXIT_SECONDS = 5  # for requests in flight, once asked to stop
 _PR_SET_PDEATHSIG = 1
+_PYTHON = (sys.executable, "-P", "-m")
 
 Report = Callable[[str, bool], None]  # gets each line of the log, and whether it is one of our models'
 
@@ -52,7 +43,7 @@ def check_ports(config: Config) -> None:
         try:
             family, _, _, _, address = socket.getaddrinfo(config.host, port, type=socket.SOCK_STREAM)[0]
             if family != socket.AF_INET:
-                raise ConfigError(f"host {config.host!r}: Triton listens on IPv4 addresses only")
+                raise ConfigError(f"host {config.host!r}: only IPv4 addresses are served")
             socket.create_server(address[:2]).close()
         except (OSError, UnicodeError) as error:
             number = getattr(error, "errno", None) or 0
@@ -69,14 +60,14 @@ class Server:
         self,
         process: subprocess.Popen[str],
         config: Config,
-        folder: Path,
+        folder: RunFolder,
         names: dict[str, str],
         report: Report,
     ) -> None:
         self.process = process
         self.family: list[psutil.Process] = []  # its stubs and workers, once it is ready
         self.has_crashed = False
-        self.gateway: subprocess.Popen[bytes] | None = None
+        self.listeners: dict[str, subprocess.Popen[bytes]] = {}  # the proxy and the gateway, by name
         self._config = config
         self._folder = folder
         self._names = names  # the models' folders, and what the user calls them
@@ -85,24 +76,17 @@ class Server:
         self._reader = threading.Thread(target=self._read_log, args=(report,), daemon=True)
         self._reader.start()
 
-    def wait_until_ready(self) -> None:
-        while not self.is_ready():
-            self._check()
-            time.sleep(0.1)
-
-    def start_gateway(self, api_key: str) -> None:
-        config = self._config
-        flags = [f"--url={config.reachable_host}:{config.grpc_port}", f"--host={config.host}"]
-        self.gateway = subprocess.Popen(
-            [sys.executable, "-P", "-m", "specserve", "gateway", *flags, f"--port={config.openai_port}"],
-            env={**os.environ, API_KEY_VARIABLE: api_key, "no_grpc_proxy": config.reachable_host},
-            stdin=subprocess.DEVNULL,
-            start_new_session=True,
-            preexec_fn=_die_with_parent(),
-        )
-        while not self._answers(config.ports["openai_port"], "/health"):
-            self._check()
-            time.sleep(0.1)
+    def open_ports(self, api_key: str) -> None:
+        """Once Triton is ready."""
+        config, host = self._config, self._config.reachable_host
+        variables = {**os.environ, API_KEY_VARIABLE: api_key, "no_grpc_proxy": host}
+        self._wait_for(self.is_ready)
+        self.listeners["proxy"] = _start("specserve.proxy", str(self._folder.path), env=variables)
+        if port := config.openai_port:
+            flags = [f"--url={host}:{config.grpc_port}", f"--host={config.host}", f"--port={port}"]
+            self.listeners["OpenAI gateway"] = _start("specserve", "gateway", *flags, env=variables)
+        self._wait_for(lambda: _answers((host, config.http_port), "/v2/health/ready"))
+        self._wait_for(lambda: not port or _answers((host, port), "/health"))
 
     def watch(self) -> NoReturn:
         """Triton itself would stay up, and ready, over a model that has died."""
@@ -127,9 +111,8 @@ class Server:
 
         Triton's own shutdown would not do, since it refuses the BLS's calls to the engine too.
         """
-        (self._folder / "drain.new").write_text(str(seconds), encoding="utf-8")
-        file = (self._folder / "drain.new").rename(self._folder / "drain")
-        deadline = time.monotonic() + seconds + _EXIT_SECONDS
+        write_whole(file := self._folder.drain, str(seconds))
+        deadline = time.monotonic() + seconds + EXIT_SECONDS
         while file.exists() and time.monotonic() < deadline and all(map(_is_alive, self.family)):
             time.sleep(0.05)
 
@@ -141,18 +124,22 @@ class Server:
             )
         if self._failure:
             raise ConfigError(self._failure)
-        if self.gateway and self.gateway.poll() is not None:
-            raise SpecserveError(f"the OpenAI gateway exited with code {self.gateway.returncode}")
+        for name, listener in self.listeners.items():
+            if listener.poll() is not None:
+                raise SpecserveError(f"the {name} exited with code {listener.returncode}")
 
     def is_ready(self) -> bool:
-        return self._answers(self._config.http_port, "/v2/health/ready")
+        return _answers(str(self._folder.http_socket), "/v2/health/ready")
 
-    def _answers(self, port: int, path: str) -> bool:
-        connection = HTTPConnection(self._config.reachable_host, port, timeout=2)
-        with contextlib.closing(connection), contextlib.suppress(OSError, HTTPException):
-            connection.request("GET", path)
-            return connection.getresponse().status == 200
-        return False
+    def last_good_settings(self) -> dict[str, Any] | None:
+        """The user's file as it was last applied, if it has been edited."""
+        source = self._folder.read_source()
+        return source.applied if source else None
+
+    def _wait_for(self, condition: Callable[[], bool]) -> None:
+        while not condition():
+            self._check()
+            time.sleep(0.1)
 
     def _read_log(self, report: Report) -> None:
         assert self.process.stdout is not None
@@ -178,44 +165,45 @@ class Server:
 def launch(
     install: Install, config: Config, deployment: Deployment, source: Source | None, report: Report
 ) -> Iterator[Server]:
-    prefix = f"specserve_{uuid.uuid4().hex[:12]}_"
-    parent = None if tempfile.gettempdir().isascii() else "/tmp"
-    with tempfile.TemporaryDirectory(prefix="specserve-", dir=parent) as name:
-        folder = Path(name)
-        names = _write_config(folder, config, deployment)
-        if source:
-            (link := folder / "source.yaml").symlink_to(
-                source.path.absolute()
-            )  # not resolved: links may change
-            names[str(link)] = str(source.path)
-            linked = source.model_copy(update={"path": link})
-            (folder / "source.json").write_text(linked.model_dump_json(), encoding="utf-8")
-        shutil.copytree(deployment.repository, folder / "models")
-        (folder / "empty").mkdir()  # the working directory comes first on the stubs' sys.path
+    # A socket's path holds 107 bytes, and is part of a URL to gRPC.
+    parent = None if re.fullmatch(r"[\w/.-]{1,70}", tempfile.gettempdir(), re.ASCII) else "/tmp"
+    with tempfile.TemporaryDirectory(prefix="specserve_", dir=parent) as name:
+        folder = RunFolder(Path(name))
+        names = fill(folder, config, deployment, source)
         process = subprocess.Popen(
-            [*deployment.wrapper, *_command(install, config, folder, prefix), *deployment.flags],
-            cwd=folder / "empty",
-            env={
-                **install.environment(),
-                **deployment.environment,
-                NAME_VARIABLE: quote(config.model),
-                CONFIG_VARIABLE: str(folder / "config.yaml"),
-                DRAIN_VARIABLE: str(folder / "drain"),
-                SOURCE_VARIABLE: str(folder / "source.json") if source else "",
-            },
+            command(install, config, deployment, folder),
+            cwd=folder.path / "empty",
+            env=environment(install, config, deployment, folder),
             stdin=subprocess.DEVNULL,
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,
             encoding="utf-8",
             errors="replace",
-            start_new_session=True,  # Ctrl-C reaches only us, and one signal reaches Triton and all its stubs
+            start_new_session=True,  # Ctrl-C reaches only us, and the session holds Triton and all its stubs
             preexec_fn=_die_with_parent(),
         )
+        janitor = subprocess.Popen(
+            [*_PYTHON, "specserve.triton.janitor", str(process.pid), name, folder.shm_prefix],
+            stdin=subprocess.PIPE,
+            start_new_session=True,
+        )
         server = Server(process, config, folder, names, report)
-        try:
-            yield server
-        finally:
-            _stop(server, prefix)
+        with janitor:
+            try:
+                yield server
+            finally:
+                _stop(server, folder)
+                janitor.kill()
+
+
+def _start(*arguments: str, env: dict[str, str]) -> subprocess.Popen[bytes]:
+    return subprocess.Popen(
+        [*_PYTHON, *arguments],
+        env=env,
+        stdin=subprocess.DEVNULL,
+        start_new_session=True,
+        preexec_fn=_die_with_parent(),
+    )
 
 
 def _die_with_parent() -> Callable[[], object]:
@@ -224,76 +212,54 @@ def _die_with_parent() -> Callable[[], object]:
     return lambda: libc.prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
 
 
-def _write_config(folder: Path, config: Config, deployment: Deployment) -> dict[str, str]:
-    """Points the models at links to what was downloaded: the stubs cannot open a path that is not ASCII."""
-    values = config.model_dump(mode="json", exclude_unset=True)
-    values |= deployment.settings
-    sections = {"target": values} | {entry["method"]: entry for entry in values["speculative_config"]}
-    names = {}
-    for role, checkpoint in {"target": deployment.target, **deployment.drafters}.items():
-        link = folder / f"{role}.link"  # no link's name is the start of another's
-        link.symlink_to(checkpoint.folder.resolve())
-        sections[role]["model"] = str(link)
-        names[str(link)] = checkpoint.name
-    if "engine_dir" in values:
-        (folder / "engines").symlink_to(values["engine_dir"])
-        values["engine_dir"] = str(folder / "engines")
-    (folder / "config.yaml").write_text(yaml.safe_dump(values), encoding="utf-8")
-    return names
+def _answers(address: str | tuple[str, int], path: str) -> bool:
+    connection = HTTPConnection("localhost")
+    connection.sock = socket.socket(socket.AF_UNIX if isinstance(address, str) else socket.AF_INET)
+    with contextlib.closing(connection), contextlib.suppress(OSError, HTTPException):
+        connection.sock.settimeout(2)
+        connection.sock.connect(address)
+        connection.request("GET", path)
+        return connection.getresponse().status == 200
+    return False
 
 
-def _command(install: Install, config: Config, folder: Path, prefix: str) -> list[str]:
-    # A BLS call holds a pool thread until its response, and each request in flight may be in one.
-    pool = max(512, config.max_num_seqs + config.max_queue + 64)
-    return [
-        str(install.binary),
-        f"--model-repository={folder / 'models'}",
-        f"--backend-directory={install.backends(folder / 'backends')}",
-        f"--backend-config=python,thread-pool-size={pool}",
-        f"--backend-config=python,shm-region-prefix-name={prefix}",
-        *(["--model-control-mode=explicit", "--load-model=*"] if config.allow_model_control else []),
-        "--disable-auto-complete-config",
-        "--pinned-memory-pool-byte-size=0",  # every tensor here is small and on the CPU
-        f"--exit-timeout-secs={_EXIT_SECONDS}",
-        *(f"--{service}-address={config.host}" for service in ("http", "grpc", "metrics")),
-        f"--http-port={config.http_port}",
-        f"--grpc-port={config.grpc_port}",
-        f"--metrics-port={config.metrics_port}",
-    ]
-
-
-def _stop(server: Server, prefix: str) -> None:
+def _stop(server: Server, folder: RunFolder) -> None:
     """Past its exit timeout Triton crashes and leaves its stubs and their shared memory behind."""
     process = server.process
-    family = {*server.family, *_descendants(process)}  # MPI puts its processes in groups of their own
+    family = {*server.family, *_descendants(process)}
     try:
         if not server.has_crashed and server.is_ready():
             with contextlib.suppress(psutil.Error, subprocess.TimeoutExpired):
                 # Triton itself, since mpirun would give it only a second.
                 next((each for each in family if each.name() == "tritonserver"), process).terminate()
-                process.wait(_EXIT_SECONDS + 1)
+                process.wait(EXIT_SECONDS + 1)
     finally:  # also after a second Ctrl-C
-        with contextlib.suppress(ProcessLookupError):
-            os.killpg(process.pid, signal.SIGKILL)
-        for member in family:
+        sweep(process.pid, folder.shm_prefix)
+        for member in family:  # in case one has left the session
             with contextlib.suppress(psutil.Error):
                 member.kill()
         process.wait()
-        for region in Path("/dev/shm").glob(f"{prefix}*"):
-            region.unlink(missing_ok=True)
-        if server.gateway:  # last, so that it can tell its clients what became of their requests
-            server.gateway.terminate()
+        for listener in server.listeners.values():  # last, so that they can tell their clients
+            listener.terminate()
+        for listener in server.listeners.values():
             with contextlib.suppress(subprocess.TimeoutExpired):
-                server.gateway.wait(_EXIT_SECONDS)
-            server.gateway.kill()
-            server.gateway.wait()
+                listener.wait(EXIT_SECONDS)
+            listener.kill()
+            listener.wait()
 
 
 def _descendants(process: subprocess.Popen[str]) -> list[psutil.Process]:
-    try:
-        return psutil.Process(process.pid).children(recursive=True) if process.poll() is None else []
-    except psutil.NoSuchProcess:
-        return []
+    """Triton's stubs and MPI's workers. What a stub has started is its own business."""
+    members: list[psutil.Process] = []
+    parents = {process.pid}
+    with contextlib.suppress(psutil.NoSuchProcess):
+        for each in psutil.Process(process.pid).children(recursive=True) if process.poll() is None else []:
+            with contextlib.suppress(psutil.NoSuchProcess):
+                if each.ppid() in parents:  # Parents are listed before their children.
+                    members.append(each)
+                    if not each.name().startswith("triton_python"):
+                        parents.add(each.pid)
+    return members
 
 
 def _is_alive(process: psutil.Process) -> bool:

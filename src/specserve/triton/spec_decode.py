@@ -1,9 +1,9 @@
-"""The `spec_decode` BLS model: the frontend, with a thread for each request."""
+"""The `spec_decode` BLS model: a request is admitted, then tokenised, and only then gets a thread."""
 
 import json
 import os
 import threading
-import time
+from concurrent.futures import ThreadPoolExecutor
 from importlib.metadata import version
 from typing import Any
 from urllib.parse import unquote
@@ -12,7 +12,8 @@ from specserve.core.config import Config
 from specserve.core.errors import InvalidRequest
 from specserve.core.runtime import Runtime
 from specserve.frontend.frontend import Frontend
-from specserve.frontend.generation import Chunk, join
+from specserve.frontend.generation import Chunk, Generation, join
+from specserve.frontend.inputs import Inputs
 from specserve.frontend.outbox import Outbox
 from specserve.triton.engine_client import EngineClient
 from specserve.triton.housekeeping import Housekeeper
@@ -25,6 +26,8 @@ from specserve.trtllm.manifest import read_manifest
 from specserve.trtllm.runtime import TensorRtRuntime
 
 _PRECISION_KEYS = {"dtype", "quantization", "activation_dtype", "kv_cache_dtype"}
+_SHORT_TEXT = 32_768  # characters, which take some milliseconds to tokenise
+_CALL_COST = 200  # Each word is a call of its own, which takes as long as so many characters.
 
 
 class TritonPythonModel:
@@ -33,8 +36,10 @@ class TritonPythonModel:
             runtime = _connect(config)
             self._frontend = Frontend(config, runtime)
             self._metrics = Metrics()
-            housekeeper = Housekeeper(self._frontend, runtime, self._metrics)
-        self._warden = Warden()
+            self._warden = Warden(config.max_num_seqs + config.max_queue)
+            housekeeper = Housekeeper(self._frontend, runtime, self._warden, self._metrics)
+        # Tokenising takes a hundred bytes for each character, so long texts go one by one, and apart.
+        self._short_lane, self._long_lane = ThreadPoolExecutor(2), ThreadPoolExecutor(1)
         self._outbox = Outbox()
         self._closing = threading.Event()
         self._threads = [
@@ -48,9 +53,7 @@ class TritonPythonModel:
         for request in requests:
             responder = Responder(request)
             try:
-                values = to_values(read_inputs(request))
-                self._warden.enter(responder)
-                threading.Thread(target=self._serve, args=(values, responder), daemon=True).start()
+                self._admit(to_values(read_inputs(request)), responder)
             except Exception as error:
                 self._fail(responder, error)
 
@@ -61,38 +64,48 @@ class TritonPythonModel:
             thread.join()
         lingering.clear()
 
-    def _serve(self, values: dict[str, Any], responder: Responder) -> None:
-        arrived = time.monotonic()
+    def _admit(self, values: dict[str, Any], responder: Responder) -> None:
+        self._warden.check_open()
+        if values.pop("describe", False):
+            return responder.send_outputs({"text_output": self._describe()}, last=True)
+        inputs, most_seconds = self._frontend.parse(values), self._frontend.config.timeout_seconds
+        if (inputs.timeout_seconds or 0) > most_seconds:
+            raise InvalidRequest(f"timeout_seconds: this server allows at most {most_seconds:g}")
+        self._warden.enter(responder, inputs.timeout_seconds or most_seconds)
+        texts = (inputs.text_input, inputs.prediction, *inputs.bad_words, *inputs.embedding_bias_words)
+        is_short = sum(len(text) + _CALL_COST for text in texts) <= _SHORT_TEXT
+        (self._short_lane if is_short else self._long_lane).submit(self._start, inputs, responder)
+
+    def _start(self, inputs: Inputs, responder: Responder) -> None:
+        if responder.has_ended:
+            self._metrics.count_end("cancelled")
+            return self._warden.leave(responder)
         try:
-            if values.pop("describe", False):
-                return responder.send_outputs({"text_output": self._describe()}, last=True)
-            config = self._frontend.config
-            inputs = self._frontend.parse(values)
-            seconds = inputs.timeout_seconds or config.timeout_seconds
-            if seconds > config.timeout_seconds:
-                raise InvalidRequest(
-                    f"timeout_seconds: this server allows at most {config.timeout_seconds:g}"
-                )
             generation = self._frontend.start(inputs)
-            self._warden.follow(responder, generation, seconds)
+            self._warden.follow(responder, generation)
+            threading.Thread(target=self._answer, args=(generation, responder), daemon=True).start()
+        except Exception as error:
+            self._fail(responder, error)
 
-            def send(chunk: Chunk) -> None:
-                responder.send_outputs(to_outputs(chunk, inputs), last=bool(chunk.finish_reason))
+    def _answer(self, generation: Generation, responder: Responder) -> None:
+        def send(chunk: Chunk) -> None:
+            responder.send_outputs(to_outputs(chunk, generation.inputs), last=bool(chunk.finish_reason))
 
-            chunks = self._metrics.watch(generation, arrived)
-            if inputs.stream:
+        try:
+            chunks = self._metrics.watch(generation, responder.arrived)
+            if generation.inputs.stream:
                 self._outbox.stream(chunks, send)
             elif answer := join(chunks):
                 send(answer)
             responder.end_cancelled()  # does nothing after a last response
+            self._warden.leave(responder)
         except Exception as error:
             self._fail(responder, error)
-        finally:
-            self._warden.leave(responder)
 
     def _fail(self, responder: Responder, error: Exception) -> None:
         self._metrics.count_failure(error)
         responder.fail(error)
+        self._warden.leave(responder)
 
     def _describe(self) -> str:
         config = self._frontend.config
@@ -106,6 +119,7 @@ class TritonPythonModel:
                 method for method, entry in config.drafters.items() if entry.enabled and config.speculation
             ],
             "workloads": list(config.workloads),
+            "max_in_flight": config.max_num_seqs + config.max_queue,
             "precision": config.model_dump(include=_PRECISION_KEYS, exclude_defaults=True),
         }
         return json.dumps(description)

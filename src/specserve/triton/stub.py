@@ -20,7 +20,15 @@ from specserve.core.config import Config
 from specserve.core.errors import InvalidRequest, SpecserveError, Unavailable, did_you_mean, one_line
 from specserve.core.files import load_config
 from specserve.triton.tensors import INPUTS, to_array
-from specserve.triton.wire import CONFIG_VARIABLE, FATAL_MARK, LOG_MARK, decode_error, encode_error
+from specserve.triton.wire import (
+    CONFIG_VARIABLE,
+    FATAL_MARK,
+    LOG_MARK,
+    TICKET_PARAMETER,
+    RunFolder,
+    decode_error,
+    encode_error,
+)
 
 # Triton's own words, at the start of a message or after the backend's, for a model that is being reloaded.
 _NOT_LOADED = re.compile(
@@ -73,8 +81,9 @@ def loading() -> Iterator[Config]:
     root = logging.getLogger("specserve")
     root.handlers, root.propagate = [_MarkedLines()], False
     try:
-        path = os.environ.get(CONFIG_VARIABLE)
-        yield load_config(Path(path) if path else None, {})
+        path, folder = os.environ.get(CONFIG_VARIABLE), RunFolder.find()
+        config, source = load_config(Path(path) if path else None, {}), folder and folder.read_source()
+        yield source.in_force(config) if source else config
     except Exception as error:
         log.critical("%s", one_line(error) if isinstance(error, SpecserveError) else repr(error))
         raise
@@ -84,10 +93,11 @@ class Responder:
     """One request's responses. Any thread may use it, and it ends exactly once."""
 
     def __init__(self, request: Any) -> None:
+        self.arrived = time.monotonic()
+        self.ticket = str(_parameters(request).get(TICKET_PARAMETER, ""))
+        self.has_ended = self.has_failed = False
         self._sender = request.get_response_sender()
         self._lock = threading.RLock()  # the last response frees what `is_cancelled` reads
-        self._ended = False
-        self.has_sent = False  # anything but empty responses
         self._tensors: dict[str, tuple[Any, Any]] = {}  # by output: the value last sent, and its tensor
 
     def send(self, arrays: Mapping[str, Array], last: bool = False) -> None:
@@ -99,12 +109,6 @@ class Responder:
             if name not in self._tensors or self._tensors[name][0] != value:
                 self._tensors[name] = value, pb_utils.Tensor(name, to_array(name, value))
         self._send(pb_utils.InferenceResponse([self._tensors[name][1] for name in outputs]), last)
-
-    def break_silence(self, outputs: Mapping[str, Any]) -> None:
-        with self._lock:
-            if not self.has_sent:
-                self.send({name: to_array(name, value) for name, value in outputs.items()})
-                self.has_sent = False
 
     def fail(self, error: Exception) -> None:
         codes: dict[type[Exception], Any] = {
@@ -120,15 +124,18 @@ class Responder:
 
     def is_cancelled(self) -> bool:
         with self._lock:
-            return not self._ended and bool(self._sender.is_cancelled())
+            return not self.has_ended and bool(self._sender.is_cancelled())
 
     def _fail(self, message: str, code: Any) -> None:
-        self._send(pb_utils.InferenceResponse(error=pb_utils.TritonError(message, code)), last=True)
+        with self._lock:
+            if not self.has_ended:
+                self.has_failed = True
+                self._send(pb_utils.InferenceResponse(error=pb_utils.TritonError(message, code)), last=True)
 
     def _send(self, response: Any, last: bool) -> None:
         with self._lock:
-            if not self._ended:
-                self._ended, self.has_sent = last, True
+            if not self.has_ended:
+                self.has_ended = last
                 flags = pb_utils.TRITONSERVER_RESPONSE_COMPLETE_FINAL if last else 0
                 self._sender.send(response, flags=flags)
 
@@ -136,13 +143,17 @@ class Responder:
 def read_inputs(request: Any) -> dict[str, Array]:
     """Copies them, since they outlive `execute`."""
     # Triton turns a key of a /generate body that names no input into a parameter, and says nothing.
-    if unknown := sorted(json.loads(request.parameters() or "{}")):
+    if unknown := sorted(_parameters(request).keys() - {TICKET_PARAMETER}):
         raise InvalidRequest(f"{unknown[0][:80]}: unknown input{did_you_mean(unknown[0], INPUTS)}")
     return {tensor.name(): tensor.as_numpy().copy() for tensor in request.inputs()}
 
 
+def _parameters(request: Any) -> dict[str, Any]:
+    return dict(json.loads(request.parameters() or "{}"))
+
+
 def call(
-    model: str, inputs: Mapping[str, Array], outputs: list[str], request_id: str = ""
+    model: str, inputs: Mapping[str, Array], outputs: list[str], request_id: str = "", ticket: str = ""
 ) -> dict[str, Array]:
     """A BLS call to a decoupled model that answers it once.
 
@@ -155,6 +166,7 @@ def call(
         request_id=request_id,
         inputs=[pb_utils.Tensor(*item) for item in inputs.items()],
         requested_output_names=outputs,
+        parameters={TICKET_PARAMETER: ticket} if ticket else {},
         preferred_memory=pb_utils.PreferredMemory(pb_utils.TRITONSERVER_MEMORY_CPU, 0),
     )
     iterator = request.exec(decoupled=True)

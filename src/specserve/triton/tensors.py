@@ -2,15 +2,17 @@
 
 import json
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
 from specserve.core.arrays import Array
 from specserve.core.config import MAX_REQUEST_BYTES
 from specserve.core.errors import InvalidRequest
-from specserve.frontend.generation import Chunk
 from specserve.frontend.inputs import MAX_WORDS, Inputs
+
+if TYPE_CHECKING:  # The proxy needs no tokenizer.
+    from specserve.frontend.generation import Chunk
 
 SPEC_DECODE, ENSEMBLE, RELAY, ENGINE = "spec_decode", "ensemble", "relay", "engine"
 
@@ -80,7 +82,7 @@ def text_array(text: str) -> Array:
     return np.array([text.encode()], object)
 
 
-def to_outputs(chunk: Chunk, inputs: Inputs) -> dict[str, Any]:
+def to_outputs(chunk: "Chunk", inputs: Inputs) -> dict[str, Any]:
     counts = chunk.counts
     outputs = {
         "text_output": chunk.text,

@@ -10,6 +10,7 @@ from tritonclient.utils import np_to_triton_dtype, triton_to_np_dtype
 from specserve.core.config import Config
 from specserve.core.errors import SpecserveError, Unavailable
 from specserve.triton.stub import call
+from specserve.triton.wire import RunFolder
 from specserve.trtllm.tensors import Tensors
 
 
@@ -17,7 +18,8 @@ class EngineCalls:
     """A round is a BLS call. A stream cannot be one (see `stub.call`), so it uses this Triton's gRPC port."""
 
     def __init__(self, config: Config) -> None:
-        address = f"{config.reachable_host}:{config.grpc_port}"
+        folder = RunFolder.find()
+        address = folder.grpc_address if folder else f"{config.reachable_host}:{config.grpc_port}"
         self._channel = grpc.insecure_channel(address, options=[("grpc.enable_http_proxy", 0)])
         self._service = service_pb2_grpc.GRPCInferenceServiceStub(self._channel)
 

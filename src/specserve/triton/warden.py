@@ -1,4 +1,4 @@
-"""Ends the requests of `spec_decode` whose client has gone, whose time is up, or whose server is stopping."""
+"""Admits the requests of `spec_decode`, and ends those whose client has gone or whose time is up."""
 
 import logging
 import os
@@ -6,103 +6,92 @@ import threading
 import time
 from contextlib import suppress
 from dataclasses import dataclass
-from pathlib import Path
-
-import psutil
 
 from specserve.core.errors import DeadlineExceeded, SpecserveError, Unavailable
 from specserve.frontend.generation import Generation
 from specserve.triton.stub import Responder
-from specserve.triton.tensors import to_outputs
-from specserve.triton.wire import DRAIN_VARIABLE
+from specserve.triton.wire import RunFolder
 
-# Triton tells a model of a cancellation only when asked, and asking is a call to another process.
-_POLL_SECONDS, _POLL_SECONDS_EACH = 0.04, 0.002
-_SILENT_SECONDS = 0.25  # between looks for closed connections, while a stream has had no response
-_NUDGES = 2  # the first write to a closed connection succeeds
+_POLL_SECONDS = 0.025
+_POLL_SECONDS_EACH = 0.002  # more for each request without a ticket: asking Triton is a call to its process
 
 log = logging.getLogger(__name__)
 
 
 @dataclass
-class _Ticket:
+class _Guest:
     arrived: float
-    seconds: float = float("inf")
-    generation: Generation | None = None  # until it has been cancelled
+    seconds: float
+    generation: Generation | None = None  # from when the runtime has it until it has been cancelled there
 
 
 class Warden:
-    """The launcher asks for a drain by writing its seconds to a file, which is deleted at its end."""
+    """The launcher asks for a drain by writing its seconds to a file, which is deleted at its end.
 
-    def __init__(self) -> None:
-        self._tickets: dict[Responder, _Ticket] = {}
-        self._drain_file = Path(name) if (name := os.environ.get(DRAIN_VARIABLE)) else None
+    The proxy cancels a request by making a file with its ticket's name.
+    """
+
+    def __init__(self, places: int) -> None:
+        self._places = places
+        self._guests: dict[Responder, _Guest] = {}
+        self._folder = RunFolder.find()
         self._drain_ends: float | None = None
-        self._closed_sockets: set[object] = set()
-        self._next_look, self._nudges = 0.0, 0
 
-    def enter(self, responder: Responder) -> None:
-        self._tickets[responder] = _Ticket(time.monotonic())
+    @property
+    def in_flight(self) -> int:
+        return sum(not responder.has_ended for responder in list(self._guests))
+
+    def check_open(self) -> None:
         if self._drain_ends is not None:
-            self.leave(responder)
             raise Unavailable("the server is shutting down")
 
-    def follow(self, responder: Responder, generation: Generation, seconds: float) -> None:
-        ticket = self._tickets[responder]
-        ticket.generation, ticket.seconds = generation, seconds
+    def enter(self, responder: Responder, seconds: float) -> None:
+        """Only one thread may call this."""
+        if len(self._guests) >= self._places and (count := self.in_flight) >= self._places:
+            raise Unavailable(f"the queue is full, with {count} requests running or waiting")
+        self._guests[responder] = _Guest(responder.arrived, seconds)
+        if self._folder and responder.ticket and (self._folder.cancelled / responder.ticket).exists():
+            responder.end_cancelled()
+
+    def follow(self, responder: Responder, generation: Generation) -> None:
+        self._guests[responder].generation = generation
 
     def leave(self, responder: Responder) -> None:
-        self._tickets.pop(responder, None)
+        self._guests.pop(responder, None)
 
     def run(self, closing: threading.Event) -> None:
-        while not closing.wait(_POLL_SECONDS + _POLL_SECONDS_EACH * len(self._tickets)):
-            for job in (self._drain, self._nudge, self._end_unwanted):
+        while not closing.wait(self._pause()):
+            for job in (self._drain, self._end_unwanted):
                 try:
                     job()
                 except Exception:
                     log.exception("open requests could not be checked")
 
+    def _pause(self) -> float:
+        return _POLL_SECONDS + _POLL_SECONDS_EACH * sum(not each.ticket for each in list(self._guests))
+
     def _drain(self) -> None:
-        if self._drain_file and self._drain_file.exists():
+        if self._folder and self._folder.drain.exists():
             if self._drain_ends is None:
-                self._drain_ends = time.monotonic() + float(self._drain_file.read_bytes())
-            elif not self._tickets:
-                self._drain_file.unlink()
+                self._drain_ends = time.monotonic() + float(self._folder.drain.read_bytes())
+            elif not self._guests:
+                self._folder.drain.unlink()
 
     def _end_unwanted(self) -> None:
-        now = time.monotonic()
-        for responder, ticket in list(self._tickets.items()):
-            if not (generation := ticket.generation):
-                continue
+        now, guests = time.monotonic(), list(self._guests.items())
+        cancelled = set(os.listdir(self._folder.cancelled)) if self._folder and guests else set()
+        unwanted = []
+        for responder, guest in guests:
             # The client is told from here, since an engine that hangs would never answer the cancellation.
-            if now > ticket.arrived + ticket.seconds:
-                responder.fail(DeadlineExceeded(f"the answer was not complete after {ticket.seconds:g} s"))
+            if now > guest.arrived + guest.seconds:
+                responder.fail(DeadlineExceeded(f"the answer was not complete after {guest.seconds:g} s"))
             elif self._drain_ends is not None and now > self._drain_ends:
                 responder.fail(Unavailable("the server is shutting down"))
-            elif not responder.is_cancelled():
-                continue
-            ticket.generation = None
+            elif responder.ticket in cancelled if responder.ticket else responder.is_cancelled():
+                responder.end_cancelled()
+            if responder.has_failed and guest.generation:
+                unwanted.append(guest.generation)
+                guest.generation = None
+        for generation in reversed(unwanted):  # The latest go first, or each would start as another left.
             with suppress(SpecserveError):  # the engine is gone, and the request with it
                 generation.cancel()
-
-    def _nudge(self) -> None:
-        """Triton notices a closed SSE connection only by writing to it, so a request that waits would run on.
-
-        Which request it carried is unknown, so all silent streams then get empty responses.
-        """
-        now = time.monotonic()
-        silent = {
-            responder: ticket.generation
-            for responder, ticket in list(self._tickets.items())
-            if ticket.generation and ticket.generation.inputs.stream and not responder.has_sent
-            if now > ticket.arrived + _SILENT_SECONDS
-        }
-        if silent and now > self._next_look:
-            sockets = psutil.Process(os.getppid()).net_connections("tcp4")  # Triton's
-            closed: set[object] = {each.raddr for each in sockets if each.status == psutil.CONN_CLOSE_WAIT}
-            self._nudges = _NUDGES if closed - self._closed_sockets else self._nudges
-            self._closed_sockets, self._next_look = closed, now + _SILENT_SECONDS
-        if self._nudges:
-            self._nudges -= 1
-            for responder, generation in silent.items():
-                responder.break_silence(to_outputs(generation.empty_chunk(), generation.inputs))

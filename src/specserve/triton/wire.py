@@ -1,6 +1,8 @@
-"""What crosses a process boundary as text: errors, the engine's commands, and lines for the launcher."""
+"""What crosses a process boundary: errors, the engine's commands, the launcher's folder and its lines."""
 
+import os
 import re
+from pathlib import Path
 from typing import Literal
 
 from pydantic import BaseModel, ConfigDict, Field
@@ -14,14 +16,18 @@ from specserve.core.errors import (
     Unavailable,
     one_line,
 )
+from specserve.core.reload import Source
 from specserve.core.runtime import Capabilities, Request, Status, StepEvent
 
 CONFIG_VARIABLE = "SPECSERVE_CONFIG"  # names the file that the models read
-SOURCE_VARIABLE = "SPECSERVE_SOURCE"  # names a `reload.Source` as JSON, if the user wrote another file
 NAME_VARIABLE = "SPECSERVE_MODEL_NAME"  # the model as the user named it, where that file has a link to it
-DRAIN_VARIABLE = "SPECSERVE_DRAIN"  # names the file of `warden.Warden`
+RUN_VARIABLE = "SPECSERVE_RUN"  # names the `RunFolder`
 # Set by the launcher, which has checked memory. A second check would count what Triton now takes twice.
 PLANNED_VARIABLE = "SPECSERVE_PLANNED"
+
+TICKET_PARAMETER = "specserve_ticket"  # by which the proxy can cancel a request
+# What stands before `spec_decode` lets so many more requests through than fit, for it to refuse and count.
+SPARE_PLACES = 32
 
 # The launcher picks lines with these marks out of Triton's log.
 LOG_MARK, FATAL_MARK = "[specserve] ", "[specserve fatal] "
@@ -34,6 +40,37 @@ _LABELS = {
     "bad setting": ConfigError,
     "server error": SpecserveError,
 }
+
+
+class RunFolder:
+    """What the processes of one start share. Only their user can enter it."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.config = path / "config.yaml"
+        self.drain = path / "drain"  # see `warden.Warden`, as for the next
+        self.cancelled = path / "cancelled"
+        self.http_socket, self.metrics_socket = path / "http", path / "metrics"
+        self.grpc_address = f"unix:{path}/grpc:1"  # Triton appends its port even to a socket's path.
+        self.shm_prefix = f"{path.name}_"
+        self._source = path / "source.json"
+
+    @classmethod
+    def find(cls) -> "RunFolder | None":
+        """There is none under a Triton that the user starts."""
+        return cls(Path(name)) if (name := os.environ.get(RUN_VARIABLE)) else None
+
+    def read_source(self) -> Source | None:
+        return Source.model_validate_json(self._source.read_bytes()) if self._source.exists() else None
+
+    def write_source(self, source: Source) -> None:
+        write_whole(self._source, source.model_dump_json())
+
+
+def write_whole(path: Path, text: str) -> None:
+    """So that another process never reads half of it."""
+    (new := path.with_suffix(".new")).write_text(text, encoding="utf-8")
+    new.rename(path)
 
 
 def encode_error(error: Exception) -> str:

@@ -1,0 +1,1 @@
+"""The public ports. Triton listens only on private sockets, and gets what passes here."""

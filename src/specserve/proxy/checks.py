@@ -1,0 +1,211 @@
+"""What an inference request must be before Triton reads it.
+
+Triton 2.51 allocates by the shape that a client claims, parses JSON by recursion, and wraps an integer that
+is too large. So it gets only tensors that fit our models, and only JSON that was written here.
+"""
+
+import re
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from typing import Annotated, Any
+
+from pydantic import BaseModel, ConfigDict, Field, TypeAdapter, ValidationError
+from pydantic_core import from_json, to_json
+from tritonclient.grpc import service_pb2
+
+from specserve.core.errors import InvalidRequest, did_you_mean, explain
+from specserve.frontend.inputs import MAX_WORDS
+from specserve.triton.tensors import ENSEMBLE, INPUTS, OUTPUTS, SPEC_DECODE
+from specserve.triton.wire import TICKET_PARAMETER
+
+_MOST_VALUES = 16 * MAX_WORDS  # of any kind in a JSON body; more than all the lists together can hold
+_STRING = re.compile(rb'"(?:[^"\\]++|\\.)*+"?', re.DOTALL)
+# Triton reads these itself, and stock clients set them.
+_PARAMETERS = ("priority", "timeout", "sequence_id", "sequence_start", "sequence_end")
+_BYTES_EACH = {"BOOL": 1, "INT32": 4, "UINT64": 8, "FP32": 4}
+_VALUES: dict[str, TypeAdapter[Any]] = {
+    "STRING": TypeAdapter(str),
+    "BOOL": TypeAdapter(bool),
+    "INT32": TypeAdapter(Annotated[int, Field(ge=-(2**31), lt=2**31)]),
+    "UINT64": TypeAdapter(Annotated[int, Field(ge=0, lt=2**64)]),
+    "FP32": TypeAdapter(Annotated[float, Field(ge=-3.4e38, le=3.4e38)]),
+}
+
+
+class _Object(BaseModel):
+    model_config = ConfigDict(strict=True)
+
+    parameters: dict[str, bool | int | str] = {}
+
+
+class _Input(_Object):
+    name: str
+    datatype: str
+    shape: list[int]
+    data: list[Any] | None = None
+
+
+class _Output(_Object):
+    name: str
+
+
+class _Infer(_Object):
+    id: str | None = None
+    inputs: list[_Input]
+    outputs: list[_Output] | None = None
+
+
+def check_model(name: str) -> None:
+    if name not in (SPEC_DECODE, ENSEMBLE):
+        raise InvalidRequest(f"model: {name[:80]!r} takes no requests; call {SPEC_DECODE} or {ENSEMBLE}")
+
+
+def rewrite_generate(body: bytes, ticket: str) -> bytes:
+    """A /generate body. Its inputs may also stand under `parameters`."""
+    given = _parse(body)
+    nested = given.pop("parameters", None) or {}
+    if not isinstance(nested, dict):
+        raise InvalidRequest("parameters: should be an object")
+    if twice := given.keys() & nested.keys():
+        raise InvalidRequest(f"{min(twice):.80}: is given twice")
+    values: dict[str, Any] = {}
+    for name, value in (given | nested).items():
+        _check_names([name], [*INPUTS, *_PARAMETERS], "input")
+        if name in INPUTS and value not in (None, []) and (name, value) != ("seed", -1):
+            values[name] = _fit(name, value)
+            _check_shape(name, [1, len(values[name])])
+    return to_json(values | {TICKET_PARAMETER: ticket})
+
+
+def rewrite_infer(body: bytes, header_length: str | None, ticket: str) -> tuple[bytes, int]:
+    """An /infer body, and the length of its JSON, which binary tensors may follow."""
+    if header_length is not None and not re.fullmatch("[0-9]{1,9}", header_length):
+        raise InvalidRequest("Inference-Header-Content-Length: should be a number of bytes")
+    start = end = len(body) if header_length is None else int(header_length)
+    try:
+        request = _Infer.model_validate(_parse(body[:start]))
+    except ValidationError as error:
+        raise InvalidRequest(explain(error.errors()[0], ())) from None
+    _check_names(request.parameters, [*_PARAMETERS, "binary_data_output"], "input")
+    _check_outputs(request.id or "", request.outputs or [], ["binary_data"])
+    for tensor in request.inputs:
+        count = _check_tensor(tensor, ["binary_data_size"])
+        size = tensor.parameters.get("binary_data_size")
+        if size is None:
+            tensor.data = _fit(tensor.name, tensor.data or [])
+            _check_count(tensor.name, len(tensor.data) == count)
+        else:
+            _check_count(tensor.name, type(size) is int and size >= 0 and tensor.data is None)
+            _check_raw(tensor.name, body[end : (end := end + int(size))], count)
+    if end != len(body):
+        raise InvalidRequest(f"body: has {len(body)} bytes, and its JSON and tensors take {end}")
+    request.parameters[TICKET_PARAMETER] = ticket
+    header = request.model_dump_json(exclude_none=True, exclude_defaults=True).encode()
+    return header + body[start:], len(header)
+
+
+def rewrite_control(body: bytes) -> bytes:
+    """The body of a load or an unload."""
+    try:
+        parameters = _Object.model_validate(_parse(body or b"{}")).parameters
+    except ValidationError as error:
+        raise InvalidRequest(explain(error.errors()[0], ())) from None
+    check_control(parameters)
+    return to_json({"parameters": parameters})
+
+
+def check_control(parameters: Iterable[str]) -> None:
+    """With a configuration or files of its own, a client could load any code."""
+    _check_names(parameters, ["unload_dependents"], "parameter")
+
+
+def check_message(request: service_pb2.ModelInferRequest) -> None:
+    """A gRPC request."""
+    check_model(request.model_name)
+    _check_names(request.parameters, [*_PARAMETERS, "triton_enable_empty_final_response"], "input")
+    _check_outputs(request.id, request.outputs, [])
+    raws = request.raw_input_contents
+    if len(request.inputs) > len(INPUTS) or len(raws) not in (0, len(request.inputs)):
+        raise InvalidRequest("inputs: should name each input once, and give each its contents")
+    for index, tensor in enumerate(request.inputs):
+        count = _check_tensor(tensor, [])
+        if raws:
+            _check_raw(tensor.name, raws[index], count)
+        typed = sum(len(values) for _, values in tensor.contents.ListFields())
+        _check_count(tensor.name, typed == (0 if raws else count))
+
+
+def _parse(body: bytes) -> dict[str, Any]:
+    # Counted first, since a million tiny values take 100 MB to parse, while every stream waits.
+    outside_strings = _STRING.sub(b"", body, count=_MOST_VALUES)
+    if outside_strings.count(b",") > _MOST_VALUES:
+        raise InvalidRequest(f"body: should hold at most {_MOST_VALUES} values")
+    try:
+        values = from_json(body)
+    except ValueError as error:
+        raise InvalidRequest(f"body: not valid JSON: {error}") from None
+    if not isinstance(values, dict):
+        raise InvalidRequest("body: should be a JSON object")
+    return values
+
+
+def _fit(name: str, value: Any) -> list[Any]:
+    adapter = _VALUES[INPUTS[name].dtype]
+    try:
+        return [adapter.validate_python(item, strict=True) for item in _flatten(value)]
+    except ValidationError as error:
+        raise InvalidRequest(f"{name}: {explain(error.errors()[0], ())}") from None
+
+
+def _flatten(value: Any) -> Iterator[Any]:
+    for item in value if isinstance(value, list) else [value]:
+        yield from _flatten(item) if isinstance(item, list) else [item]
+
+
+def _check_names(names: Iterable[str], known: Collection[str], kind: str) -> None:
+    for name in names:
+        if name not in known:
+            hint = did_you_mean(name[:80], INPUTS if kind == "input" else known)
+            raise InvalidRequest(f"{name:.80}: unknown {kind}{hint}")
+
+
+def _check_outputs(request_id: str, outputs: Sequence[Any], parameters: Collection[str]) -> None:
+    if len(request_id) > 1024:  # Every response repeats it.
+        raise InvalidRequest("id: should have at most 1024 characters")
+    if len(outputs) > len(OUTPUTS):
+        raise InvalidRequest("outputs: should name each output once")
+    for output in outputs:
+        _check_names([output.name], OUTPUTS, "output")
+        _check_names(output.parameters, parameters, "parameter of an output")
+
+
+def _check_tensor(tensor: Any, parameters: Collection[str]) -> int:
+    """Returns how many values it claims."""
+    _check_names([tensor.name], INPUTS, "input")
+    _check_names(tensor.parameters, parameters, "parameter of an input")
+    datatype = INPUTS[tensor.name].dtype.replace("STRING", "BYTES")
+    if tensor.datatype != datatype:
+        raise InvalidRequest(f"{tensor.name}: should have the datatype {datatype}, not {tensor.datatype:.20}")
+    _check_shape(tensor.name, tensor.shape[:3])
+    return int(tensor.shape[1])
+
+
+def _check_shape(name: str, shape: list[int]) -> None:
+    if INPUTS[name].dims == (1,):
+        if shape != [1, 1]:
+            raise InvalidRequest(f"{name}: should be one value, of the shape [1, 1], not {shape!s:.60}")
+    elif len(shape) != 2 or shape[0] != 1 or shape[1] < 0:
+        raise InvalidRequest(f"{name}: should have the shape [1, n], not {shape!s:.60}")
+    elif shape[1] > MAX_WORDS:
+        raise InvalidRequest(f"{name}: should have at most {MAX_WORDS} entries, not {shape[1]!s:.20}")
+
+
+def _check_raw(name: str, raw: bytes, count: int) -> None:
+    size = count * _BYTES_EACH.get(INPUTS[name].dtype, 0)
+    for _ in range(count if INPUTS[name].dtype == "STRING" else 0):  # Each follows its length in four bytes.
+        size += 4 + int.from_bytes(raw[size : size + 4], "little")
+    _check_count(name, size == len(raw))
+
+
+def _check_count(name: str, is_right: bool) -> None:
+    if not is_right:
+        raise InvalidRequest(f"{name}: its data does not match its shape")

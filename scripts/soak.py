@@ -2,7 +2,9 @@
 
     .venv/bin/python scripts/soak.py [--requests N] [flags of `specserve serve`, but for the ports]
 
-It then measures a prompt of 8,000 tokens beside a stream, and a burst of ten times the slots.
+The first tenth of the traffic runs alone, and sets the peak of memory to compare with. The requests of
+harm.py run beside the rest, round after round. It then measures a prompt of 8,000 tokens beside a stream, and
+a burst of ten times the slots.
 """
 
 import argparse
@@ -12,13 +14,18 @@ import signal
 import statistics
 import subprocess
 import sys
+import threading
 import time
 from collections import Counter
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
+from contextlib import closing, contextmanager, suppress
+from http.client import HTTPConnection
 from itertools import pairwise, product
+from multiprocessing import get_context
 from typing import Any
 
+import harm
 import psutil
 
 from specserve.engine.runtime import IDLE_SECONDS
@@ -26,6 +33,7 @@ from specserve_client import Client, ClientError, InvalidRequest, Response, Unav
 
 USERS, SLOTS, QUEUE = 6, 8, 32
 HUNG_SECONDS, MOST_GROWTH = 300, 0.05
+MOST_WAIT_SECONDS, MOST_MORE_MIB = 1, 500  # beside the harmful requests
 PROMPTS = [
     "Once upon a time",
     "red green blue red green blue red",
@@ -61,6 +69,7 @@ class Soak:
         self._clients = [
             Client(url, timeout=HUNG_SECONDS) for url in ("127.0.0.1:8001", "http://127.0.0.1:8000")
         ]
+        self.model = self._clients[0].info().model
         self._methods = ["auto", "auto", "off", *self._clients[0].info().methods]
         self._cases = [(prompt, {"max_tokens": 6} | options) for prompt, options in product(PROMPTS, OPTIONS)]
         self._expected = [
@@ -70,7 +79,22 @@ class Soak:
 
     def traffic(self, numbers: range) -> Counter[str]:
         with ThreadPoolExecutor(USERS) as pool:
-            return Counter(pool.map(self._send, numbers))
+            return Counter(pool.map(self._send_until_taken, numbers))
+
+    def shared_out_mib(self) -> float:
+        """Of all processes, with each page counted once."""
+        total = 0
+        for each in (self._server, *self._server.children(recursive=True)):
+            with suppress(psutil.Error):  # A guide's worker may have ended.
+                total += each.memory_full_info().pss
+        return total / 2**20
+
+    def longest_gap(self) -> float:
+        """Between two responses of one healthy stream."""
+        with suppress(Unavailable):
+            times = [time.monotonic() for _ in self._clients[1].stream(PROMPTS[0], max_tokens=200, end_id=-1)]
+            return max(after - before for before, after in pairwise(times))
+        return 0
 
     def resident_mib(self) -> dict[str, int]:
         """Of all processes. The system may drop idle pages of files, which would hide a leak in the whole."""
@@ -126,6 +150,11 @@ class Soak:
             for kind, count in Counter(outcome for outcome, _ in results).items()
         }
 
+    def _send_until_taken(self, number: int) -> str:
+        while (outcome := self._send(number)).startswith("Unavailable: the queue is full"):
+            time.sleep(0.2)
+        return outcome
+
     def _send(self, number: int) -> str:
         rng = random.Random(number)
         client, index = rng.choice(self._clients), rng.randrange(len(self._cases))
@@ -156,12 +185,77 @@ def _text(answer: Response) -> tuple[object, ...]:
     return answer.token_ids, answer.text, answer.finish_reason, answer.top_log_probs
 
 
+def health_seconds() -> float:
+    started = time.monotonic()
+    for address, path in ((harm.OPENAI, "/health"), (harm.HTTP, "/v2/health/ready")):
+        with closing(HTTPConnection(address)) as connection:
+            connection.request("GET", path)
+            assert connection.getresponse().status == 200
+    return time.monotonic() - started
+
+
+@contextmanager
+def repeating(**jobs: tuple[Callable[[], Any], float]) -> Iterator[dict[str, list[Any]]]:
+    """Runs each job over and over during the block, with its pause, and gathers what it returns."""
+    stop, results = threading.Event(), {name: list[Any]() for name in jobs}
+
+    def repeat(name: str) -> None:
+        job, pause = jobs[name]
+        results[name].append(job())
+        while not stop.wait(pause):
+            results[name].append(job())
+
+    with ThreadPoolExecutor(len(jobs)) as pool:
+        running = pool.map(repeat, jobs)
+        try:
+            yield results
+        finally:
+            stop.set()
+        list(running)
+
+
+def judge_harm(calm: dict[str, list[Any]], harmed: dict[str, list[Any]]) -> bool:
+    """Prints the figures. Returns whether all was well."""
+    results: list[harm.Result] = [result for each in harmed["rounds"] for result in each]
+    slowest = max((each for each in results if each.is_too_large), key=lambda each: each.slowest_seconds)
+    waits = {
+        "longest_gap_s": max(harmed["gap"]),
+        "slowest_health_s": max(harmed["health"]),
+        "slowest_refusal_s": slowest.slowest_seconds,
+    }
+    figures = {
+        "rounds": len(harmed["rounds"]),
+        "requests": sum(each.outcomes.total() for each in results),
+        "wrong": {each.name: each.outcomes for each in results if not each.is_right},
+        **{name: round(seconds, 2) for name, seconds in waits.items()},
+        "slowest_refusal": slowest.name,
+        "peak_mib": {"calm": round(max(calm["memory"])), "harmed": round(max(harmed["memory"]))},
+    }
+    print(json.dumps({"harm": figures}), flush=True)
+    is_small = max(harmed["memory"]) - max(calm["memory"]) <= MOST_MORE_MIB
+    return is_small and not figures["wrong"] and max(waits.values()) <= MOST_WAIT_SECONDS
+
+
 def measure(soak: Soak, requests: int) -> bool:
     """Prints the figures. Returns whether all was well."""
     started, warm_up = time.monotonic(), requests // 10
-    outcomes = soak.traffic(range(warm_up))
+    watching = {
+        "memory": (soak.shared_out_mib, 0.2),
+        "gap": (soak.longest_gap, 0.05),
+        "health": (health_seconds, 0.1),
+    }
+    with repeating(**watching) as calm:
+        outcomes = soak.traffic(range(warm_up))
     before = soak.resident_mib()
-    outcomes += soak.traffic(range(warm_up, requests))
+    # In a process of its own, or the harm's own work would delay the clocks here.
+    with (
+        ProcessPoolExecutor(1, get_context("spawn")) as apart,
+        repeating(
+            **watching, rounds=(lambda: apart.submit(harm.inflict_all, soak.model).result(), 30)
+        ) as harmed,
+    ):
+        outcomes += soak.traffic(range(warm_up, requests))
+    is_unharmed = judge_harm(calm, harmed)
     after = soak.resident_mib()
     growth = max(after[kind] / before[kind] - 1 for kind in before)
     figures = {
@@ -176,7 +270,7 @@ def measure(soak: Soak, requests: int) -> bool:
     is_right = (
         set(outcomes) <= {"right", "right, with drafts", "refused", "abandoned"} and "wrong" not in burst
     )
-    return is_right and growth < MOST_GROWTH
+    return is_right and is_unharmed and growth < MOST_GROWTH
 
 
 def main() -> int:
@@ -191,6 +285,7 @@ def main() -> int:
         *flags,
         f"--max-num-seqs={SLOTS}",
         f"--max-queue={QUEUE}",
+        "--openai-port=9000",
     ]
     with subprocess.Popen(command, stdout=subprocess.PIPE) as server:
         try:

@@ -1,0 +1,174 @@
+"""Requests that could harm a server or its other clients, for soak.py. The server is on the default ports."""
+
+import asyncio
+import gzip
+import json
+import time
+from collections import Counter
+from collections.abc import Awaitable, Callable, Iterator
+from functools import partial
+from io import BytesIO
+from typing import Any, NamedTuple
+
+import aiohttp
+import grpc
+from tritonclient.grpc import service_pb2
+
+HTTP, GRPC, METRICS, OPENAI = (f"127.0.0.1:{port}" for port in (8000, 8001, 8002, 9000))
+GENERATE, INFER = f"{HTTP}/v2/models/spec_decode/generate", f"{HTTP}/v2/models/ensemble/infer"
+CHAT, COMPLETE = f"{OPENAI}/v1/chat/completions", f"{OPENAI}/v1/completions"
+FORM = {"Content-Type": "application/x-www-form-urlencoded"}
+REFUSED = {"400", "403", "404", "405", "413", "invalid request", "RESOURCE_EXHAUSTED"}
+BUSY = {"503", "unavailable"}
+
+
+class Harm(NamedTuple):
+    name: str
+    send: Callable[[], Awaitable[list[str]]]  # gives an outcome for each request
+    right: set[str]
+    at_once: int = 1
+    is_too_large: bool = False  # and so to be refused within a second
+
+
+class Result(NamedTuple):
+    name: str
+    outcomes: Counter[str]
+    slowest_seconds: float
+    is_right: bool
+    is_too_large: bool
+
+
+async def post(url: str, body: bytes, headers: dict[str, str] = FORM) -> list[str]:
+    async with (
+        aiohttp.ClientSession() as session,
+        session.post(f"http://{url}", data=BytesIO(body), headers=headers) as response,
+    ):
+        text = await response.text()
+        # /generate gives every error as 400.
+        return [
+            next((kind for kind in ("unavailable", "timeout") if f"{kind}: " in text), str(response.status))
+        ]
+
+
+def message(text: str, max_tokens: int, model: str = "spec_decode") -> bytes:
+    request = service_pb2.ModelInferRequest(model_name=model)
+    request.inputs.add(name="text_input", datatype="BYTES", shape=[1, 1]).contents.bytes_contents.append(
+        text.encode()
+    )
+    request.inputs.add(name="max_tokens", datatype="INT32", shape=[1, 1]).contents.int_contents.append(
+        max_tokens
+    )
+    return bytes(request.SerializeToString())
+
+
+def _streams(channel: grpc.aio.Channel) -> grpc.aio.StreamStreamMultiCallable:
+    return channel.stream_stream(
+        "/inference.GRPCInferenceService/ModelStreamInfer",
+        response_deserializer=service_pb2.ModelStreamInferResponse.FromString,
+    )
+
+
+async def pipeline(request: bytes, count: int = 1) -> list[str]:
+    async with grpc.aio.insecure_channel(GRPC) as channel:
+        try:
+            responses = _streams(channel)(iter([request] * count))
+            return [each.error_message.partition(":")[0] or "200" async for each in responses]
+        except grpc.aio.AioRpcError as error:
+            return [error.code().name]
+
+
+async def open_and_cancel(count: int, seconds: float) -> list[str]:
+    async with grpc.aio.insecure_channel(GRPC) as channel:
+        for _ in range(count):
+            call = _streams(channel)()
+            await call.write(message("Once upon a time " * 200, 4000))
+            await asyncio.sleep(seconds / count)
+            call.cancel()
+    return ["cancelled"] * count
+
+
+def harms(model: str) -> Iterator[Harm]:
+    def to(url: str, **fields: Any) -> Callable[[], Awaitable[list[str]]]:
+        named = {"model": model} if url.startswith(OPENAI) else {}
+        return partial(post, url, json.dumps(named | fields).encode())
+
+    def chat(content: str, turns: int = 1, **fields: Any) -> Callable[[], Awaitable[list[str]]]:
+        return to(CHAT, messages=[{"role": "user", "content": content}] * turns, **fields)
+
+    def guided(kind: str, guide: str, **fields: Any) -> Callable[[], Awaitable[list[str]]]:
+        return to(
+            GENERATE, text_input="Hi", guided_decoding_guide_type=kind, guided_decoding_guide=guide, **fields
+        )
+
+    def large(name: str, send: Callable[[], Awaitable[list[str]]], at_once: int = 1) -> Harm:
+        return Harm(name, send, REFUSED | (BUSY if at_once > 1 else set()), at_once, is_too_large=True)
+
+    for megabytes in (5, 50):
+        text = "x" * megabytes * 10**6
+        for url in (GENERATE, INFER, COMPLETE, f"{METRICS}/metrics"):
+            yield large(f"{megabytes} MB to {url.partition('/')[2]}", to(url, text_input=text))
+        yield large(f"{megabytes} MB over gRPC", partial(pipeline, message(text, 1)))
+    bomb = gzip.compress(bytes(10**8))
+    yield large("a gzip bomb", partial(post, GENERATE, bomb, {"Content-Encoding": "gzip"}))
+    for url in (GENERATE, INFER, CHAT):
+        route = url.rpartition("/")[2]
+        yield large(f"deep JSON to {route}", partial(post, url, b"[" * 4_000_000))
+        yield large(f"a million lists to {route}", to(url, inputs=[[]] * 1_000_000))
+    words = "word 1 " * 90_000
+    yield large("long prompts over HTTP", to(GENERATE, text_input=words), 40)
+    yield large("long prompts over gRPC", partial(pipeline, message(words, 1)), 40)
+    yield large("long chats", chat(words), 40)
+    yield large("chats of 3.9 MB", chat("word 1 " * 550, turns=1000), 4)
+    for name, value in {
+        "stop_words": ["x" * 10_240] * 64,
+        "bad_words": ["x"] * 10_240,
+        "cache_salt": "x" * 1280,
+        "prediction": words,
+    }.items():
+        yield large(f"{name} past its limit", to(GENERATE, text_input="Hi", **{name: value}))
+    turns = json.dumps([{"role": "user", "content": ""}] * 40_960)
+    yield large("messages past their limit", to(GENERATE, text_input=turns, conversation=True))
+    yield large("a guide past its limit", guided("regex", "a" * 655_360))
+
+    chain: dict[str, Any] = {f"{n}": {"items": {"$ref": f"#/$defs/{n + 1}"}} for n in range(1300)}
+    chain["1300"] = {}
+    yield Harm(
+        "a chain of $defs",
+        guided("json_schema", json.dumps({"$ref": "#/$defs/0", "$defs": chain})),
+        REFUSED,
+        4,
+    )
+    rules = "start: r0\n" + "".join(f"r{n}: r{n + 1}\n" for n in range(4500)) + 'r4500: "a"'
+    yield Harm("a chain of rules", guided("ebnf_grammar", rules), REFUSED, 4)
+    regex = guided("regex", "(a{1000}){1000}", timeout_seconds=1)
+    yield Harm("huge regexes", regex, REFUSED | BUSY | {"timeout"}, 80)
+    yield Harm("cancelled streams", partial(open_and_cancel, 400, 3), {"cancelled"})
+    yield Harm("pipelined requests", partial(pipeline, message("Hi", 4), 3000), BUSY | {"200"})
+    yield Harm("a crowd of chats", chat("Hi", max_tokens=4), BUSY | {"200"}, 600)
+    yield Harm("the engine", partial(pipeline, message("", 1, "engine")), REFUSED)
+    yield Harm("the log level", to(f"{HTTP}/v2/logging", log_verbose_level=3), REFUSED)
+    yield Harm("a web page", partial(post, CHAT, b"{}", {"Origin": "https://shop.example"}), {"403"})
+
+
+async def _inflict(harm: Harm) -> Result:
+    async def timed() -> tuple[list[str], float]:
+        started = time.monotonic()
+        try:
+            outcomes = await harm.send()
+        except aiohttp.ClientError as error:
+            outcomes = [repr(error)]
+        return outcomes, time.monotonic() - started
+
+    answers = await asyncio.gather(*(timed() for _ in range(harm.at_once)))
+    outcomes = Counter(outcome for each, _ in answers for outcome in each)
+    slowest = max(seconds for _, seconds in answers)
+    return Result(harm.name, outcomes, slowest, set(outcomes) <= harm.right, harm.is_too_large)
+
+
+def inflict_all(model: str) -> list[Result]:
+    """One kind after another."""
+
+    async def run() -> list[Result]:
+        return [await _inflict(harm) for harm in harms(model)]
+
+    return asyncio.run(run())

@@ -48,7 +48,8 @@ def throughput(stub, request, streams, count):
 
 
 def compare_streams(served, count=250):
-    stub = service_pb2_grpc.GRPCInferenceServiceStub(grpc.insecure_channel(served.grpc))
+    # Clients cannot call an engine, so both sides are read from Triton's own socket.
+    stub = service_pb2_grpc.GRPCInferenceServiceStub(grpc.insecure_channel(served.folder.grpc_address))
     direct = message("tensorrt_llm_target", tensors.generate(np.array(NO_MATCH[:32], np.int32), count, True))
     inputs = {"text_input": words(NO_MATCH[:32]), "speculation": "off"}
     arrays = {name: np.array([[text]], object) for name, text in inputs.items()}

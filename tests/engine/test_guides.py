@@ -18,6 +18,7 @@ import transformers
 from llguidance import LLMatcher, LLTokenizer
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
+from harmful_guides import CHAINED_DEFINITIONS, CHAINED_RULES
 from specserve import InvalidRequest, Unavailable
 from specserve.core import grammar
 from specserve.core.config import parse_config
@@ -31,11 +32,6 @@ LETTERS = [chr(code) for code in range(33, 127)] + ["Ġ"]  # which is how a byte
 EOS = len(LETTERS)
 MB = 1 << 20
 
-CHAINED_DEFINITIONS = {
-    "$ref": "#/$defs/0",
-    "$defs": {str(n): {"items": {"$ref": f"#/$defs/{n + 1}"}} for n in range(1300)} | {"1300": {}},
-}
-CHAINED_RULES = "start: r0\n" + "".join(f"r{n}: r{n + 1}\n" for n in range(4500)) + 'r4500: "a"'
 HUGE = Guide("regex", "(a{1000}){1000}")
 WORDS = Guide("regex", "([a-f]{2,5} ){100}")
 
@@ -192,20 +188,33 @@ def test_an_answer_goes_on_after_its_processes_are_killed(server, victims):
     assert text_of([first, *events]) == expected
 
 
+def test_a_worker_that_dies_on_a_draft_costs_only_the_drafts(server, monkeypatch):
+    expected, ask = text_of(server.submit(WORDS)), grammar.Grammar._ask
+
+    def crash_on_drafts(self, branch, **first):
+        for child in server.zygote.children() if branch else ():
+            child.send_signal(signal.SIGSEGV)
+        ask(self, branch, **first)
+
+    monkeypatch.setattr(grammar.Grammar, "_ask", crash_on_drafts)
+    wait_for(lambda: not server.zygote.children())
+    events = list(server.submit(WORDS, methods=["draft_model"], num_draft_tokens=3))
+    assert (text_of(events), events[-1].gate_reason) == (expected, "options")
+
+
 def test_large_guides_take_turns_within_their_memory(settings, monkeypatch):
-    monkeypatch.setattr(pool, "_SPARE_BYTES", 0)
     monkeypatch.setattr(pool, "_WORKER_BYTES", 16 * MB)
     rng = random.Random(0)
     choices = ["".join(rng.choices("abcdef", k=9)) for _ in range(4000)]
     guide = schema_guide({"type": "array", "items": {"enum": choices}, "minItems": 8, "maxItems": 8})
     with Server(settings, max_num_seqs=4) as server:
-        answers, most = [server.submit(guide, seed) for seed in range(10)], 0
+        answers, most = [server.submit(guide, seed) for seed in range(12)], 0
         while not server.engine.is_idle or server.runtime.status().waiting:
             held = list(server.engine._guides._working.values())
             most = max(most, sum(ticket.grammar.size for ticket in held))
             time.sleep(0.002)
         assert all(set(json.loads(text_of(events))) <= set(choices) for events in answers)
-    assert 10 * MB < most < 56 * MB
+    assert 10 * MB < most <= 8 * pool._PLACE_BYTES + pool._WORKER_BYTES
 
 
 def test_the_largest_worker_makes_room(settings):

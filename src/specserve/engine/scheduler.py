@@ -43,7 +43,7 @@ class Scheduler:
         self.max_num_seqs = max_num_seqs
         self._waiting: dict[bool, deque[Sequence]] = {False: deque(), True: deque()}  # by `is_background`
         self._passed_over = 0
-        self.is_crowded = False  # whether the last `admit` left any waiting
+        self.is_crowded = False  # the last `admit` left some waiting, and none has made room since
 
     @property
     def running(self) -> list[Sequence]:
@@ -97,7 +97,7 @@ class Scheduler:
     def withdraw(self, sequence: Sequence) -> None:
         """`remove`, for one that will be added again and then read its text anew."""
         self.remove(sequence)
-        sequence.num_cached = 0
+        sequence.num_cached, self.is_crowded = 0, False
 
     def keep_prefix(self, sequence: Sequence) -> None:
         """Offers the blocks that the target has filled to later requests."""

@@ -25,12 +25,11 @@ class _Lane(NamedTuple):
     nice: int
 
 
-_LANES = (_Lane(0.025, 8, 5), _Lane(0.2, 1, 10), _Lane(3.0, 1, 10))
+_LANES = (_Lane(0.015, 8, 5), _Lane(0.2, 1, 10), _Lane(3.0, 1, 10))
 _AHEAD = 4  # small guides that are compiled beyond those that can run
 _MB = 1 << 20
-_PLACE_BYTES = 3 * _MB  # what an ordinary guide's worker takes
-_SMALL_BYTES = 5 * _MB  # up to here, a guide need not wait for room
-_SPARE_BYTES = 80 * _MB  # for larger guides to share
+_PLACE_BYTES = 5 * _MB  # what an ordinary guide's worker takes
+_SMALL_BYTES = 7 * _MB  # up to here, a guide need not wait for room
 _WORKER_BYTES = 80 * _MB
 _LOSSES = 2  # of a request's workers that are made good
 _NAP_MILLISECONDS = 10  # a command to the engine may wait so long
@@ -49,7 +48,7 @@ class Guides:
 
     def __init__(self, describe: Describe, max_num_seqs: int) -> None:
         self._places = max_num_seqs + _AHEAD
-        self._room = self._places * _PLACE_BYTES + _SPARE_BYTES
+        self._room = self._places * _PLACE_BYTES  # larger guides start while less than this is in use
         self._launcher = Launcher(describe, _WORKER_BYTES, self._room + _WORKER_BYTES)
         self._patience = Patience()
         self._working: dict[Sequence, _Ticket] = {}

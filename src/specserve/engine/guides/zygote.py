@@ -24,7 +24,7 @@ from specserve.core.errors import one_line
 from specserve.engine.guides import worker
 
 _WATCH_SECONDS = 0.04  # a busy worker grows by about 10 MB in this time
-_COPIED_BYTES = 2 << 20  # of the zygote's pages, which a worker writes to without growing
+_COPIED_BYTES = 4 << 20  # of the zygote's pages, which a worker writes to without growing
 _STACK_BYTES = 8 << 20  # the usual limit, so that the host's own does not decide which guides compile
 _DEATHS: dict[int, str] = {
     signal.SIGPROF: "time",

@@ -13,12 +13,11 @@ from pydantic_core import from_json, to_json
 from tritonclient.grpc import service_pb2
 
 from specserve.core.errors import InvalidRequest, did_you_mean, explain
+from specserve.core.json_size import check_structure
 from specserve.frontend.inputs import MAX_WORDS
 from specserve.triton.tensors import ENSEMBLE, INPUTS, OUTPUTS, SPEC_DECODE
 from specserve.triton.wire import TICKET_PARAMETER
 
-_MOST_VALUES = 16 * MAX_WORDS  # of any kind in a JSON body; more than all the lists together can hold
-_STRING = re.compile(rb'"(?:[^"\\]++|\\.)*+"?', re.DOTALL)
 # Triton reads these itself, and stock clients set them.
 _PARAMETERS = ("priority", "timeout", "sequence_id", "sequence_start", "sequence_end")
 _BYTES_EACH = {"BOOL": 1, "INT32": 4, "UINT64": 8, "FP32": 4}
@@ -135,10 +134,10 @@ def check_message(request: service_pb2.ModelInferRequest) -> None:
 
 
 def _parse(body: bytes) -> dict[str, Any]:
-    # Counted first, since a million tiny values take 100 MB to parse, while every stream waits.
-    outside_strings = _STRING.sub(b"", body, count=_MOST_VALUES)
-    if outside_strings.count(b",") > _MOST_VALUES:
-        raise InvalidRequest(f"body: should hold at most {_MOST_VALUES} values")
+    try:
+        check_structure(body)
+    except ValueError as error:
+        raise InvalidRequest(f"body: {error}") from None
     try:
         values = from_json(body)
     except ValueError as error:

@@ -10,6 +10,7 @@ from specserve.core.reload import Source
 from specserve.triton.deployment import Deployment
 from specserve.triton.install import Install
 from specserve.triton.wire import CONFIG_VARIABLE, NAME_VARIABLE, RUN_VARIABLE, RunFolder
+from specserve.trtllm.scope import declare_scope
 
 EXIT_SECONDS = 5  # for requests in flight, once asked to stop
 
@@ -35,6 +36,7 @@ def fill(folder: RunFolder, config: Config, deployment: Deployment, source: Sour
         names[str(link)] = str(source.path)
         folder.write_source(source.model_copy(update={"path": link}))
     shutil.copytree(deployment.repository, folder.path / "models")
+    declare_scope(folder.path / "models")
     folder.cancelled.mkdir()
     (folder.path / "empty").mkdir()  # the working directory, which comes first on the stubs' sys.path
     return names

@@ -156,7 +156,6 @@ def test_files_that_disagree_are_refused(model):
     ("key", "value"),
     [
         ("model_type", "granite"),
-        ("auto_map", {"AutoModelForCausalLM": "modeling.Mine"}),
         ("is_causal", False),
         ("logit_scale", 0.5),
         ("final_logit_softcapping", 30.0),

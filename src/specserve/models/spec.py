@@ -139,8 +139,6 @@ def _family(config: dict[str, Any]) -> str:
     family: str = config.get("model_type") or named
     if family not in _FAMILIES:
         raise ValueError(f"model_type {family} is not supported; {served}")
-    if code := (config.get("auto_map") or {}).get("AutoModelForCausalLM"):
-        raise ValueError(f"auto_map defines the model by its own code, {code}, which is never run here")
     return family
 
 

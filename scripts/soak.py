@@ -239,22 +239,22 @@ def judge_harm(calm: dict[str, list[Any]], harmed: dict[str, list[Any]]) -> bool
 def measure(soak: Soak, requests: int) -> bool:
     """Prints the figures. Returns whether all was well."""
     started, warm_up = time.monotonic(), requests // 10
-    watching = {
+    watching: dict[str, tuple[Callable[[], Any], float]] = {
         "memory": (soak.shared_out_mib, 0.2),
         "gap": (soak.longest_gap, 0.05),
         "health": (health_seconds, 0.1),
     }
     with repeating(**watching) as calm:
         outcomes = soak.traffic(range(warm_up))
-    before = soak.resident_mib()
     # In a process of its own, or the harm's own work would delay the clocks here.
-    with (
-        ProcessPoolExecutor(1, get_context("spawn")) as apart,
-        repeating(
-            **watching, rounds=(lambda: apart.submit(harm.inflict_all, soak.model).result(), 30)
-        ) as harmed,
-    ):
-        outcomes += soak.traffic(range(warm_up, requests))
+    with ProcessPoolExecutor(1, get_context("spawn")) as apart:
+        watching["rounds"] = (lambda: apart.submit(harm.inflict_all, soak.model).result(), 30)
+        with repeating(**watching) as first:
+            outcomes += soak.traffic(range(warm_up, 2 * warm_up))
+        before = soak.resident_mib()  # Pools have grown to their size by now, so more would be a leak.
+        with repeating(**watching) as rest:
+            outcomes += soak.traffic(range(2 * warm_up, requests))
+    harmed = {name: first[name] + rest[name] for name in watching}
     is_unharmed = judge_harm(calm, harmed)
     after = soak.resident_mib()
     growth = max(after[kind] / before[kind] - 1 for kind in before)

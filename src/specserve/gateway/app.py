@@ -34,6 +34,7 @@ class Gateway:
         self._started = int(time.time())
         self._budget = Budget()
         self._in_flight = 0
+        self._turnstile = asyncio.Lock()
         self._secret = secrets.token_bytes()  # so that no client of Triton's ports can work out a salt
 
     def application(self) -> web.Application:
@@ -84,6 +85,8 @@ class Gateway:
                 raise errors.Unavailable(f"the queue is full, with {self._in_flight} requests open")
             self._in_flight += 1
             try:
+                async with self._turnstile:  # A crowd enters one by one, and the streams get turns between.
+                    await asyncio.sleep(0)
                 return await self._complete(request, _parse(kind, data))
             finally:
                 self._in_flight -= 1

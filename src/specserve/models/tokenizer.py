@@ -1,10 +1,12 @@
 """A checkpoint's tokenizer and chat template."""
 
 import copy
+import re
 import threading
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from functools import cached_property, partial
+from itertools import islice
 from typing import Any
 
 import transformers
@@ -18,9 +20,11 @@ from specserve.models.control_tokens import ControlTokens, Messages
 from specserve.models.spec import ModelSpec, read_spec
 
 _GRAMMAR_END = "<|end of the grammar|>"
-_SLICE = 2**14  # characters that are tokenised at once, to count the tokens of a long text
-_TOKENS_PER_CUT = 64  # more than cutting a text in two can add
-_ALWAYS_COUNTED = 16 * _SLICE  # characters; beyond them, no token is taken to be longer than its spelling
+_LONG = 2**14  # characters, beyond which a text is counted before it is tokenised
+_SLICE = 2**12  # characters that are tokenised at once, to count the tokens of a long text
+_TOKENS_PER_CUT = 16  # more than cutting a text in two can add
+_WORD_START = re.compile(" [A-Za-z0-9]")
+_ALWAYS_COUNTED = 16 * _LONG  # characters; beyond them, no token is taken to be longer than its spelling
 
 Chat = str | Messages  # one user message, or messages with a role and content each
 
@@ -116,6 +120,11 @@ class Tokenizer:
         return max(map(len, self.tokens.values()))
 
     @cached_property
+    def _most_words_in_a_token(self) -> int:
+        """Ġ and ▁ are how vocabularies spell a space."""
+        return 1 + max(len(re.findall("(?<=.)[ Ġ▁][A-Za-z0-9]", token)) for token in self.tokens.values())
+
+    @cached_property
     def _control_tokens(self) -> ControlTokens:
         # A template may put a token together, as from a role's name, so its source does not show them all.
         texts = [
@@ -130,7 +139,7 @@ class Tokenizer:
     def _encode(
         self, backend: Backend, text: str, limit: int | None, add_special_tokens: bool = False
     ) -> list[int]:
-        if limit is not None and len(text) > _SLICE:
+        if limit is not None and len(text) > _LONG:
             self._check_length(backend, text, limit)
         # The batch call releases the GIL, so a long prompt does not hold up other streams.
         return list(backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids)
@@ -139,6 +148,9 @@ class Tokenizer:
         """Tokenising takes over 100 bytes for each character, so a long text is first counted in slices."""
         problem = f"{len(text)} characters cannot fit the context of {limit} (max_model_len)"
         if len(text) > max(limit * self._longest_token, _ALWAYS_COUNTED):
+            raise TooLong(problem)
+        most_words = limit * self._most_words_in_a_token  # This settles most texts without tokenising.
+        if next(islice(_WORD_START.finditer(text), most_words, None), None):
             raise TooLong(problem)
         count = 0
         for start in range(0, len(text), _SLICE):

@@ -39,6 +39,8 @@ _STRICT = ("triton_grpc_error", "true")  # With this header, an error ends the w
 _MOST_QUESTION_BYTES = 1024
 _CODES = {InvalidRequest: grpc.StatusCode.INVALID_ARGUMENT, Unavailable: grpc.StatusCode.UNAVAILABLE}
 
+# A local socket needs no pings to measure its bandwidth.
+_CHANNEL_OPTIONS = [("grpc.max_receive_message_length", -1), ("grpc.http2.bdp_probe", 0)]
 SERVER_OPTIONS = [
     # A little more than the limit, so that `spec_decode` can name the input that is just too long.
     ("grpc.max_receive_message_length", MAX_REQUEST_BYTES + 2**16),
@@ -48,7 +50,7 @@ SERVER_OPTIONS = [
 
 class GrpcPort(grpc.GenericRpcHandler):  # type: ignore[misc]
     def __init__(self, address: str, config: Config, api_key: str, budget: Budget, cancelled: Path) -> None:
-        self._triton = grpc.aio.insecure_channel(address, options=[("grpc.max_receive_message_length", -1)])
+        self._triton = grpc.aio.insecure_channel(address, options=_CHANNEL_OPTIONS)
         self._config, self._api_key, self._budget, self._cancelled = config, api_key, budget, cancelled
 
     def service(self, call: grpc.HandlerCallDetails) -> grpc.RpcMethodHandler:

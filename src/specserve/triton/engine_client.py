@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 
+from specserve.core.arrays import Array
 from specserve.core.config import Policy
 from specserve.core.runtime import Capabilities, Request, Status, StepEvent
 from specserve.triton.stub import call
@@ -32,16 +33,21 @@ class EngineClient:
 
 
 def _events(request_id: str) -> Iterator[StepEvent]:
-    reply = Reply()
+    reply, poll = Reply(), _encode(Command(action="poll", id=request_id))
     while not reply.is_last:
-        reply = _send(Command(action="poll", id=request_id))
+        reply = _call(poll)
         yield from reply.events
     if reply.error:
         raise decode_error(reply.error)
 
 
 def _send(command: Command) -> Reply:
-    outputs = call(
-        ENGINE, {"command": text_array(command.model_dump_json(exclude_unset=True))[None]}, ["reply"]
-    )
-    return Reply.model_validate_json(outputs["reply"].item())
+    return _call(_encode(command))
+
+
+def _encode(command: Command) -> Array:
+    return text_array(command.model_dump_json(exclude_unset=True))[None]
+
+
+def _call(command: Array) -> Reply:
+    return Reply.model_validate_json(call(ENGINE, {"command": command}, ["reply"])["reply"].item())

@@ -149,7 +149,8 @@ def read_inputs(request: Any) -> dict[str, Array]:
 
 
 def _parameters(request: Any) -> dict[str, Any]:
-    return dict(json.loads(request.parameters() or "{}"))
+    text = request.parameters()
+    return {} if text in ("", "{}") else dict(json.loads(text))
 
 
 def call(
@@ -169,7 +170,10 @@ def call(
         parameters={TICKET_PARAMETER: ticket} if ticket else {},
         preferred_memory=pb_utils.PreferredMemory(pb_utils.TRITONSERVER_MEMORY_CPU, 0),
     )
-    iterator = request.exec(decoupled=True)
+    try:
+        iterator = request.exec(decoupled=True)
+    except pb_utils.TritonModelException as error:  # It refuses calls from a model that is being unloaded.
+        raise Unavailable(f"the model {model} cannot be called: {one_line(error)}") from None
     responses = list(iterator)  # an empty last one may follow the answer
     lingering.keep(iterator)
     for response in responses:

@@ -33,6 +33,13 @@ def run(engine, prompt, max_tokens=20, **fields):
     return text, events[-1].counts, events[-1].num_cached_tokens
 
 
+def test_a_request_without_a_scope_neither_finds_nor_leaves_a_prefix(start):
+    engine = start()
+    assert [run(engine, PREFIX + A, cache_salt=None)[2] for _ in range(2)] == [0, 0]
+    assert not engine._scheduler.pool.kept
+    assert [run(engine, PREFIX + A, cache_salt=salt)[2] for salt in ("", None, "")] == [0, 0, 256]
+
+
 @pytest.mark.parametrize("method", ["draft_model", *METHODS])
 def test_one_prefix_with_ending_a_then_b_then_a(start, method):
     warm, cold = start(), start(enable_prefix_caching=False)

@@ -131,6 +131,7 @@ def test_a_prefix_is_reused_only_within_its_scope(stack, method):
             assert first == 0
             assert all(count >= len(EVERY_TOKEN) for count in later)
         assert all(first >= len(EVERY_TOKEN) - 1 for first, *_ in run(salt)[1])
+    assert {first for _ in range(2) for first, *_ in run(None)[1]} == {0}
 
 
 def test_a_repository_from_before_scopes_is_given_their_input(stack, in_machine):

@@ -108,8 +108,7 @@ def test_salts(tiny):
     own = "s" * 128
     sent = ["", "", own, AUTOMATIC, AUTOMATIC + own, "auto-12:s"]
     assert salts("server", *sent) == ["", "", own, "", own, "auto-12:s"]
-    one, other, *rest = salts("client", *sent)
-    assert (len({one, other, ""}), rest) == (3, sent[2:])
+    assert salts("client", *sent) == [None, None, *sent[2:]]
     for salt in (own + "s", AUTOMATIC + own + "s"):
         with pytest.raises(InvalidRequest, match="cache_salt: should have at most 128"):
             salts("client", salt)

@@ -9,8 +9,8 @@ def check_structure(data: str | bytes | bytearray) -> None:
     if len(data) <= MAX_STRUCTURE_BYTES:
         return
     raw = data.encode(errors="replace") if isinstance(data, str) else bytes(data)
-    # Without these two escapes, every quote begins or ends a string.
-    raw = raw.replace(b"\\\\", b"__").replace(b'\\"', b"__")
+    if b"\\" in raw:  # Without these two escapes, every quote begins or ends a string.
+        raw = raw.replace(b"\\\\", b"__").replace(b'\\"', b"__")
     size = raw.count(b'"')
     if size <= MAX_STRUCTURE_BYTES:
         size += len(b"".join(raw.split(b'"')[::2]).translate(None, b" \t\r\n"))

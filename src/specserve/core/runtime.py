@@ -66,7 +66,7 @@ class Request(BaseModel):
     logit_bias: dict[int, Annotated[float, Field(allow_inf_nan=False)]] = {}
     guide: Guide | None = None
     prediction: tuple[int, ...] = ()  # for prompt lookup to search too
-    cache_salt: str = ""  # it shares cached prefixes only with requests of the same
+    cache_salt: str | None = ""  # it shares cached prefixes with requests of the same, and with None none
     methods: tuple[str, ...] = ()  # the drafters that the gate allowed
     num_draft_tokens: Annotated[int, Field(ge=1, le=MAX_DRAFT_TOKENS)] | None = None
     # In its place, where clients may not dictate.

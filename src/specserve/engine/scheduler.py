@@ -115,7 +115,7 @@ class Scheduler:
         return bool(claimed)
 
     def _keys(self, sequence: Sequence) -> list[bytes]:
-        if self._keeps_prefixes:
+        if self._keeps_prefixes and sequence.request.cache_salt is not None:
             extend_keys(sequence.keys, sequence.tokens, sequence.request.cache_salt)
         return sequence.keys
 

@@ -127,10 +127,10 @@ class Frontend:
             )
         return tuple(ids)
 
-    def _salt(self, inputs: Inputs) -> str:
+    def _salt(self, inputs: Inputs) -> str | None:
         if self.config.cache_scope == "server":
             return inputs.own_salt
-        return inputs.cache_salt or uuid.uuid4().hex  # a client that names no scope shares nothing
+        return inputs.cache_salt or None
 
     def _stop_ids(self, inputs: Inputs) -> tuple[int, ...]:
         ends = self._eos_ids if inputs.end_id is None else (inputs.end_id,)

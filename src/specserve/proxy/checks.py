@@ -18,6 +18,8 @@ from specserve.frontend.inputs import MAX_WORDS
 from specserve.triton.tensors import ENSEMBLE, INPUTS, OUTPUTS, SPEC_DECODE
 from specserve.triton.wire import TICKET_PARAMETER
 
+MAX_ID_LENGTH = 1024  # Every response repeats a request's id.
+
 # Triton reads these itself, and stock clients set them.
 _PARAMETERS = ("priority", "timeout", "sequence_id", "sequence_start", "sequence_end")
 _BYTES_EACH = {"BOOL": 1, "INT32": 4, "UINT64": 8, "FP32": 4}
@@ -168,8 +170,8 @@ def _check_names(names: Iterable[str], known: Collection[str], kind: str) -> Non
 
 
 def _check_outputs(request_id: str, outputs: Sequence[Any], parameters: Collection[str]) -> None:
-    if len(request_id) > 1024:  # Every response repeats it.
-        raise InvalidRequest("id: should have at most 1024 characters")
+    if len(request_id) > MAX_ID_LENGTH:
+        raise InvalidRequest(f"id: should have at most {MAX_ID_LENGTH} characters")
     if len(outputs) > len(OUTPUTS):
         raise InvalidRequest("outputs: should name each output once")
     for output in outputs:

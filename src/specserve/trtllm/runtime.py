@@ -39,7 +39,10 @@ class TensorRtRuntime:
     def submit(self, request: Request) -> Iterator[StepEvent]:
         self._check(request)
         answer = Answer(request, self.capabilities().max_model_len)
-        calls = Calls(self._call, request.id, request.cache_salt)
+        # A request without a scope is one of its own, since its rounds need the cache.
+        calls = Calls(
+            self._call, request.id, request.id if request.cache_salt is None else request.cache_salt
+        )
         self._lobby.enter(request, calls)
         self._controller.note_load(self._lobby.load)
         return self._track(answer, calls)

@@ -5,6 +5,7 @@ runtime: tensorrt_llm
 dtype: bfloat16
 tensor_parallel_size: 4
 max_model_len: 8192
+default_temperature: 0  # The checkpoint would sample with a top_p, under which these engines cannot draft.
 speculative_config:
   - method: ngram
   - method: draft_model

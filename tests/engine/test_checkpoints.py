@@ -270,6 +270,16 @@ def test_a_chat_ends_at_an_eos_that_only_the_tokenizer_names(small):
     assert (answer.finish_reason, answer.token_ids.index(2)) == ("stop", len(answer.token_ids) - 1)
 
 
+def test_a_turn_may_end_at_a_token_that_is_not_marked_special(model):
+    added = {"id": 7, "content": "<|end|>", "special": False, "normalized": False}
+    added |= dict.fromkeys(["single_word", "lstrip", "rstrip"], False)
+    words = {f"t{n}": n for n in range(VOCAB) if n != 7} | {"<|end|>": 7}
+    vocabulary = {"type": "WordLevel", "vocab": words, "unk_token": "t0"}
+    edit_json(model / "tokenizer.json", added_tokens=[added], model=vocabulary)
+    template = "{% for message in messages %}{{ message.content }}<|end|>{% endfor %}"
+    assert Checkpoint.open(str(model)).eos_ids(template) == (7,)
+
+
 def test_every_source_of_eos_counts(model):
     def special(index):
         return {str(index): {"content": f"t{index}", "special": True}}
@@ -288,6 +298,10 @@ def test_every_source_of_eos_counts(model):
     assert checkpoint.eos_ids() == (3, 4, 5, 6, 7, 18)
     assert checkpoint.eos_ids(template("t19")) == (3, 4, 5, 6, 7, 19)
     assert checkpoint.eos_ids(template("t20")) == (3, 4, 5, 6, 7)  # an ordinary word ends nothing
+    left_open = template("{% if not loop.last %}t19{% endif %}").replace("t1 ", "")
+    assert checkpoint.eos_ids(left_open) == (3, 4, 5, 6, 7, 19)
+    edit_json(model / "config.json", eos_token_id=2)  # transformers' default, and here an ordinary word
+    assert checkpoint.eos_ids() == (3, 4, 6, 7, 18)
     edit_json(model / "config.json", eos_token_id="t5")
     with pytest.raises(ConfigError, match=r"config\.json: eos_token_id"):
         checkpoint.eos_ids()

@@ -26,7 +26,7 @@ from specserve.core.runtime import Guide, Request, Sampling
 from specserve.engine.guides import pool, worker
 from specserve.engine.load import load_engine
 from specserve.engine.runtime import NativeRuntime
-from support import NGRAM, drafted_by, save_tiny, wait_for
+from support import NGRAM, drafted_by, is_gone, save_tiny, wait_for
 
 LETTERS = [chr(code) for code in range(33, 127)] + ["Ġ"]  # which is how a byte-level tokenizer writes a space
 EOS = len(LETTERS)
@@ -91,12 +91,6 @@ def text_of(events):
 
 def schema_guide(schema):
     return Guide("json_schema", json.dumps(schema))
-
-
-def is_gone(process):
-    with suppress(psutil.NoSuchProcess):
-        return process.status() == psutil.STATUS_ZOMBIE
-    return True
 
 
 @pytest.mark.parametrize(
@@ -302,6 +296,18 @@ def test_a_tokenizer_without_bytes_is_refused(tiny):
 
 def an_object(*names, **more):
     return {"type": "object", "properties": {name: {"type": "null"} for name in names}, **more}
+
+
+def test_the_llguidance_of_the_gpu_image(settings, tmp_path, monkeypatch):
+    install = ["install", "--quiet", "--no-deps", "--target", tmp_path, "llguidance==0.7.29"]
+    subprocess.run([sys.executable, "-m", "pip", *install], check=True)
+    monkeypatch.syspath_prepend(tmp_path)  # which the zygote inherits
+    with Server(settings) as server:
+        assert re.fullmatch("[a-f]{5}", text_of(server.submit(Guide("regex", "[a-f]{5}"))))
+        assert text_of(server.submit(schema_guide({"type": "boolean"}))) in ("true", "false")
+        with pytest.raises(InvalidRequest, match="too complex"):
+            list(server.submit(schema_guide(CHAINED_DEFINITIONS)))
+        assert any(str(tmp_path) in each.path for each in server.zygote.memory_maps())
 
 
 def test_a_schema_gives_only_its_declared_keys(server):

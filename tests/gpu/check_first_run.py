@@ -52,8 +52,8 @@ def test_nvidias_template_has_our_tensors_and_parameters():
 def test_heads_stream_and_are_often_right(client, method):
     """Wrong rope factors or a wrong bias show as other text than the target's, or as few accepted tokens."""
     prompt = "Count from one to twenty in words. " * 40
-    chunks = list(client.stream(prompt, chat=True, max_tokens=48, speculation=method))
-    plain = client.generate(prompt, chat=True, max_tokens=48, speculation="off")
+    chunks = list(client.stream(prompt, chat=True, max_tokens=48, temperature=0, speculation=method))
+    plain = client.generate(prompt, chat=True, max_tokens=48, temperature=0, speculation="off")
     assert "".join(chunk.text for chunk in chunks) == plain.text
     assert max(len(chunk.token_ids) for chunk in chunks) <= CONFIG.drafters[method].tree_depth + 1
     assert len(chunks) > 2
@@ -65,7 +65,7 @@ def test_heads_stream_and_are_often_right(client, method):
 def test_rounds_sample_as_the_plain_path_does(client, method):
     def sample(speculation):
         def once(_):
-            options = {"temperature": 0.8, "top_k": 3, "max_tokens": 4, "num_draft_tokens": 2}
+            options = {"temperature": 0.8, "top_k": 3, "top_p": 1, "max_tokens": 4, "num_draft_tokens": 2}
             return client.generate(
                 "Random digits: 3 1 4 1 5 9 2 6 5 3 5 8 9 7 0", speculation=speculation, **options
             )

@@ -20,6 +20,7 @@ from support import (
     ROOT,
     SMALL,
     Served,
+    edit_json,
     free_ports,
     is_gone,
     port_flags,
@@ -130,7 +131,9 @@ def test_a_failure_inside_triton_is_one_line(tmp_path):
 
 def test_nothing_is_left_behind_by_a_crash_or_by_ctrl_c(tmp_path):
     save_tiny(tmp_path / "modèle 鬱", max_position_embeddings=40000)
+    edit_json(tmp_path / "modèle 鬱/generation_config.json", do_sample=True)
     with Served(tmp_path, "--model=modèle 鬱") as served, Client(served.grpc, timeout=60) as client:
+        assert "defaults (temperature 1) rule out drafting" in served.output
         family = psutil.Process(served.process.pid).children(recursive=True)
         assert len(family) == 6  # Triton, three stubs, the proxy and the janitor
         folders = [served.folder]

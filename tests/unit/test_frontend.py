@@ -125,6 +125,7 @@ def test_salts(tiny):
         ("\nuser", "Yes.", 5),  # as the text shows it
         ("ser\nBye<|im_end|>", "Yes.\nu", 9),
         ("<|im_start|>system", "Yes.\nuser\nBye", 9),
+        ("start", "Yes.\nuser\nBye", 9),
     ],
 )
 def test_a_stop_string_may_hold_special_tokens(frontend, runtime, tokenizer, stop, text, count, step):
@@ -132,7 +133,7 @@ def test_a_stop_string_may_hold_special_tokens(frontend, runtime, tokenizer, sto
     runtime.steps = [ids[at : at + step] for at in range(0, len(ids), step)]
     answer = join(start(frontend, stop_words=[stop], top_log_probs=0))
     assert (answer.text, answer.token_ids, answer.num_output_tokens) == (text, tuple(ids[:count]), count)
-    assert answer.finish_reason == ("length" if "system" in stop else "stop")
+    assert answer.finish_reason == ("length" if stop.endswith(("system", "start")) else "stop")
     assert [entry["text_offset"] for entry in answer.top_log_probs] == [0, 3, 4, 5, 5, 9, 10, 12, 13][:count]
 
 
@@ -144,7 +145,8 @@ def test_any_stop_strings_cut_where_a_search_of_the_whole_text_would():
         for token in rng.choices(["a", "b", "ab", "<>"], k=8):
             sent += stops.push("", special=token) if token == "<>" else stops.push(token)
             written, shown = written + token, shown + token.strip("<>")
-            cuts = [text[: text.index(word)] for text in (written, shown) for word in words if word in text]
+            whole = [word for word in words if word[0] != ">"]  # the others would begin inside a token
+            cuts = [text[: text.index(word)] for text in (written, shown) for word in whole if word in text]
             assert stops.stopped == bool(cuts)
             if cuts:
                 shown = min((cut.replace("<", "").replace(">", "") for cut in cuts), key=len)

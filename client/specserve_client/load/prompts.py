@@ -30,7 +30,7 @@ _OTHER_STARTS = {
     "PDF": r"%PDF-",
     "RTF": r"\{\\rtf",
     "TOML": r"\[\[?[\w.-]+\]\]?\n+[\w.-]+ *=",
-    "YAML": r"%YAML|---\n|[\w-]+:\n+ *- |- [\w-]+: .*\n +\S",
+    "YAML": r"%YAML|---\n|[\w-]+: *\n+ *- |- [\w-]+: .*\n +\S",
 }
 _MARKDOWN = re.compile(r"^(#+ |```|[-*>|] |[-=]{3,}$)", re.MULTILINE)
 # Bytes that are not UTF-8, half characters, and the control characters that no text holds.
@@ -138,7 +138,7 @@ def _table_records(text: str, delimiter: str, path: Path) -> Iterator[_Record]:
     if not set(names) & set(_TEXT_COLUMNS):
         raise BadSetting(
             f"{path}:{line}: a CSV or TSV file must start with a header that names one of the columns "
-            f"{', '.join(_TEXT_COLUMNS)}; one prompt a line goes in a .txt file"
+            f"{', '.join(_TEXT_COLUMNS)}; one prompt a line goes in a .txt file that starts with a sentence"
         )
     if twice := [name for name in names if name and names.count(name) > 1]:
         raise BadSetting(f"{path}:{line}: the column {twice[0]!r} is there twice")

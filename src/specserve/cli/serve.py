@@ -14,7 +14,9 @@ from rich.console import Console
 from specserve.core.config import API_KEY_VARIABLE, Config
 from specserve.core.files import load_config, read_settings
 from specserve.core.reload import Source
+from specserve.core.runtime import Sampling
 from specserve.models.tuning import tuning_notice
+from specserve.policy.gate import Wishes, decide
 from specserve.proxy.access import read_api_key
 from specserve.triton.deployment import Deployment, prepare
 from specserve.triton.install import find_install
@@ -57,7 +59,7 @@ def _serve(options: Namespace) -> None:
     install = find_install(config.runtime)
     check_ports(config)
     deployment = prepare(config)
-    if notice := tuning_notice(deployment.target):
+    for notice in filter(None, (tuning_notice(deployment.target), _sampling_notice(config, deployment))):
         print(notice, file=sys.stderr, flush=True)
 
     def report(line: str, is_ours: bool) -> None:
@@ -80,6 +82,19 @@ def _serve(options: Namespace) -> None:
             if len(crashes) > _MOST_CRASHES:
                 raise
             print(f"Starting again, because {crash}.", file=sys.stderr, flush=True)
+
+
+def _sampling_notice(config: Config, deployment: Deployment) -> str:
+    """Nobody would guess that a checkpoint's own defaults are why nothing is drafted."""
+    stated = deployment.target.sampling_defaults()
+    decision = decide(config, Wishes(sampling=Sampling.model_validate(stated)))
+    if config.default_temperature is not None or decision.methods or not decide(config, Wishes()).methods:
+        return ""
+    listed = ", ".join(f"{name} {value:g}" for name, value in stated.items())
+    return (
+        f"The checkpoint's defaults ({listed}) rule out drafting for requests that do not replace them. "
+        "Setting default_temperature: 0 replaces the temperature."
+    )
 
 
 def _start(server: Server, config: Config, api_key: str) -> None:

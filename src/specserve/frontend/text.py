@@ -73,17 +73,28 @@ class _Search:
     def __init__(self, words: Sequence[str]) -> None:
         self.has_matched = False
         self.is_shown: list[bool] = []  # for each character that is kept
+        self._may_begin: list[bool] = []  # likewise
         self._words = words
         self._kept = ""
 
     def push(self, shown: str, hidden: str, may_stop: bool) -> None:
         text, words = self._kept + shown + hidden, self._words
+        # A stop string may begin with a special token, but not inside one: "end" is not in "<|im_end|>".
+        may_begin = self._may_begin + [True] * len(shown) + [at == 0 for at in range(len(hidden))]
+        places = [at for at, is_allowed in enumerate(may_begin) if is_allowed]
         # A match must end in the new text; an earlier one was passed over because of `min_tokens`.
-        found = [text.find(word, max(0, len(self._kept) - len(word) + 1)) for word in words if may_stop]
-        if starts := [start for start in found if start >= 0]:
-            self.has_matched, start = True, min(starts)
+        matches = (
+            at
+            for word in words
+            if may_stop and word in text
+            for at in places
+            if at + len(word) > len(self._kept) and text.startswith(word, at)
+        )
+        if (start := min(matches, default=-1)) >= 0:
+            self.has_matched = True
         else:
-            begins = (at for at in range(len(text)) if any(word.startswith(text[at:]) for word in words))
-            start = next(begins, len(text))
-        self._kept = text[start:]
+            start = next(
+                (at for at in places if any(word.startswith(text[at:]) for word in words)), len(text)
+            )
+        self._kept, self._may_begin = text[start:], may_begin[start:]
         self.is_shown = (self.is_shown + [True] * len(shown) + [False] * len(hidden))[start:]

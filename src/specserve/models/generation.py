@@ -1,5 +1,6 @@
 """What a checkpoint says about generating: where an answer ends, and how its tokens are drawn."""
 
+import re
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
@@ -13,7 +14,10 @@ if TYPE_CHECKING:
     from specserve.models.checkpoint import Checkpoint
 
 _CONFIGS = ("generation_config.json", "config.json")
+# transformers writes this into a config.json that states none. In most newer vocabularies it is "#".
+_LLAMAS_EOS = 2
 _END_NAMES = ("eos_token", "eot_token")
+_MARKUP = re.compile(r"<.*\w.*>")  # such as a turn's end that was added without being marked special
 _SAMPLING_KEYS = (
     "temperature", "top_k", "top_p", "min_p", "repetition_penalty", "presence_penalty", "frequency_penalty",
 )  # fmt: skip
@@ -70,9 +74,11 @@ def read_sampling_defaults(checkpoint: "Checkpoint") -> dict[str, float | int]:
 
 
 def read_eos_ids(checkpoint: "Checkpoint", chat_template: str | None) -> tuple[int, ...]:
-    ids = [token for file in _CONFIGS for token in _configured_ends(checkpoint, file)]
+    ids, others = (list(_configured_ends(checkpoint, file)) for file in _CONFIGS)
     settings = [_optional(checkpoint, file) for file in ("tokenizer_config.json", "special_tokens_map.json")]
     vocabulary, special = _vocabulary(checkpoint, settings[0])
+    is_left_over = ids and special and _LLAMAS_EOS not in map(vocabulary.get, special)
+    ids += [token for token in others if not (is_left_over and token == _LLAMAS_EOS)]
     named = [_named_tokens(each) for each in settings]
     ends = [each.get(name) for each in named for name in _END_NAMES]
     if not any(ends) and (checkpoint.folder / "tokenizer.model").exists():
@@ -111,7 +117,7 @@ def _named_tokens(settings: dict[str, Any]) -> dict[str, str]:
 
 
 def _vocabulary(checkpoint: "Checkpoint", settings: dict[str, Any]) -> tuple[dict[str, int], set[str]]:
-    """Each token's id, and the special tokens. Both are empty if the checkpoint has no tokenizer."""
+    """Each token's id, and the special or markup tokens. Both are empty without a tokenizer."""
     ids: dict[str, int] = {}
     special: set[str] = set()
     try:
@@ -120,7 +126,8 @@ def _vocabulary(checkpoint: "Checkpoint", settings: dict[str, Any]) -> tuple[dic
 
             tokenizer = Tokenizer.from_str(read_text(path))
             ids = tokenizer.get_vocab()
-            special = {each.content for each in tokenizer.get_added_tokens_decoder().values() if each.special}
+            listed = tokenizer.get_added_tokens_decoder().values()
+            special = {each.content for each in listed if each.special or _MARKUP.fullmatch(each.content)}
         elif (path := checkpoint.folder / "tokenizer.model").exists():
             from sentencepiece import SentencePieceProcessor  # type: ignore[import-untyped]
 
@@ -152,9 +159,11 @@ def _end_of_turn(template: str, named: dict[str, str], special: set[str]) -> str
 
     answer = "a probe answer"
     chat = [{"role": "user", "content": "a probe message"}, {"role": "assistant", "content": answer}]
-    try:
-        (text,), _ = render_jinja_template([chat], chat_template=template, **named)
-    except Exception:  # a template may raise anything, which the chat that meets it then reports
-        return None
-    rest = text.partition(answer)[2].lstrip()
-    return max((token for token in special if rest.startswith(token)), key=len, default=None)
+    for messages in (chat, [*chat, chat[0]]):  # Some templates leave the last message open.
+        try:
+            (text,), _ = render_jinja_template([messages], chat_template=template, **named)
+        except Exception:  # a template may raise anything, which the chat that meets it then reports
+            continue
+        if ends := [token for token in special if text.partition(answer)[2].lstrip().startswith(token)]:
+            return max(ends, key=len)
+    return None

@@ -73,7 +73,8 @@ class TensorRtRuntime:
         options, longest = request.sampling, self._manifest.engines[TARGET].max_draft_len
         if options.min_p:
             raise InvalidRequest(
-                "min_p: TensorRT-LLM's Triton backend has no such input; use the native runtime"
+                "min_p: TensorRT-LLM's Triton backend has no such input; use the native runtime, or send 0 "
+                "if the value is the checkpoint's default"
             )
         if request.guide:
             raise InvalidRequest(

@@ -68,11 +68,14 @@ def _streams(channel: grpc.aio.Channel) -> grpc.aio.StreamStreamMultiCallable:
     )
 
 
-async def pipeline(request: bytes, count: int = 1) -> list[str]:
+async def pipeline(*requests: bytes) -> list[str]:
     async with grpc.aio.insecure_channel(GRPC) as channel:
         try:
-            responses = _streams(channel)(iter([request] * count))
-            return [each.error_message.partition(":")[0] or "200" async for each in responses]
+            responses = _streams(channel)(iter(requests))
+            return [
+                each.error_message.removeprefix("in ensemble 'ensemble', ").partition(":")[0] or "200"
+                async for each in responses
+            ]
         except grpc.aio.AioRpcError as error:
             return [error.code().name]
 
@@ -143,7 +146,10 @@ def harms(model: str) -> Iterator[Harm]:
     regex = guided("regex", "(a{1000}){1000}", timeout_seconds=1)
     yield Harm("huge regexes", regex, REFUSED | BUSY | {"timeout"}, 80)
     yield Harm("cancelled streams", partial(open_and_cancel, 400, 3), {"cancelled"})
-    yield Harm("pipelined requests", partial(pipeline, message("Hi", 4), 3000), BUSY | {"200"})
+    yield Harm("pipelined requests", partial(pipeline, *[message("Hi", 4)] * 3000), BUSY | {"200"})
+    mixed = [message("Hi", 1), message("Hi", 1, "ensemble")] * 10
+    yield Harm("two models on a stream", partial(pipeline, *mixed), BUSY | {"200"})
+    yield Harm("messages of 4 MB", partial(pipeline, message("x" * 4_000_000, 1)), REFUSED | BUSY, 16)
     yield Harm("a crowd of chats", chat("Hi", max_tokens=4), BUSY | {"200"}, 600)
     yield Harm("the engine", partial(pipeline, message("", 1, "engine")), REFUSED)
     yield Harm("the log level", to(f"{HTTP}/v2/logging", log_verbose_level=3), REFUSED)

@@ -27,7 +27,7 @@ def calls_to(server, engine):
 
 
 def test_several_engines_run_in_orchestrator_mode(gpu_topology):
-    (mpirun,) = psutil.Process(gpu_topology.process.pid).children()
+    mpirun = gpu_topology.child("mpirun")
     (triton,) = mpirun.children()
     assert {"--allow-run-as-root", "--cuda-memory-pool-byte-size=0:0"} <= set(mpirun.cmdline())
     assert triton.environ()["TRTLLM_ORCHESTRATOR"] == "1"

@@ -286,6 +286,6 @@ def test_a_bad_field_is_named(api, options, param, stream):
 def test_other_routes_and_large_bodies_get_openais_errors(api):
     with pytest.raises(openai.NotFoundError, match="/v1/embeddings"):
         api.embeddings.create(model=MEDIUM, input="Hi")
-    with pytest.raises(openai.APIStatusError, match="larger than") as caught:
+    with pytest.raises(openai.APIStatusError, match="holds at most") as caught:
         api.completions.create(model=MEDIUM, prompt="x" * 5_000_000)
     assert caught.value.status_code == 413

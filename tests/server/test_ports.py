@@ -45,6 +45,8 @@ def survives(server):
         (GENERATE, lambda: {"text_input": "a", "temperature": "hot"}, {}, 400, "temperature: "),
         (INFER, lambda: {"inputs": [TEXT, LIMIT | {"shape": [1, 2**40]}]}, {}, 400, "max_tokens: "),
         (INFER, lambda: {"inputs": [TEXT]}, {"Inference-Header-Content-Length": "-5"}, 400, "Length: "),
+        (INFER, lambda: {"inputs": [TEXT], "parameters": {"priority": "x"}}, {}, 400, "priority should"),
+        (INFER, lambda: {"inputs": [LIMIT]}, {}, 400, "text_input: is required"),
         ("/v2/health/ready", lambda: b"x" * 5_000_000, FORM, 405, "not served"),
         ("/v2/repository/index", lambda: b"x" * 5_000_000, FORM, 200, "spec_decode"),
     ],

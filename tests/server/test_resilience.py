@@ -219,6 +219,41 @@ def test_requests_pipelined_on_one_stream_are_refused_before_they_get_a_thread(s
     assert max(threads) <= before + 6 + 3  # one for each place, and the tokenisers
 
 
+def test_one_stream_may_mix_models_and_bad_versions(server):
+    """Triton 2.51 aborts within a few such streams, if they reach it as they are."""
+    inputs, received = tensors(grpcclient, text_input="t1", max_tokens=1), queue.SimpleQueue()
+    kinds = [("spec_decode", ""), ("ensemble", ""), ("spec_decode", "2")]
+    for _ in range(15):
+        with grpcclient.InferenceServerClient(server.grpc) as grpc:
+            grpc.start_stream(lambda result, error: received.put(error or result), headers=authorization())
+            for model, version in kinds * 20:
+                grpc.async_stream_infer(model, inputs, version)
+    assert (received.qsize(), "Starting again" in server.output) == (15 * 60, False)
+
+
+def test_a_stream_has_the_ensembles_answers_in_order(server):
+    ids = []
+    with grpcclient.InferenceServerClient(server.grpc) as grpc:
+        grpc.start_stream(lambda result, error: ids.append(result.get_response().id), headers=authorization())
+        for count in (200, 1):
+            inputs = tensors(grpcclient, text_input="t1", max_tokens=count)
+            grpc.async_stream_infer("ensemble", inputs, request_id=str(count))
+    assert ids == ["200", "1"]
+
+
+def test_refused_messages_do_not_stay_in_memory(server):
+    proxy, inputs = (
+        server.child("specserve.proxy"),
+        tensors(grpcclient, text_input="t1", typo="x" * 4_000_000),
+    )
+    before = proxy.memory_info().rss
+    with grpcclient.InferenceServerClient(server.grpc) as grpc:
+        for _ in range(30):
+            with pytest.raises(InferenceServerException, match="typo: unknown input"):
+                grpc.infer("ensemble", inputs, headers=authorization())
+    assert proxy.memory_info().rss - before < 50 * 2**20
+
+
 def test_streams_that_are_cancelled_at_once_leave_the_places_free(server):
     with Client(server.grpc) as client:
         for number in range(200):

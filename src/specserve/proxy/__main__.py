@@ -28,7 +28,7 @@ async def serve(folder: RunFolder, api_key: str) -> None:
     except RuntimeError:
         raise ConfigError(f"cannot listen on {config.host}:{config.grpc_port}") from None
     await server.start()
-    metrics = HttpPort(folder.metrics_socket, api_key="").metrics()
+    metrics = HttpPort(folder.metrics_socket, api_key).metrics()
     inference = HttpPort(folder.http_socket, api_key).inference(
         budget, folder.cancelled, config.allow_model_control
     )

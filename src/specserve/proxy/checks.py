@@ -5,10 +5,11 @@ is too large. So it gets only tensors that fit our models, and only JSON that wa
 """
 
 import re
+from collections import Counter
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from typing import Annotated, Any
 
-from pydantic import BaseModel, ConfigDict, Field, TypeAdapter, ValidationError
+from pydantic import BaseModel, ConfigDict, Field, TypeAdapter, ValidationError, field_validator
 from pydantic_core import from_json, to_json
 from tritonclient.grpc import service_pb2
 
@@ -22,6 +23,7 @@ MAX_ID_LENGTH = 1024  # Every response repeats a request's id.
 
 # Triton reads these itself, and stock clients set them.
 _PARAMETERS = ("priority", "timeout", "sequence_id", "sequence_start", "sequence_end")
+_FLAGS = ("sequence_start", "sequence_end", "binary_data_output", "binary_data", "unload_dependents")
 _BYTES_EACH = {"BOOL": 1, "INT32": 4, "UINT64": 8, "FP32": 4}
 _VALUES: dict[str, TypeAdapter[Any]] = {
     "STRING": TypeAdapter(str),
@@ -36,6 +38,17 @@ class _Object(BaseModel):
     model_config = ConfigDict(strict=True)
 
     parameters: dict[str, bool | int | str] = {}
+
+    @field_validator("parameters")
+    @classmethod
+    def _check_types(cls, parameters: dict[str, Any]) -> dict[str, Any]:
+        for name, value in parameters.items():
+            if name in _FLAGS and type(value) is not bool:
+                raise ValueError(f"{name} should be true or false")
+            is_number = name in ("priority", "timeout") or (name == "sequence_id" and type(value) is not str)
+            if is_number and not (type(value) is int and 0 <= value < 2**63):
+                raise ValueError(f"{name} should be a whole number from 0")
+        return parameters
 
 
 class _Input(_Object):
@@ -74,6 +87,7 @@ def rewrite_generate(body: bytes, ticket: str) -> bytes:
         if name in INPUTS and value not in (None, []) and (name, value) != ("seed", -1):
             values[name] = _fit(name, value)
             _check_shape(name, [1, len(values[name])])
+    _check_present(list(values))
     return to_json(values | {TICKET_PARAMETER: ticket})
 
 
@@ -97,6 +111,7 @@ def rewrite_infer(body: bytes, header_length: str | None, ticket: str) -> tuple[
         else:
             _check_count(tensor.name, type(size) is int and size >= 0 and tensor.data is None)
             _check_raw(tensor.name, body[end : (end := end + int(size))], count)
+    _check_present([tensor.name for tensor in request.inputs])
     if end != len(body):
         raise InvalidRequest(f"body: has {len(body)} bytes, and its JSON and tensors take {end}")
     request.parameters[TICKET_PARAMETER] = ticket
@@ -133,6 +148,7 @@ def check_message(request: service_pb2.ModelInferRequest) -> None:
             _check_raw(tensor.name, raws[index], count)
         typed = sum(len(values) for _, values in tensor.contents.ListFields())
         _check_count(tensor.name, typed == (0 if raws else count))
+    _check_present([tensor.name for tensor in request.inputs])
 
 
 def _parse(body: bytes) -> dict[str, Any]:
@@ -167,6 +183,13 @@ def _check_names(names: Iterable[str], known: Collection[str], kind: str) -> Non
         if name not in known:
             hint = did_you_mean(name[:80], INPUTS if kind == "input" else known)
             raise InvalidRequest(f"{name:.80}: unknown {kind}{hint}")
+
+
+def _check_present(inputs: list[str]) -> None:
+    if "text_input" not in inputs:
+        raise InvalidRequest("text_input: is required")
+    if len(set(inputs)) < len(inputs):
+        raise InvalidRequest(f"{Counter(inputs).most_common(1)[0][0]}: is given twice")
 
 
 def _check_outputs(request_id: str, outputs: Sequence[Any], parameters: Collection[str]) -> None:

@@ -1,5 +1,6 @@
 """Triton's gRPC port: which methods are served, and to whom."""
 
+import asyncio
 from collections.abc import Awaitable, Callable
 from functools import partial
 from pathlib import Path
@@ -13,7 +14,7 @@ from specserve.core.errors import InvalidRequest, SpecserveError, Unavailable
 from specserve.proxy import checks
 from specserve.proxy.access import NO_KEY, has_key
 from specserve.proxy.grpc_stream import Stream, admit, decode, write
-from specserve.proxy.intake import Budget, Share
+from specserve.proxy.intake import STALL_SECONDS, Budget, Share
 from specserve.proxy.ticket import Ticket
 from specserve.triton.wire import encode_error
 
@@ -67,16 +68,17 @@ class GrpcPort(grpc.GenericRpcHandler):  # type: ignore[misc]
                 refusal = InvalidRequest(f"api_key: {NO_KEY}")
                 await context.abort(grpc.StatusCode.UNAUTHENTICATED, encode_error(refusal))
             try:
-                await handler(context)
+                return await handler(context)
             except AioRpcError as error:
-                await context.abort(error.code(), error.details())
+                code, cause = error.code(), error.details()
             except SpecserveError as error:
-                await context.abort(_CODES.get(type(error), grpc.StatusCode.INTERNAL), encode_error(error))
+                code, cause = _CODES.get(type(error), grpc.StatusCode.INTERNAL), encode_error(error)
+            await context.abort(code, cause)  # gRPC keeps this exception, so it must not lead to the request.
 
         return grpc.stream_stream_rpc_method_handler(guarded)
 
     async def _ask(self, path: str, context: ServicerContext) -> None:
-        question = await context.read() or b""
+        question = b"" if path in _HEALTH else await _read(context)  # Without the key, nothing is read.
         if kind := _CONTROL.get(path.removeprefix(_SERVICE)):
             checks.check_control(decode(kind, question).parameters)
         if len(question) > _MOST_QUESTION_BYTES:
@@ -89,13 +91,20 @@ class GrpcPort(grpc.GenericRpcHandler):  # type: ignore[misc]
 
         ticket, kind = Ticket(self._cancelled), service_pb2.ModelInferRequest
         with Share(self._budget) as share:
-            message = admit(decode(kind, await context.read() or b""), share, ticket)
+            message = admit(decode(kind, await _read(context)), share, ticket)
             await write(context, await ticket.run(call(message)))
 
     async def _stream(self, context: ServicerContext) -> None:
         ticket, places = Ticket(self._cancelled), self._config.max_num_seqs + self._config.max_queue
-        triton = self._triton.stream_stream(f"{_SERVICE}ModelStreamInfer")()
+        triton = self._triton.stream_stream(f"{_SERVICE}ModelStreamInfer")
         await ticket.run(Stream(context, triton, ticket, self._budget, places).relay())
+
+
+async def _read(context: ServicerContext) -> bytes:
+    try:
+        return bytes(await asyncio.wait_for(context.read(), STALL_SECONDS) or b"")
+    except TimeoutError:
+        raise InvalidRequest(f"request: did not arrive within {STALL_SECONDS} s") from None
 
 
 async def _refuse(name: str, context: ServicerContext) -> None:

@@ -6,60 +6,57 @@ from typing import Any
 
 import grpc
 from google.protobuf.message import DecodeError
-from grpc.aio import ServicerContext, StreamStreamCall
+from grpc.aio import ServicerContext, StreamStreamMultiCallable
 from tritonclient.grpc import service_pb2
 
 from specserve.core.errors import InvalidRequest, SpecserveError, Unavailable
 from specserve.proxy.checks import MAX_ID_LENGTH, check_message
 from specserve.proxy.intake import STALL_SECONDS, Budget, Share
 from specserve.proxy.ticket import Ticket
+from specserve.triton.tensors import ENSEMBLE
 from specserve.triton.wire import SPARE_PLACES, TICKET_PARAMETER, decode_error, encode_error
 
-_FINAL = "triton_final_response"
+_Response = service_pb2.ModelStreamInferResponse
 _STRICT = ("triton_grpc_error", "true")  # With this header, an error ends the whole stream with its code.
 
 
 class Stream:
-    """A client's stream, and ours to Triton. It may carry many requests, which share a ticket."""
+    """A client's stream. Its requests share a ticket, and each has a stream of its own to Triton.
+
+    Triton 2.51 can abort if one stream mixes a decoupled model's responses with any others.
+    """
 
     def __init__(
-        self, client: ServicerContext, triton: StreamStreamCall, ticket: Ticket, budget: Budget, places: int
+        self,
+        client: ServicerContext,
+        triton: StreamStreamMultiCallable,
+        ticket: Ticket,
+        budget: Budget,
+        places: int,
     ) -> None:
         self._client, self._triton, self._ticket, self._budget = client, triton, ticket, budget
         self._is_strict = _STRICT in map(tuple, client.invocation_metadata())
         self._room = asyncio.Semaphore(places + SPARE_PLACES)  # Further requests wait unread.
-        self._shares: list[Share] = []  # one for each unanswered request
+        self._tasks = asyncio.TaskGroup()
+        self._reading: asyncio.Task[None] | None = None
+        self._last_ordered: asyncio.Task[None] | None = None
         self._writing = asyncio.Lock()
         self._failure: SpecserveError | None = None  # After it, nothing more passes in either direction.
 
     async def relay(self) -> None:
-        forwarding = asyncio.create_task(self._forward_requests())
-        try:
-            async for message in self._triton:
-                self._note(service_pb2.ModelStreamInferResponse.FromString(message))
-                await self._send(message)
-                if self._failure and not self._shares:
-                    await self._triton.done_writing()  # The client may keep its side open for ever.
-        finally:
-            forwarding.cancel()
-            while self._shares:
-                self._shares.pop().release()
+        async with self._tasks:
+            self._reading = self._tasks.create_task(self._read_all())
         if self._failure:
             raise self._failure
 
-    async def _forward_requests(self) -> None:
-        with suppress(grpc.aio.AioRpcError, asyncio.InvalidStateError):  # `relay` hears of it too.
-            try:
-                while not self._failure and await self._forward_next():
-                    pass
-            finally:
-                await self._triton.done_writing()
+    async def _read_all(self) -> None:
+        while not self._failure and await self._read_next():
+            pass
 
-    async def _forward_next(self) -> bool:
+    async def _read_next(self) -> bool:
         """Returns whether the client may send more."""
         await self._room.acquire()
-        message = await self._client.read()
-        if message is grpc.aio.EOF or self._failure:
+        if (message := await self._client.read()) is grpc.aio.EOF:
             return False
         share, request_id = Share(self._budget), ""
         try:
@@ -67,28 +64,37 @@ class Stream:
             request_id = request.id[:MAX_ID_LENGTH]
             message = admit(request, share, self._ticket)
         except SpecserveError as error:
+            message = request = None  # The client may be slow to take the refusal.
             self._room.release()
-            await self._refuse(request_id, error)
-        else:
-            self._shares.append(share)
-            await self._triton.write(message)
+            await self._refuse(request_id, error.with_traceback(None))
+            return True
+        is_ordered = request.model_name == ENSEMBLE  # Triton answers a model that is not decoupled in order.
+        task = self._tasks.create_task(
+            self._answer(message, share, self._last_ordered if is_ordered else None)
+        )
+        self._last_ordered = task if is_ordered else self._last_ordered
         return True
 
-    def _note(self, response: service_pb2.ModelStreamInferResponse) -> None:
-        if self._shares and (response.error_message or response.infer_response.parameters[_FINAL].bool_param):
-            # Ids need not be unique, so which request has ended is unknown. The smallest is a safe guess.
-            self._shares.sort(key=lambda share: -share.taken)
-            self._shares.pop().release()
+    async def _answer(self, request: bytes, share: Share, after: asyncio.Task[None] | None) -> None:
+        try:
+            async for message in self._triton(iter([request])):
+                if after:
+                    await asyncio.wait([after])
+                if self._is_strict and (cause := _Response.FromString(message).error_message):
+                    self._fail(decode_error(cause))
+                await self._send(message)
+        except grpc.aio.AioRpcError:
+            self._fail(Unavailable("Triton has stopped"))
+        finally:
+            share.release()
             self._room.release()
-        if response.error_message and self._is_strict and not self._failure:
-            self._fail(decode_error(response.error_message))
 
     async def _refuse(self, request_id: str, error: SpecserveError) -> None:
         if self._is_strict:
             return self._fail(error)
-        response = service_pb2.ModelStreamInferResponse(error_message=encode_error(error))
+        response = _Response(error_message=encode_error(error))
         response.infer_response.id = request_id
-        response.infer_response.parameters[_FINAL].bool_param = True
+        response.infer_response.parameters["triton_final_response"].bool_param = True
         await self._send(response.SerializeToString())
 
     async def _send(self, message: bytes) -> None:
@@ -97,8 +103,10 @@ class Stream:
                 self._fail(Unavailable(f"the client has left, or took no data for {STALL_SECONDS} s"))
 
     def _fail(self, error: SpecserveError) -> None:
-        self._failure = error
+        self._failure = self._failure or error
         self._ticket.cancel()
+        if self._reading:
+            self._reading.cancel()  # The client may keep its side open for ever.
 
 
 async def write(client: ServicerContext, message: bytes) -> bool:

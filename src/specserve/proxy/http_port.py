@@ -27,7 +27,8 @@ class HttpPort:
         self._api_key = api_key
         self._triton = ClientSession(
             "http://triton",
-            connector=UnixConnector(str(socket), limit=0),
+            # An idle connection would keep Triton from stopping.
+            connector=UnixConnector(str(socket), limit=0, force_close=True),
             timeout=ClientTimeout(),
             auto_decompress=False,
             skip_auto_headers=["Accept-Encoding"],
@@ -59,8 +60,8 @@ class HttpPort:
 
     @web.middleware
     async def _guard(self, request: web.Request, handler: Handler) -> web.StreamResponse:
-        is_health = request.path in ("/v2/health/live", "/v2/health/ready")
-        if not (is_health or has_key(request.headers.get("Authorization", ""), self._api_key)):
+        is_open = request.path.rstrip("/") in ("/v2/health/live", "/v2/health/ready", "/metrics")
+        if not (is_open or has_key(request.headers.get("Authorization", ""), self._api_key)):
             return _error(401, InvalidRequest(f"api_key: {NO_KEY}"))
         if not self._api_key and (cause := why_a_web_page(request)):
             return _error(403, InvalidRequest(cause))

@@ -84,7 +84,7 @@ async def open_and_cancel(count: int, seconds: float) -> list[str]:
     async with grpc.aio.insecure_channel(GRPC) as channel:
         for _ in range(count):
             call = _streams(channel)()
-            await call.write(message("Once upon a time " * 200, 4000))
+            await call.write(message("Once upon a time " * 40, 4000))
             await asyncio.sleep(seconds / count)
             call.cancel()
     return ["cancelled"] * count

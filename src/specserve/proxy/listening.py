@@ -5,14 +5,16 @@ import logging
 import resource
 import signal
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 
 from aiohttp import web
 from aiohttp.http import HttpProcessingError
 
 from specserve.core.errors import ConfigError, one_line
+from specserve.core.heap import trim
 
 EXIT_SECONDS = 2  # for streams to send what they have
+_TRIM_SECONDS = 2
 
 
 @asynccontextmanager
@@ -42,7 +44,10 @@ async def serve_until_stopped() -> None:
     stopped = asyncio.Event()
     for number in (signal.SIGINT, signal.SIGTERM):
         asyncio.get_running_loop().add_signal_handler(number, stopped.set)
-    await stopped.wait()
+    while not stopped.is_set():
+        trim()
+        with suppress(TimeoutError):
+            await asyncio.wait_for(stopped.wait(), _TRIM_SECONDS)
 
 
 def _is_our_fault(record: logging.LogRecord) -> bool:

@@ -7,6 +7,7 @@ from typing import Any
 
 from specserve.core.config import GIB, Config
 from specserve.core.errors import ConfigError
+from specserve.core.heap import THRIFTY
 from specserve.engine.plan import make_plan
 from specserve.models.checkpoint import Checkpoint
 from specserve.models.tokenizer import Tokenizer
@@ -50,7 +51,7 @@ def _native(config: Config) -> Deployment:
         place=config.device,
         context=f"{context} tokens; the KV cache takes up to {plan.cache_bytes / GIB:.2f} GiB",
         has_chat_template=plan.tokenizer.has_chat_template,
-        environment={PLANNED_VARIABLE: "1"},
+        environment={PLANNED_VARIABLE: "1", **THRIFTY},
     )
 
 

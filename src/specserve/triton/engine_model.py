@@ -13,6 +13,7 @@ from typing import Any
 from pydantic import ValidationError
 
 from specserve.core.errors import InvalidRequest, SpecserveError, Unavailable, explain
+from specserve.core.heap import keep_large_blocks
 from specserve.core.runtime import Request, StepEvent
 from specserve.engine.load import load_engine
 from specserve.engine.runtime import NativeRuntime
@@ -63,6 +64,7 @@ class TritonPythonModel:
     def initialize(self, args: dict[str, str]) -> None:
         with loading() as config:
             engine = load_engine(config, check_memory=PLANNED_VARIABLE not in os.environ)
+        keep_large_blocks()  # Or each pass would fault in the pages of its buffers.
         # The launcher starts Triton again when a model's process ends. Triton itself would stay ready.
         die = threading.Timer(_LAST_WORDS_SECONDS, os._exit, [1]).start
         self._runtime = NativeRuntime(engine, config.max_num_seqs + config.max_queue, on_death=die)

@@ -21,6 +21,7 @@ import psutil
 
 from specserve.core.config import API_KEY_VARIABLE, Config
 from specserve.core.errors import ConfigError, SpecserveError
+from specserve.core.heap import THRIFTY
 from specserve.core.reload import Source
 from specserve.triton.command import EXIT_SECONDS, command, environment, fill
 from specserve.triton.deployment import Deployment
@@ -29,8 +30,6 @@ from specserve.triton.janitor import sweep
 from specserve.triton.wire import FATAL_MARK, LOG_MARK, RunFolder, write_whole
 
 _PR_SET_PDEATHSIG = 1
-# glibc would otherwise keep the memory of large bodies, in a heap for each thread that has held one.
-_RETURN_MEMORY = {"MALLOC_MMAP_THRESHOLD_": "300000", "MALLOC_ARENA_MAX": "2"}
 _PYTHON = (sys.executable, "-P", "-m")
 
 Report = Callable[[str, bool], None]  # gets each line of the log, and whether it is one of our models'
@@ -81,7 +80,7 @@ class Server:
     def open_ports(self, api_key: str) -> None:
         """Once Triton is ready."""
         config, host = self._config, self._config.reachable_host
-        variables = {**os.environ, API_KEY_VARIABLE: api_key, "no_grpc_proxy": host} | _RETURN_MEMORY
+        variables = {**os.environ, API_KEY_VARIABLE: api_key, "no_grpc_proxy": host} | THRIFTY
         self._wait_for(self.is_ready)
         self.listeners["proxy"] = _start("specserve.proxy", str(self._folder.path), env=variables)
         if port := config.openai_port:

@@ -4,7 +4,6 @@ It has one thread and imports little, so a fork is safe and takes a millisecond.
 the control socket gets a worker. It ends, with its workers, when the engine closes that socket or dies.
 """
 
-import ctypes
 import gc
 import json
 import os
@@ -21,6 +20,7 @@ import psutil
 from llguidance import LLTokenizer
 
 from specserve.core.errors import one_line
+from specserve.core.heap import trim
 from specserve.engine.guides import worker
 
 _WATCH_SECONDS = 0.04  # a busy worker grows by about 10 MB in this time
@@ -156,9 +156,7 @@ def main() -> None:
     _limit(resource.RLIMIT_STACK, _STACK_BYTES)
     tokenizer = _load_tokenizer()
     gc.freeze()  # or a worker's collections would copy the pages of all these objects
-    # A worker could fill pages that are free but resident without seeming to grow.
-    with suppress(AttributeError):  # only glibc has this
-        ctypes.CDLL(None).malloc_trim(0)
+    trim()  # A worker could fill pages that are free but resident without seeming to grow.
     _Zygote(socket.socket(fileno=control), tokenizer, each, total).run(engine_pid)
 
 

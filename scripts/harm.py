@@ -157,13 +157,17 @@ def harms(model: str) -> Iterator[Harm]:
 
 
 async def _inflict(harm: Harm) -> Result:
+    def clock() -> float:
+        """A lone sender's own work, such as copying 50 MB into gRPC's buffers, is no wait for the server."""
+        return time.monotonic() - (time.thread_time() if harm.at_once == 1 else 0)
+
     async def timed() -> tuple[list[str], float]:
-        started = time.monotonic()
+        started = clock()
         try:
             outcomes = await harm.send()
         except aiohttp.ClientError as error:
             outcomes = [repr(error)]
-        return outcomes, time.monotonic() - started
+        return outcomes, clock() - started
 
     answers = await asyncio.gather(*(timed() for _ in range(harm.at_once)))
     outcomes = Counter(outcome for each, _ in answers for outcome in each)

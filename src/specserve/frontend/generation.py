@@ -60,11 +60,6 @@ class Generation:
     events: Iterator[StepEvent]
     cancel: Callable[[], None]
 
-    def empty_chunk(self) -> Chunk:
-        """What can be said before the first token."""
-        label, reason = self.decision.label, self.decision.reason
-        return Chunk("", (), (), 0.0, "", label, reason, len(self.request.prompt), 0, DraftCounts())
-
     def __iter__(self) -> Iterator[Chunk]:
         inputs, prompt = self.inputs, self.request.prompt
         # A chat answer is a text of its own; a completion goes on from its prompt, first space included.

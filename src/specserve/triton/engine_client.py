@@ -1,13 +1,15 @@
 """The native `Runtime` as the BLS sees it: calls to the `engine` model."""
 
+import os
 from collections.abc import Iterator
+from io import BufferedReader
 
-from specserve.core.arrays import Array
 from specserve.core.config import Policy
+from specserve.core.errors import Unavailable
 from specserve.core.runtime import Capabilities, Request, Status, StepEvent
 from specserve.triton.stub import call
 from specserve.triton.tensors import ENGINE, text_array
-from specserve.triton.wire import Command, Reply, decode_error
+from specserve.triton.wire import Command, Outcome, Reply, decode_error
 
 
 class EngineClient:
@@ -17,8 +19,13 @@ class EngineClient:
         return reply.capabilities
 
     def submit(self, request: Request) -> Iterator[StepEvent]:
-        _send(Command(action="submit", request=request))
-        return _events(request.id)
+        reading, writing = os.pipe()
+        lines = os.fdopen(reading, "rb")
+        try:
+            _send(Command(action="submit", request=request, pipe=f"/proc/{os.getpid()}/fd/{writing}"))
+        finally:
+            os.close(writing)  # The engine now has the only such end, so its death ends the lines.
+        return _events(lines)
 
     def cancel(self, request_id: str) -> None:
         _send(Command(action="stop", id=request_id))
@@ -32,22 +39,21 @@ class EngineClient:
         _send(Command(action="configure", policy=policy))
 
 
-def _events(request_id: str) -> Iterator[StepEvent]:
-    reply, poll = Reply(), _encode(Command(action="poll", id=request_id))
-    while not reply.is_last:
-        reply = _call(poll)
-        yield from reply.events
-    if reply.error:
-        raise decode_error(reply.error)
+def _events(lines: BufferedReader) -> Iterator[StepEvent]:
+    with lines:
+        for line in lines:
+            if not line.endswith(b"\n"):
+                break
+            outcome = Outcome.model_validate_json(line)
+            if outcome.error:
+                raise decode_error(outcome.error)
+            if outcome.event:
+                yield outcome.event
+            if outcome.is_last:
+                return
+    raise Unavailable("the engine has stopped, and has lost the request")
 
 
 def _send(command: Command) -> Reply:
-    return _call(_encode(command))
-
-
-def _encode(command: Command) -> Array:
-    return text_array(command.model_dump_json(exclude_unset=True))[None]
-
-
-def _call(command: Array) -> Reply:
-    return Reply.model_validate_json(call(ENGINE, {"command": command}, ["reply"])["reply"].item())
+    text = text_array(command.model_dump_json(exclude_unset=True))[None]
+    return Reply.model_validate_json(call(ENGINE, {"command": text}, ["reply"])["reply"].item())

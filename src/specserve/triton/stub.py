@@ -4,6 +4,7 @@ import json
 import logging
 import os
 import re
+import resource
 import sys
 import threading
 import time
@@ -80,6 +81,8 @@ def loading() -> Iterator[Config]:
     """Around a model's `initialize`: gives it the configuration, and reports a failure in one line."""
     root = logging.getLogger("specserve")
     root.handlers, root.propagate = [_MarkedLines()], False
+    _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))  # Each request has a pipe.
     try:
         path, folder = os.environ.get(CONFIG_VARIABLE), RunFolder.find()
         config, source = load_config(Path(path) if path else None, {}), folder and folder.read_source()

@@ -5,7 +5,7 @@ import re
 from pathlib import Path
 from typing import Literal
 
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import BaseModel, ConfigDict
 
 from specserve.core.config import Policy
 from specserve.core.errors import (
@@ -88,17 +88,26 @@ class Command(BaseModel):
 
     model_config = ConfigDict(extra="forbid")
 
-    action: Literal["submit", "poll", "stop", "inspect", "configure"]
+    action: Literal["submit", "stop", "inspect", "configure"]
     request: Request | None = None  # to submit
-    id: str = ""  # to poll or stop
+    pipe: str = ""  # the path at which the submitter reads that request's outcomes
+    id: str = ""  # to stop
     policy: Policy | None = None  # to configure
 
 
 class Reply(BaseModel):
     """The engine model's output, as JSON. An empty one acknowledges a command."""
 
-    events: list[StepEvent] = Field(default_factory=list)  # since the last poll
-    is_last: bool = False
-    error: str = ""  # that ended the request, after those events
     capabilities: Capabilities | None = None
     status: Status | None = None
+
+
+class Outcome(BaseModel):
+    """A line of JSON in a request's pipe. An empty one says that the request was cancelled."""
+
+    event: StepEvent | None = None
+    error: str = ""
+
+    @property
+    def is_last(self) -> bool:
+        return not self.event or bool(self.event.finish_reason)

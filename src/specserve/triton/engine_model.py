@@ -13,7 +13,7 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from specserve.core.errors import InvalidRequest, SpecserveError, Unavailable, explain
+from specserve.core.errors import InvalidRequest, SpecserveError, explain
 from specserve.core.heap import keep_large_blocks
 from specserve.core.runtime import Request, StepEvent
 from specserve.engine.load import load_engine

@@ -18,7 +18,7 @@ from specserve.backends.base import Model, Segment, blocks_for
 from specserve.bench.prompts import read_prompts
 from specserve.core.files import load_config
 from specserve.core.runtime import Request
-from specserve.engine import engine as engine_module
+from specserve.engine import runner
 from specserve.engine.engine import Engine
 from specserve.engine.load import assemble, load_models
 from specserve.engine.plan import Plan, make_plan
@@ -49,13 +49,13 @@ class Ledger:
 def account(plan: Plan, engine: Engine, models: dict[str, Model], prompts: Sequence[list[int]]) -> None:
     ledger, tokens = Ledger(), 0
     ledger.watch(engine, "step", "whole step")
-    ledger.watch(engine_module, "verify", "sampling and verifying")
+    ledger.watch(runner, "verify", "sampling and verifying")
     ledger.watch(models["target"], "move_slots", "moving the accepted path")
     ledger.watch(engine._speculator, "propose", "drafting")
     for name, model in models.items():
         ledger.watch(model, "forward", f"{name}: passes")
         ledger.watch(model, "_run", f"{name}: compiled part of those")
-    stop_ids, methods = plan.target.checkpoint.eos_ids(), tuple(engine._speculator.drafters)
+    stop_ids, methods = plan.target.network.checkpoint.eos_ids(), tuple(engine._speculator.drafters)
     for prompt in prompts:
         request = Request(id="a", prompt=prompt, max_tokens=96, stop_ids=stop_ids, methods=methods)
         engine.add(sequence := engine.prepare(request, lambda _: None))
@@ -97,7 +97,7 @@ def main() -> None:
     options = parser.parse_args()
     config = load_config(options.config, {})
     plan = make_plan(config)
-    models = load_models(config, plan)
+    models = load_models(plan)
     prompts = [plan.tokenizer.encode_chat(each.text) for each in read_prompts(options.prompts, options.ids)]
     account(plan, assemble(config, plan, models), models, prompts)
     for name, model in models.items():

@@ -23,7 +23,7 @@ OPTIONS = {"quantization": "int8", "activation_dtype": "bfloat16", "kv_cache_dty
 def log_probs(settings: dict[str, str], texts: Sequence[tuple[list[int], list[int]]]) -> Doubles:
     """[tokens of all answers, vocab]"""
     config = parse_config(settings)
-    model = load_models(config, make_plan(config))["target"]
+    model = load_models(make_plan(config))["target"]
     passes = [
         Segment(prompt + answer[:-1], 0, range(blocks_for(len(prompt + answer))), len(answer))
         for prompt, answer in texts

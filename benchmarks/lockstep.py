@@ -1,12 +1,13 @@
 """Throughput of several ways to draft, in process, with the engines taking turns step by step.
 
-    .venv/bin/python benchmarks/lockstep.py MODEL PROMPTS --users 1,4,16 --arms auto,5
+    .venv/bin/python benchmarks/lockstep.py MODEL PROMPTS --users 1,4,16 --arms auto,3,ngram+3
 
 A shared machine's speed moves by a tenth within seconds, which hides a few percent between whole runs.
 Here each arm has its own engine and controller over the same weights, and the one that is furthest behind
 takes the next step.
 
-`auto` has the default settings. A fixed length uses the draft model alone, with no gate.
+`auto` has the default settings. `3` is a fixed length with the draft model, `ngram+3` has lookups too,
+and `ngram+3/2` also sets the load gate, `disable_by_batch_size`, to 2.
 """
 
 import argparse
@@ -34,7 +35,9 @@ class Share:
         self._model, self._first = model, first
 
     def forward(self, segments: Sequence[Segment]) -> Floats:
-        return self._model.forward([replace(each, blocks=self._own(each.blocks)) for each in segments])
+        return self._model.forward(
+            [replace(each, block_table=self._own(each.block_table)) for each in segments]
+        )
 
     def move_slots(self, blocks: Sequence[int], sources: Sequence[int], start: int) -> None:
         self._model.move_slots(self._own(blocks), sources, start)
@@ -48,22 +51,22 @@ class Share:
 
 class Arm:
     def __init__(self, name: str, plan: Plan, target: Model, draft: Model) -> None:
-        is_fixed = name.isdecimal()
-        config = configure(
-            plan.target.checkpoint.name, **({"disable_by_batch_size": 999} if is_fixed else {})
-        )
+        drafting, _, gate = name.partition("/")
+        length = drafting.removeprefix("ngram+")
+        is_fixed = length.isdecimal()
+        config = configure(plan.target.network.name, **({"disable_by_batch_size": int(gate)} if gate else {}))
+        both = ("ngram", "draft_model")
+        methods = both if drafting in ("auto", f"ngram+{length}") else both[1:] if is_fixed else (drafting,)
         self.engine = load.assemble(config, plan, {"target": target, "draft_model": draft})
         self.name = name
         self._template = Request(
             id="",
             prompt=[0],
             max_tokens=1,
-            stop_ids=plan.target.checkpoint.eos_ids(),
-            methods={"off": (), "auto": ("ngram", "draft_model")}.get(
-                name, (name if name in config.drafters else "draft_model",)
-            ),
-            num_draft_tokens=int(name) if is_fixed else None,
-            overrides=name not in ("off", "auto"),
+            stop_ids=plan.target.network.checkpoint.eos_ids(),
+            methods=() if name == "off" else methods,
+            num_draft_tokens=int(length) if is_fixed else None,
+            overrides=drafting not in ("off", "auto"),
         )
         self.seconds = 0.0
         self.answers: list[list[int]] = []
@@ -86,7 +89,7 @@ class Arm:
 
 
 def configure(model: str, **draft: int) -> Config:
-    drafters = [{"method": "ngram"}, {"method": "draft_model", "model": DEFAULT_DRAFT_MODEL, **draft}]
+    drafters = [{"method": "ngram", **draft}, {"model": DEFAULT_DRAFT_MODEL, **draft}]
     settings = {"max_model_len": 2048, "enable_prefix_caching": False}  # the prompts come round again
     return parse_config({"model": model, "speculative_config": drafters, **settings})
 
@@ -106,18 +109,23 @@ def main() -> None:
     parser.add_argument("model")
     parser.add_argument("prompts", type=Path)
     parser.add_argument("--users", default="1,2,4,8,16")
-    parser.add_argument("--arms", default="auto,5", help="beside off: auto, a method, or a fixed length")
+    parser.add_argument(
+        "--arms", default="auto,ngram+3", help="beside off: auto, a method, or a fixed length"
+    )
     parser.add_argument("--requests", type=int, default=4, help="at each load, at least")
     parser.add_argument("--max-tokens", type=int, default=48)
     options = parser.parse_args()
     names, plan = ["off", *options.arms.split(",")], make_plan(configure(options.model))
-    assert plan.draft
-    models = [
-        load.load_model(replace(each, options=replace(each.options, num_blocks=BLOCKS * len(names))), False)
-        for each in (plan.target, plan.draft)
+
+    def with_blocks(count: int) -> Plan:
+        sized = {n: m._replace(options=replace(m.options, num_blocks=count)) for n, m in plan.models.items()}
+        return replace(plan, models=sized)
+
+    models = load.load_models(with_blocks(BLOCKS * len(names))).values()
+    arms = [
+        Arm(name, with_blocks(BLOCKS), *(Share(each, BLOCKS * at) for each in models))
+        for at, name in enumerate(names)
     ]
-    plan = replace(plan, target=replace(plan.target, options=replace(plan.target.options, num_blocks=BLOCKS)))
-    arms = [Arm(name, plan, *(Share(each, BLOCKS * at) for each in models)) for at, name in enumerate(names)]
     prompts = cycle([plan.tokenizer.encode_chat(each.text) for each in read_prompts(options.prompts)])
     race(arms, [next(prompts)], 8)  # touches the caches
     for users in map(int, options.users.split(",")):

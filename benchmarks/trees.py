@@ -18,7 +18,8 @@ from matplotlib.figure import Figure
 
 from specserve import LLM, SamplingParams
 from specserve.bench.prompts import read_prompts
-from specserve.core.config import DEFAULT_DRAFT_MODEL, HEADS
+from specserve.core.config import DEFAULT_DRAFT_MODEL
+from specserve.core.methods import HEADS
 from specserve.policy.acceptance import Acceptance
 
 FOLDER = Path(__file__).parents[1] / "heads/smollm2-135m"

@@ -8,7 +8,9 @@ import torch
 from safetensors.torch import save_file
 from torch.nn import functional
 
-from support import VOCAB, reference
+from specserve.models.drafts.eagle import open_eagle
+from specserve.models.drafts.medusa import open_medusa
+from support import VOCAB, network_of, reference
 
 METHODS = ["medusa", "eagle", "eagle3"]
 TRIMMED = [token for token in range(VOCAB) if token % 5 != 1]
@@ -36,7 +38,7 @@ class RandomHeads:
         self.ids = torch.tensor(TRIMMED if stored or method == "eagle3" else range(vocab))
         own_output = own_output and not stored
         count = theirs.num_hidden_layers
-        self.taps = config.get("eagle_aux_hidden_state_layer_ids", (2, count // 2, count - 3))
+        self.aux_layers = config.get("eagle_aux_hidden_state_layer_ids", (2, count // 2, count - 3))
         if method == "medusa":
             self.config = {"medusa_num_heads": 2, "medusa_num_layers": blocks}  # miscounted, as published
             shapes = {f"{head}.{blocks}.weight": (vocab, hidden) for head in range(5) if own_output}
@@ -90,6 +92,14 @@ class RandomHeads:
             file = "medusa_lm_head.pt" if self.method == "medusa" else "pytorch_model.bin"
             torch.save(self.tensors, self.folder / file)
 
+    def open(self, target, method=None):
+        method, folder, network = method or self.method, str(self.folder), network_of(target)
+        return (
+            open_medusa(folder, network, 1, None)
+            if method == "medusa"
+            else open_eagle(method, folder, network)
+        )
+
     def entry(self, **settings):
         return {"method": self.method, "model": str(self.folder), **settings}
 
@@ -105,7 +115,7 @@ class RandomHeads:
             return self._output(f"{head}.{self.blocks}", hidden)
         features = last
         if self.method == "eagle3":
-            tapped = [output.hidden_states[layer][0] for layer in self.taps]
+            tapped = [output.hidden_states[layer][0] for layer in self.aux_layers]
             features = self._linear("fc", torch.cat(tapped, dim=-1))
         hidden = self._eagle(text[1:], features)
         for length in range(1, len(guesses) + 1):
@@ -173,4 +183,6 @@ class RandomHeads:
         layer |= {"hidden_norm": (hidden,), "input_layernorm": (hidden,)}
         shapes = {f"midlayer.{name}.weight": shape for name, shape in layer.items()}
         output = {"lm_head.weight": (len(self.ids), hidden)} if own_output else {}
-        return shapes | output | {"fc.weight": (hidden, len(self.taps) * wide), "norm.weight": (hidden,)}
+        return (
+            shapes | output | {"fc.weight": (hidden, len(self.aux_layers) * wide), "norm.weight": (hidden,)}
+        )

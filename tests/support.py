@@ -19,12 +19,12 @@ import transformers
 from scipy.stats import chisquare
 from tokenizers import Tokenizer, models, pre_tokenizers
 
-from specserve.backends.base import LoadOptions
+from specserve.backends.base import LoadOptions, Precision
+from specserve.core.config import parse_config
 from specserve.core.runtime import Request
-from specserve.engine.load import load_model
-from specserve.engine.plan import ModelPlan
+from specserve.engine.plan import choose_backend
 from specserve.models.checkpoint import Checkpoint
-from specserve.models.spec import read_spec
+from specserve.models.network import open_network
 from specserve.policy.cost import PassCost
 from specserve.triton.wire import RunFolder
 
@@ -105,15 +105,26 @@ def edit_json(path, **changes):
     path.write_text(json.dumps(values), encoding="utf-8")
 
 
-def open_model(name, backend, weight_dtype="float32", cache_dtype="float32", threads=2, taps=(), **more):
+def network_of(name):
+    return open_network(Checkpoint.open(str(name)))
+
+
+def settings_for(backend, threads=1):
+    if backend.startswith("cuda"):
+        return {"device": "cuda", "enforce_eager": "eager" in backend, "kv_cache_memory_bytes": "64MiB"}
+    return {"backend": backend, "num_threads": threads}
+
+
+def load_network(
+    network, backend, dtype="float32", cache="float32", packed="", threads=2, aux=(), target=None
+):
     """A backend's model, with no engine around it."""
-    checkpoint = Checkpoint.open(str(name))
-    spec = read_spec(checkpoint)
-    device = "cuda" if backend.startswith("cuda") else "cpu"
-    options = LoadOptions(
-        spec.vocab_size, 512, 16, weight_dtype, cache_dtype, device, threads, "eager" in backend, taps, **more
-    )
-    return load_model(ModelPlan(checkpoint, spec, options), uses_torch=backend != "numba")
+    options = LoadOptions(Precision(dtype, cache, packed), network.spec.vocab_size, 512, 16, aux)
+    return choose_backend(parse_config(settings_for(backend, threads))).load(network, options, target)
+
+
+def open_model(name, *arguments, **options):
+    return load_network(network_of(name), *arguments, **options)
 
 
 @cache

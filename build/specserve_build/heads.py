@@ -1,9 +1,8 @@
 """Medusa and EAGLE heads, laid out for NVIDIA's converters."""
 
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -11,52 +10,55 @@ import numpy as np
 from safetensors.numpy import save_file
 
 from specserve.core.arrays import Array
-from specserve.core.config import DrafterConfig
 from specserve.core.errors import ConfigError
-from specserve.models.checkpoint import Checkpoint
-from specserve.models.heads import EMBEDDING, Readers, open_heads
-from specserve.models.heads import Heads as StoredHeads
-from specserve.models.spec import ModelSpec, rope_settings
-from specserve.models.weights import OUTPUT_LAYER, Weights
+from specserve.core.methods import DrafterConfig, MedusaConfig
+from specserve.models import decoder
+from specserve.models.decoder import LM_HEAD
+from specserve.models.drafts.eagle import open_eagle
+from specserve.models.drafts.head import EMBEDDING, DraftHead
+from specserve.models.drafts.medusa import open_medusa
+from specserve.models.network import Network
+from specserve.models.rope import rope_settings
 
 
 @dataclass(frozen=True)
-class Heads:
-    files: list[Path]  # that they were read from
+class StagedHead:
+    files: list[Path]  # It was read from these.
     file_name: str
     config: dict[str, Any]
-    tensors: Readers
+    tensors: Mapping[str, Callable[[], Array]]
 
     def write(self, folder: Path) -> None:
-        """As safetensors, so that no converter unpickles a stranger's file."""
+        """Writes safetensors, so that no converter unpickles a stranger's file."""
         folder.mkdir()
         (folder / "config.json").write_text(json.dumps(self.config), encoding="utf-8")
         arrays = {name: np.ascontiguousarray(read()) for name, read in self.tensors.items()}
         save_file(arrays, folder / self.file_name, metadata={"format": "pt"})
 
 
-def read_heads(entry: DrafterConfig, target: Checkpoint, spec: ModelSpec) -> Heads:
-    stored = open_heads(entry.method, entry.model, target, spec)
-    if stored.is_trimmed(spec.vocab_size) and stored.output_names:
+def read_head(entry: DrafterConfig, target: Network) -> StagedHead:
+    if isinstance(entry, MedusaConfig):
+        head = open_medusa(entry.model, target, entry.tree_depth, entry.medusa_num_layers)
+    else:
+        head = open_eagle(entry.method, str(entry.model), target)
+    if head.is_trimmed(target.spec.vocab_size) and head.stored.keys() & head.output_names:
         raise ConfigError(
-            f"the heads {stored.name!r} have output layers for a part of the vocabulary, "
+            f"the heads {head.name!r} have output layers for a part of the vocabulary, "
             "which only the native runtime can use"
         )
-    weights = partial(Weights, target, spec)
-    return _medusa(entry, stored, weights) if entry.method == "medusa" else _eagle(stored, weights)
+    return _medusa(head, entry) if isinstance(entry, MedusaConfig) else _eagle(head)
 
 
-def _medusa(entry: DrafterConfig, stored: StoredHeads, target: Callable[[], Weights]) -> Heads:
-    depth, layers = entry.tree_depth, stored.num_blocks
-    stored.check_depth(depth)
-    stored.check_blocks(entry.medusa_num_layers)
-    tensors = {name: read for name, read in stored.tensors.items() if int(name.partition(".")[0]) < depth}
-    for head in range(depth):  # heads may share the target's output layer; the converter wants a copy in each
-        tensors.setdefault(
-            f"{head}.{layers}.weight", lambda: _filled_out(target().lm_head(), stored.token_ids)
-        )
+def _medusa(head: DraftHead, entry: MedusaConfig) -> StagedHead:
+    def shared() -> Array:
+        return _filled_out(head.target.weights()[LM_HEAD].dequantize(), head.token_ids)
+
+    depth, layers = entry.tree_depth, entry.medusa_num_layers
+    # Heads may share the target's output layer, but the converter wants a copy in each.
+    tensors: dict[str, Callable[[], Array]] = {f"{number}.{layers}.weight": shared for number in range(depth)}
+    tensors |= {name: each.read for name, each in head.stored.items() if int(name.partition(".")[0]) < depth}
     config = {"medusa_num_heads": depth, "medusa_num_layers": layers}
-    return Heads(stored.files, "medusa_lm_head.safetensors", config, tensors)
+    return StagedHead(head.files, "medusa_lm_head.safetensors", config, tensors)
 
 
 def _filled_out(output_layer: Array, drafted: Array) -> Array:
@@ -67,33 +69,32 @@ def _filled_out(output_layer: Array, drafted: Array) -> Array:
     return filled
 
 
-def _lost_key(stored: StoredHeads) -> str | None:
-    """The converter gives EAGLE's layer no biases, and the target's rope and window."""
-    own, theirs, config = stored.spec, stored.target_spec, stored.config
-    rope, their_rope = map(rope_settings, (config, stored.target.read_json("config.json")))
+def _lost_key(head: DraftHead, config: dict[str, Any]) -> str | None:
+    """The converter gives EAGLE's layer no biases, and the target's rope, window and output layer."""
+    (layer,), target, output = head.spec.layers, head.target, head.stored.get(LM_HEAD)
+    rope, their_rope = map(rope_settings, (config, target.checkpoint.read_json("config.json")))
     states_theta = "rope_theta" in config or "rope_theta" in (config.get("rope_parameters") or {})
     differs = {
-        "attention_bias": own.output_bias,
-        "qkv_bias": own.qkv_bias,
-        "mlp_bias": own.mlp_bias,
+        LM_HEAD: output and not np.array_equal(output.read(), target.weights()[LM_HEAD].read()),
+        "attention_bias": layer.attention.output_bias,
+        "qkv_bias": layer.attention.qkv_bias,
+        "mlp_bias": layer.mlp.bias,
         "rope_theta": states_theta and rope["rope_theta"] != their_rope["rope_theta"],
-        "rope_scaling": rope["rope_type"] != "default" and own.rope_frequencies != theirs.rope_frequencies,
-        "sliding_window": own.max_positions < theirs.max_positions,
+        "rope_scaling": rope["rope_type"] != "default"
+        and layer.attention.rope != target.spec.layers[0].attention.rope,
+        "sliding_window": head.spec.max_positions < target.spec.max_positions,
     }
     return next((key for key, is_different in differs.items() if is_different), None)
 
 
-def _eagle(stored: StoredHeads, target: Callable[[], Weights]) -> Heads:
-    tensors = dict(stored.tensors)
-    own_output = tensors.pop(OUTPUT_LAYER, None)
-    lost = _lost_key(stored)
-    if own_output and not np.array_equal(own_output(), target().lm_head()):
-        lost = OUTPUT_LAYER
-    if lost:
+def _eagle(head: DraftHead) -> StagedHead:
+    config = head.source.read_json("config.json")
+    if lost := _lost_key(head, config):
         raise ConfigError(
-            f"the heads {stored.name!r} have their own {lost}, which only the native runtime can use"
+            f"the heads {head.name!r} have their own {lost}, which only the native runtime can use"
         )
-    tensors.setdefault(EMBEDDING, lambda: target().embedding())
+    tensors = {name: weight.read for name, weight in head.stored.items() if name != LM_HEAD}
+    tensors.setdefault(EMBEDDING, lambda: head.target.weights()[decoder.EMBEDDING].read())
     # Llama 3's head has no bias, but the engine's layer always has one.
-    tensors.setdefault("fc.bias", lambda: np.zeros(stored.spec.hidden_size, tensors["fc.weight"]().dtype))
-    return Heads(stored.files, "model.safetensors", stored.config, tensors)
+    tensors.setdefault("fc.bias", lambda: np.zeros(head.spec.hidden_size, head.stored["fc.weight"].format))
+    return StagedHead(head.files, "model.safetensors", config, tensors)

@@ -3,9 +3,11 @@
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-from specserve.core.config import GIB, HEADS
+from specserve.core.config import GIB
 from specserve.core.errors import ConfigError
-from specserve.models.spec import ITEM_BYTES, ModelSpec
+from specserve.core.methods import HEADS
+from specserve.models.spec import ModelSpec
+from specserve.models.weight import FLOAT_BYTES
 from specserve_build.machine import Gpu
 from specserve_build.recipes import Recipe
 
@@ -64,37 +66,25 @@ def _longest(recipe: Recipe) -> int:
 
 def _fixed_bytes(recipe: Recipe, spec: ModelSpec) -> float:
     """On each of the engine's GPUs: weights, activations and logits."""
-    size, hidden = ITEM_BYTES[recipe.dtype], spec.hidden_size
-    layers, embeddings, outputs = spec.num_layers * spec.layer_parameters, 1, 1
+    size, hidden, own = FLOAT_BYTES[recipe.dtype], spec.hidden_size, spec.layers[0].attention
+    wide, table = spec.layers[0].mlp.intermediate_size, spec.vocab_size * hidden
+    layer = hidden * (2 * (own.num_heads + own.num_kv_heads) * own.head_dim + 3 * wide)
+    layers, embeddings, outputs = len(spec.layers) * layer, 1, 1
     if recipe.name == "medusa":
         layers += recipe.depth * recipe.medusa_num_layers * hidden**2
         outputs += recipe.depth
-    elif (
-        recipe.name == "eagle"
-    ):  # the converter copies the head, the embedding and the output layer for each level
-        layers += recipe.depth * (spec.layer_parameters + 2 * hidden**2)
+    elif recipe.name == "eagle":  # Each level gets a copy of the head, the embedding and the output layer.
+        layers += recipe.depth * (layer + 2 * hidden**2)
         embeddings = outputs = 1 + recipe.depth
-    split = (
-        layers * _QUANTISED_BYTES.get(recipe.quantization, size) + outputs * spec.embedding_parameters * size
-    )
-    activations = recipe.max_num_tokens * (6 * hidden + 3 * spec.intermediate_size / recipe.ranks) * size
+    split = layers * _QUANTISED_BYTES.get(recipe.quantization, size) + outputs * table * size
+    activations = recipe.max_num_tokens * (6 * hidden + 3 * wide / recipe.ranks) * size
     # In fp32, with the decoder's copies, and for Medusa once more for each head.
     logits = 4 * (3 + recipe.depth) * recipe.max_batch_size * (recipe.max_draft_len + 1) * spec.vocab_size
-    return (
-        split / recipe.ranks
-        + embeddings * spec.embedding_parameters * size
-        + activations
-        + logits
-        + _PROCESS_BYTES
-    )
+    return split / recipe.ranks + embeddings * table * size + activations + logits + _PROCESS_BYTES
 
 
 def _token_bytes(recipe: Recipe, spec: ModelSpec) -> float:
     """On each of the engine's GPUs. Ranks beyond the number of KV heads hold copies."""
-    layers = spec.num_layers + (recipe.name == "eagle")
-    return (
-        spec.cache_bytes_per_token(recipe.dtype)
-        * layers
-        / spec.num_layers
-        / min(recipe.ranks, spec.num_kv_heads)
-    )
+    layers, own = len(spec.layers) + (recipe.name == "eagle"), spec.layers[0].attention
+    whole = 2 * layers * own.num_kv_heads * own.head_dim * FLOAT_BYTES[recipe.dtype]
+    return whole / min(recipe.ranks, own.num_kv_heads)

@@ -8,12 +8,13 @@ from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 
-from specserve.core.config import HEADS, Config
+from specserve.core.config import Config
 from specserve.core.errors import ConfigError
+from specserve.core.methods import HEADS
 from specserve.triton.repository import write
 from specserve.trtllm.manifest import MANIFEST, REPOSITORY, EngineInfo, Manifest, build_settings
 from specserve_build import repository
-from specserve_build.heads import read_heads
+from specserve_build.heads import read_head
 from specserve_build.machine import check_tensorrt_llm, find_gpus
 from specserve_build.memory import place
 from specserve_build.recipes import make_recipes
@@ -34,13 +35,11 @@ def build(config: Config) -> None:
     recipes = make_recipes(config)
     version, gpus = check_tensorrt_llm(recipes), find_gpus()
     sources, vocab_size = open_sources(config, recipes)
-    specs = {name: source.spec for name, source in sources.items()}
+    specs = {name: source.network.spec for name, source in sources.items()}
     placements = place(recipes, specs, gpus, config.gpu_memory_utilization)
     for name in sorted(set(sources) & set(HEADS)):
         source = sources[name]
-        sources[name] = replace(
-            source, heads=read_heads(config.drafters[name], source.checkpoint, source.spec)
-        )
+        sources[name] = replace(source, heads=read_head(config.drafters[name], source.network))
     for source in sources.values():
         source.check()  # a download or a check that fails should do so before an hour of building
 

@@ -4,10 +4,12 @@ import os
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from specserve.core.config import HEADS, Config, DrafterConfig
+from specserve.core.config import Config
 from specserve.core.errors import ConfigError
+from specserve.core.methods import HEADS, DrafterConfig
 from specserve.models.checkpoint import Checkpoint
-from specserve.models.spec import ModelSpec, read_spec
+from specserve.models.families import read_spec
+from specserve.models.spec import ModelSpec
 from specserve.trtllm.manifest import TARGET, engine_dir, external_draft_room
 from specserve_build.tree import Node, make_tree, most_parents_in_a_level
 
@@ -149,7 +151,7 @@ def _with_heads(target: Recipe, entry: DrafterConfig) -> Recipe:
         max_num_tokens=max(target.max_model_len, batch * (len(tree) + 1)),
         max_draft_len=len(tree),
         tree=tree,
-        medusa_num_layers=entry.medusa_num_layers,
+        medusa_num_layers=getattr(entry, "medusa_num_layers", 1),
     )
 
 

@@ -3,7 +3,7 @@
 import json
 from collections.abc import Mapping, Sequence
 
-from specserve.core.config import HEADS
+from specserve.core.methods import HEADS
 from specserve.triton.repository import front_files
 from specserve.trtllm import scope
 from specserve.trtllm.manifest import triton_model

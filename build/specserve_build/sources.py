@@ -8,13 +8,16 @@ from pathlib import Path
 import numpy as np
 from safetensors.numpy import save_file
 
-from specserve.core.config import HEADS, Config
+from specserve.core.config import Config
 from specserve.core.errors import ConfigError
+from specserve.core.methods import HEADS
 from specserve.models.checkpoint import Checkpoint
-from specserve.models.spec import ModelSpec, read_spec, rope_settings
-from specserve.models.tokenizer import Tokenizer, read_draft_spec, usable_vocabulary
-from specserve.models.weights import INPUT_LAYER, OUTPUT_LAYER, Weights, open_tensors
-from specserve_build.heads import Heads
+from specserve.models.decoder import EMBEDDING, LM_HEAD
+from specserve.models.loaders import open_weights
+from specserve.models.network import Network, open_network
+from specserve.models.rope import rope_settings
+from specserve.models.tokenizer import Tokenizer, open_draft_model, usable_vocabulary
+from specserve_build.heads import StagedHead
 from specserve_build.recipes import Recipe
 
 
@@ -22,9 +25,12 @@ from specserve_build.recipes import Recipe
 class Source:
     """For an engine with heads, the checkpoint is the target's."""
 
-    checkpoint: Checkpoint
-    spec: ModelSpec
-    heads: Heads | None = None
+    network: Network
+    heads: StagedHead | None = None
+
+    @property
+    def checkpoint(self) -> Checkpoint:
+        return self.network.checkpoint
 
     @cached_property
     def weights(self) -> list[Path]:
@@ -33,12 +39,13 @@ class Source:
 
     def check(self) -> None:
         """Refuses a tensor that is missing or has no use. The converters would pass over the latter."""
-        Weights(self.checkpoint, self.spec)
+        self.network.weights()
 
-    @cached_property
+    @property
     def overrules_tie(self) -> bool:
         """Whether config.json ties the embedding to an output layer that is stored and differs."""
-        return self.spec.tied_embeddings and not Weights(self.checkpoint, self.spec).is_tied
+        weights = self.network.weights
+        return self.network.spec.tied_embeddings and weights()[EMBEDDING] != weights()[LM_HEAD]
 
     def files(self) -> list[Path]:
         own = [self.checkpoint.folder / "config.json", *self.weights]
@@ -55,14 +62,14 @@ class Source:
         config = self.checkpoint.read_json("config.json")
         rope = rope_settings(config)
         config.pop("rope_parameters", None)
-        config |= {"rope_theta": rope.pop("rope_theta"), "torch_dtype": self.spec.dtype}
+        config |= {"rope_theta": rope.pop("rope_theta"), "torch_dtype": self.network.spec.dtype}
         config["rope_scaling"] = None if rope["rope_type"] == "default" else rope
         if self.heads:
             self.heads.write(work / "heads")
-        if self.spec.tied_embeddings:
-            stored = open_tensors(self.checkpoint.name, weights)
+        if self.network.spec.tied_embeddings:
+            stored = open_weights(self.checkpoint.name, weights)
             # The converters for heads look for both by name, and the others for the embedding.
-            needed = (INPUT_LAYER, OUTPUT_LAYER) if self.heads else (INPUT_LAYER,)
+            needed = (EMBEDDING, LM_HEAD) if self.heads else (EMBEDDING,)
             lacking = next((name for name in needed if name not in stored), None)
             if lacking:
                 self._untie(folder, weights, lacking)
@@ -89,12 +96,12 @@ class Source:
                 f"model {self.checkpoint.name!r} does not store its tied {lacking}, so this engine needs it "
                 "as safetensors"
             )
-        copy = np.ascontiguousarray(Weights(self.checkpoint, self.spec).lm_head())
+        copy = np.ascontiguousarray(self.network.weights()[LM_HEAD].read())
         save_file({lacking: copy}, folder / "model-tied.safetensors", metadata={"format": "pt"})
         if (folder / "model.safetensors").exists():  # or transformers would read that alone
             (folder / "model.safetensors").rename(folder / "model-body.safetensors")
         shards = {
-            name: path.name for path in folder.glob("*.safetensors") for name in open_tensors("", [path])
+            name: path.name for path in folder.glob("*.safetensors") for name in open_weights("", [path])
         }
         (folder / "model.safetensors.index.json").unlink(missing_ok=True)
         _write_json(folder / "model.safetensors.index.json", {"metadata": {}, "weight_map": shards})
@@ -103,50 +110,51 @@ class Source:
 def open_sources(config: Config, recipes: list[Recipe]) -> tuple[dict[str, Source], int]:
     """Each engine's checkpoint, without heads or weights yet, and the size of the shared vocabulary."""
     checkpoint = Checkpoint.open(config.model)
-    target = Source(checkpoint, read_spec(checkpoint))
+    target = Source(open_network(checkpoint))
     checkpoint.sampling_defaults()  # which may refuse
     tokenizer = Tokenizer(checkpoint, config.chat_template)
-    vocab_size = usable_vocabulary(tokenizer, target.spec)
+    vocab_size = usable_vocabulary(tokenizer, target.network.spec)
     sources = {}
     for recipe in recipes:
         source = target
         if recipe.name == "draft_model":
-            draft = Checkpoint.open(str(config.drafters[recipe.name].model))
-            source = Source(draft, read_draft_spec(draft, tokenizer, vocab_size))
+            source = Source(open_draft_model(str(config.drafters[recipe.name].model), tokenizer, vocab_size))
         _check_limits(recipe, source)
         sources[recipe.name] = source
     return sources, vocab_size
 
 
 def _check_limits(recipe: Recipe, source: Source) -> None:
-    spec, name, ranks = source.spec, source.checkpoint.name, recipe.ranks
+    spec, name, ranks = source.network.spec, source.checkpoint.name, recipe.ranks
+    attention, mlp = spec.layers[0].attention, spec.layers[0].mlp
     if spec.family != "llama":
         raise ConfigError(
             f"model {name!r} is a {spec.family}, and engines are built only for Llama; use `runtime: native`"
         )
-    if spec.mlp_bias or (spec.qkv_bias and recipe.name in HEADS):
-        key = "mlp_bias" if spec.mlp_bias else "attention_bias"
+    if mlp.bias or (attention.qkv_bias and recipe.name in HEADS):
+        key = "mlp_bias" if mlp.bias else "attention_bias"
         raise ConfigError(
             f"model {name!r} has {key}, which the {recipe.name} converter drops; use `runtime: native`"
         )
-    spec.window(name, recipe.max_model_len)
-    splits = [spec.num_heads, spec.intermediate_size, *([spec.vocab_size] if recipe.name in HEADS else [])]
-    if any(size % ranks for size in splits) or (spec.num_kv_heads % ranks and ranks % spec.num_kv_heads):
+    spec.context(name, recipe.max_model_len)
+    heads, kv_heads = attention.num_heads, attention.num_kv_heads
+    splits = [heads, mlp.intermediate_size, *([spec.vocab_size] if recipe.name in HEADS else [])]
+    if any(size % ranks for size in splits) or (kv_heads % ranks and ranks % kv_heads):
         key = "draft_tensor_parallel_size" if recipe.name == "draft_model" else "tensor_parallel_size"
         raise ConfigError(
-            f"{key}: {name!r} cannot be split {ranks} ways, with {spec.num_heads} heads, "
-            f"{spec.num_kv_heads} KV heads, {spec.intermediate_size} MLP features and "
+            f"{key}: {name!r} cannot be split {ranks} ways, with {heads} heads, "
+            f"{kv_heads} KV heads, {mlp.intermediate_size} MLP features and "
             f"{spec.vocab_size} tokens"
         )
 
 
 def _drop_rope_tables(path: Path) -> None:
     """EAGLE's converter saves tables made without the factors, which would replace those made with them."""
-    readers = open_tensors(path.name, [path])
+    stored = open_weights(path.name, [path])
     tables = ("rotary_inv_freq", "embed_positions")
-    kept = [name for name in readers if not name.rpartition(".")[2].startswith(tables)]
-    if len(kept) < len(readers):
-        save_file({name: readers[name]() for name in kept}, path.with_suffix(".new"))
+    kept = [name for name in stored if not name.rpartition(".")[2].startswith(tables)]
+    if len(kept) < len(stored):
+        save_file({name: stored[name].read() for name in kept}, path.with_suffix(".new"))
         path.with_suffix(".new").replace(path)
 
 

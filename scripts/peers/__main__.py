@@ -78,7 +78,7 @@ def one_user(arena: Arena, runners: Mapping[str, Runner], prompts: Sequence[Prom
             f"{timing.decode_tokens} tokens in {timing.decode_seconds:.1f} s",
             file=sys.stderr,
         )
-    return figures.of_runs(runs) | {"memory": figures.against_limit(limits, arena.spec)}
+    return figures.of_runs(runs) | {"memory": figures.against_limit(limits, arena.network)}
 
 
 def many_users(runners: Mapping[str, Runner], prompts: Sequence[Prompt], users: int, rounds: int) -> Any:

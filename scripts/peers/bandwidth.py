@@ -6,7 +6,7 @@ import numba
 import numpy as np
 
 from specserve.core.arrays import Array
-from specserve.engine.host import usable_cores
+from specserve.core.host import usable_cores
 
 _BYTES = 2**30  # far beyond any cache
 

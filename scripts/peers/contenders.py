@@ -22,9 +22,9 @@ from specserve.bench.prompts import Prompt
 from specserve.bench.run import Runner
 from specserve.bench.timing import Timing, from_steps, timed
 from specserve.core.errors import ConfigError, SpecserveError
-from specserve.engine.host import usable_cores
+from specserve.core.host import usable_cores
 from specserve.models.checkpoint import Checkpoint
-from specserve.models.spec import read_spec
+from specserve.models.network import open_network
 from specserve.models.tokenizer import Tokenizer
 from specserve_client import Client, Options, ServerInfo
 from specserve_client.load.traffic import NEUTRAL
@@ -39,7 +39,7 @@ class Arena:
     def __init__(self, stack: ExitStack, model: str, draft: str, max_tokens: int, users: int) -> None:
         """Closing `stack` ends every process."""
         checkpoint = Checkpoint.open(model)
-        self.spec = read_spec(checkpoint)
+        self.network = open_network(checkpoint)
         self._encode = Tokenizer(checkpoint, None).encode_chat
         self._stack, self._model, self._draft = stack, model, draft
         self._max_tokens, self._users = max_tokens, users

@@ -11,7 +11,9 @@ from specserve.bench import report
 from specserve.bench.report import Figures
 from specserve.bench.run import Run
 from specserve.bench.timing import Timing
-from specserve.models.spec import ITEM_BYTES, ModelSpec
+from specserve.models.decoder import EMBEDDING
+from specserve.models.network import Network
+from specserve.models.weight import FLOAT_BYTES
 from specserve_client.load.figures import show as cell
 
 _SHORT_PROMPT = 200  # tokens
@@ -51,12 +53,13 @@ def _agree(ids: Sequence[int], ours: Sequence[int]) -> bool:
     return len(ids) == len(ours) and all(a in (b, UNKNOWN_ID) for a, b in zip(ids, ours, strict=True))
 
 
-def against_limit(measured: Sequence[tuple[Timing, float]], spec: ModelSpec) -> Figures | None:
+def against_limit(measured: Sequence[tuple[Timing, float]], network: Network) -> Figures | None:
     """`measured` has plain requests with the bandwidth at their time. A token reads each weight once."""
     short = [each for each in measured if each[0].answer.num_input_tokens < _SHORT_PROMPT]
     if not (seconds := sum(timing.decode_seconds for timing, _ in short)):
         return None
-    size = (spec.num_layers * spec.layer_parameters + spec.embedding_parameters) * ITEM_BYTES[spec.dtype]
+    read = sum(param.size for param in network.graph.params if param.name != EMBEDDING)
+    size = read * FLOAT_BYTES[network.spec.dtype]
     return {
         "gb_per_s": [round(bandwidth / 1e9, 1) for _, bandwidth in measured],
         "share_of_limit": sum(timing.decode_tokens * size / bandwidth for timing, bandwidth in short)

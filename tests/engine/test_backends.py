@@ -13,8 +13,7 @@ from transformers import AutoModelForCausalLM
 
 from specserve.backends.base import Segment
 from specserve.backends.cpu import simd
-from specserve.backends.cpu.narrow import narrow
-from specserve.backends.cpu.product import INT8_PAIRS
+from specserve.backends.cpu.formats.int8 import round_to_int16
 from support import BACKENDS, ROOT, SMALL, VOCAB, open_model, reference_logits, save_tiny
 
 BLOCKS = [5, 2, 7, 0]  # out of order, as after some traffic
@@ -35,7 +34,7 @@ VARIANTS = {
     "llama3 rope": {"rope_parameters": LLAMA3},
     "linear rope": {"rope_parameters": {"rope_type": "linear", "rope_theta": 10000.0, "factor": 2.0}},
     "biases": {"attention_bias": True, "mlp_bias": True},
-    "heads of several strips": {"head_dim": 80},
+    "heads of several panels": {"head_dim": 80},
     "odd widths": {"hidden_size": 39, "num_attention_heads": 3, "num_key_value_heads": 1, "head_dim": 6},
 }
 with_bf16_dot = pytest.mark.skipif(not simd.HAS_BF16_DOT, reason="needs AVX-512 BF16")
@@ -74,9 +73,7 @@ def test_rope_keys_as_transformers_4_writes_them(tmp_path):
     np.testing.assert_allclose(whole(open_model(folder, "numba"), IDS), expected, atol=2e-4)
 
 
-@pytest.mark.parametrize(
-    ("settings", "tolerance"), [({"weight_dtype": "int8"}, 0.4), ({"cache_dtype": "float16"}, 0.02)]
-)
+@pytest.mark.parametrize(("settings", "tolerance"), [({"packed": "int8"}, 0.4), ({"cache": "float16"}, 0.02)])
 def test_lower_precision_stays_close(tiny, settings, tolerance):
     error = np.abs(whole(open_model(tiny, "numba", **settings), IDS) - reference_logits(tiny, IDS)).max()
     assert 2e-4 < error < tolerance
@@ -91,50 +88,48 @@ def test_int8_is_transformers_with_the_weights_rounded(tmp_path, variant):
             step = module.weight.abs().amax(1, keepdim=True) / 127
             module.weight = torch.nn.Parameter((module.weight / step).round() * step)
     expected = rounded(torch.tensor([IDS])).logits[0].detach()
-    np.testing.assert_allclose(whole(open_model(folder, "numba", "int8"), IDS), expected, atol=5e-3)
+    np.testing.assert_allclose(whole(open_model(folder, "numba", packed="int8"), IDS), expected, atol=5e-3)
 
 
-@numba.njit
-def to_int16(source, target):
-    narrow(INT8_PAIRS, source, len(source), target)
+to_int16 = numba.njit(round_to_int16)
 
 
 @pytest.mark.parametrize("size", [64, 8192, 65536])
 @pytest.mark.parametrize("scale", [0, 1e-30, 1, 1e12])
-def test_narrowed_values_and_their_sums_cannot_overflow(size, scale):
+def test_quantised_values_and_their_sums_cannot_overflow(size, scale):
     for source in np.full(size, -scale, np.float32), np.eye(1, size, dtype=np.float32)[0] * np.float32(scale):
         target = np.zeros(size // 2 + 1, np.float32)
-        to_int16(source, target)
+        to_int16(source, size // 2, target)
         values, unit = target[:-1].view(np.int16).astype(np.int64), target[-1]
         assert 127 * np.abs(values).sum() < 2**31
         np.testing.assert_allclose(values * unit, source, rtol=4e-3, atol=1e-20)
 
 
 @with_bf16_dot
-@pytest.mark.parametrize("variant", ["biases", "odd widths", "heads of several strips"])
+@pytest.mark.parametrize("variant", ["biases", "odd widths", "heads of several panels"])
 def test_bf16_activations_are_as_close_as_transformers_in_bf16(tmp_path, variant):
     folder = save_tiny(tmp_path, dtype=torch.bfloat16, **VARIANTS[variant])
     theirs = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.bfloat16)(torch.tensor([IDS])).logits[0]
     ours, exact = (
-        whole(open_model(folder, "numba", activation_dtype="bfloat16"), IDS),
+        whole(open_model(folder, "numba", packed="bfloat16_dot"), IDS),
         reference_logits(folder, IDS),
     )
     assert 2e-4 < np.abs(ours - exact).mean() < np.abs(theirs.detach().float().numpy() - exact).mean()
 
 
 @pytest.mark.parametrize(
-    "weights", ["float32", "bfloat16", "float16", "int8", pytest.param("paired", marks=with_bf16_dot)]
+    "weights", ["float32", "bfloat16", "float16", "int8", pytest.param("bfloat16_dot", marks=with_bf16_dot)]
 )
 @pytest.mark.parametrize("cache", ["float32", "float16"])
 def test_same_bits_for_any_rows_neighbours_and_threads(tmp_path, weights, cache):
-    folder = save_tiny(tmp_path, dtype=getattr(torch, weights if "float" in weights else "bfloat16"))
-    more = {"activation_dtype": "bfloat16"} if weights == "paired" else {}
-    alone = open_model(folder, "numba", weights, cache, threads=1, **more)
+    folder = save_tiny(tmp_path, dtype=getattr(torch, weights if weights.startswith("float") else "bfloat16"))
+    more = {"cache": cache, "packed": weights if weights in ("int8", "bfloat16_dot") else ""}
+    alone = open_model(folder, "numba", threads=1, **more)
     expected = np.concatenate(
         [alone.forward([Segment([token], at, BLOCKS, 1)]) for at, token in enumerate(IDS)]
     )
 
-    model, start = open_model(folder, "numba", weights, cache, threads=2, **more), 0
+    model, start = open_model(folder, "numba", threads=2, **more), 0
     for size in range(1, 17):  # every tile, alone and beside another request's rows
         own = Segment(IDS[start : start + size], start, BLOCKS, size)
         for batch in ([own], [Segment(IDS[: 40 - size], 0, [9], 0), own]):
@@ -172,10 +167,13 @@ def test_tree_nodes_get_the_logits_of_their_own_path(tiny, backend, trunk):
     same(model.forward([Segment([11], trunk + 4, BLOCKS, 1)]), fresh)
 
 
-def test_stale_cache_contents_are_never_seen(tiny):
+def test_stale_cache_and_buffer_contents_are_never_seen(tiny):
     model = open_model(tiny, "numba")
     expected = whole(model, IDS[:37])
     np.frombuffer(model._cache._memory, np.float32)[:] = np.nan
+    embeddings = [tensor for tensor, _ in model._embeddings]
+    for tensor, array in enumerate(model._workspace.arrays):  # A broken request may leave anything there.
+        array[:, : 72 if tensor in embeddings else None] = np.nan
     assert np.array_equal(whole(model, IDS[:37]), expected)
 
 
@@ -215,7 +213,7 @@ def test_compiled_code_is_reused_by_the_next_process(tiny):
     whole(open_model(tiny, "numba"), [1])
     program = f"""
 from specserve import LLM
-from specserve.backends.cpu.forward import compiled_pass
+from specserve.backends.cpu.executor import compiled_pass
 import sys
 LLM({str(tiny)!r})
 print(len(compiled_pass().stats.cache_hits), len(compiled_pass().stats.cache_misses), "torch" in sys.modules)

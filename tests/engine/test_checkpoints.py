@@ -16,8 +16,8 @@ from specserve.backends.base import Segment
 from specserve.core.config import parse_config
 from specserve.engine.plan import make_plan
 from specserve.models.checkpoint import Checkpoint
-from specserve.models.heads import open_heads
-from specserve.models.spec import read_spec
+from specserve.models.families import read_spec
+from specserve.models.graph import TargetState
 from specserve.training.target import Target
 from support import (
     BACKENDS,
@@ -62,11 +62,6 @@ def logits(folder, backend="numba"):
     return open_model(folder, backend).forward([Segment(EVERY_TOKEN, 0, [3], len(EVERY_TOKEN))])
 
 
-def opened(heads, target):
-    checkpoint = Checkpoint.open(str(target))
-    return open_heads(heads.method, str(heads.folder), checkpoint, read_spec(checkpoint))
-
-
 def test_a_merged_fine_tune_answers_with_its_own_output_layer(small):
     tokenizer = transformers.AutoTokenizer.from_pretrained(small)
     pair = tokenizer.encode(" banana plum")
@@ -99,10 +94,11 @@ def test_a_tied_model_reads_as_in_transformers(tmp_path, stored):
     expected = reference_logits(tmp_path, EVERY_TOKEN)
     for backend in BACKENDS:
         np.testing.assert_allclose(logits(tmp_path, backend), expected, atol=2e-4)
-    loaded = open_model(tmp_path, "torch")
-    assert (loaded.lm_head.data_ptr() == loaded.embedding.data_ptr()) == (stored != "another output layer")
     target = Target(str(tmp_path), torch.device("cpu"))
     target.load()
+    assert (target.output_layer.data_ptr() == target.embedding.data_ptr()) == (
+        stored != "another output layer"
+    )
     states, _ = target.states(torch.tensor([EVERY_TOKEN]))
     np.testing.assert_allclose(states[0] @ target.output_layer.T, expected, atol=2e-4)
 
@@ -200,7 +196,7 @@ def test_a_window_in_any_model_is_its_context(tmp_path, model, deep):
     assert read_spec(Checkpoint.open(str(model))).max_positions == 80
     for is_used, longest in ((True, 80), (False, 512)):
         heads = RandomHeads(tmp_path / "heads", "eagle3", deep, sliding_window=80, use_sliding_window=is_used)
-        assert opened(heads, deep).spec.max_positions == longest
+        assert heads.open(deep).spec.max_positions == longest
 
 
 @pytest.mark.parametrize(
@@ -225,20 +221,20 @@ def test_another_kind_of_eagle3_is_refused_by_name(tmp_path, deep, config):
     heads = RandomHeads(tmp_path, "eagle3", deep)
     edit_json(tmp_path / "config.json", **config)
     with pytest.raises(ConfigError, match=next(iter(config.get("eagle_config", config)))):
-        opened(heads, deep)
+        heads.open(deep)
 
 
 @pytest.mark.parametrize("ids", [[2, 4, 5], [1, 3, 4]])
 def test_the_usual_layers_are_known_in_either_count(tmp_path, deep, ids):
     nested = {LAYER_IDS: ids, "use_aux_hidden_state": True, "use_mtp_layernorm": False}
     heads = RandomHeads(tmp_path, "eagle3", deep, eagle_config=nested, norm_before_residual=False)
-    assert opened(heads, deep).taps == (2, 4, 5)
+    assert sorted(op.layer for op in heads.open(deep).network(VOCAB).graph.find(TargetState)) == [2, 4, 5]
 
 
 def test_stated_layers_reach_the_engine_even_in_a_shallow_target(tmp_path, tiny):
     heads = RandomHeads(tmp_path, "eagle3", tiny, **{LAYER_IDS: [0, 1]})
     plan = make_plan(parse_config({"model": str(tiny), "speculative_config": heads.entry()}))
-    assert plan.target.options.taps == (0, 1)
+    assert plan.target.options.aux_layers == (0, 1)
 
 
 @pytest.mark.parametrize("method", METHODS)
@@ -248,7 +244,7 @@ def test_a_heads_tensor_with_no_use_is_refused_by_name(tmp_path, deep, method):
     heads.tensors[name] = torch.ones(72)
     heads.save()
     with pytest.raises(ConfigError, match=f"holds the tensor {name},"):
-        opened(heads, deep)
+        heads.open(deep)
 
 
 def test_an_eagles_own_output_layer_and_order_of_tokens_are_used(tmp_path, deep):
@@ -256,8 +252,8 @@ def test_an_eagles_own_output_layer_and_order_of_tokens_are_used(tmp_path, deep)
     backwards = torch.arange(VOCAB).flip(0)
     heads.tensors |= {OUTPUT: torch.ones(VOCAB, 72), "d2t": backwards - torch.arange(VOCAB)}
     heads.save()
-    stored = opened(heads, deep)
-    assert (stored.output_layers(VOCAB)[0] == 1).all()
+    stored = heads.open(deep)
+    assert (stored.network(VOCAB).weights()[OUTPUT].read() == 1).all()
     assert stored.vocabulary(VOCAB).tolist() == backwards.tolist()
 
 

@@ -1,6 +1,5 @@
 """The step, the scheduler and the runtime, with tiny models and scripted drafters."""
 
-import sys
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -9,23 +8,22 @@ import numpy as np
 import pytest
 
 from specserve import LLM, InvalidRequest, SamplingParams, Unavailable
-from specserve.core.config import DrafterConfig, Policy, parse_config
+from specserve.core.config import Policy, parse_config
 from specserve.core.draft import Draft
+from specserve.core.methods import DrafterConfig
 from specserve.core.runtime import Capabilities, DraftCounts, Request, Sampling
 from specserve.core.sampling import Sampler
-from specserve.drafters.base import Drafter
+from specserve.drafters.base import Candidate, Drafter, LoadedModel, Query
 from specserve.drafters.draft_model import ModelDrafter
-from specserve.drafters.tree import Ask, Tree
 from specserve.engine.engine import Engine
 from specserve.engine.load import load_engine
+from specserve.engine.runner import HostRunner
 from specserve.engine.runtime import NativeRuntime
 from specserve.engine.scheduler import Scheduler
+from specserve.engine.sequence import Sequence
 from specserve.engine.speculator import Speculator
-from specserve.policy.acceptance import Acceptance
-from specserve.policy.budget import Budget
-from specserve.policy.controller import Controller, Permit
-from specserve.policy.cost import PassCost
-from support import NGRAM, VOCAB, add_request, drafted_by, open_model, save_tiny, words
+from specserve.policy.controller import Controller
+from support import NGRAM, VOCAB, FixedCost, add_request, drafted_by, network_of, open_model, save_tiny, words
 
 PROMPT = [5, 9, 14, 3]
 
@@ -33,31 +31,34 @@ PROMPT = [5, 9, 14, 3]
 class Scripted(Drafter):
     """Drafts what `script(tokens so far, length)` returns."""
 
-    window = sys.maxsize
-    cost = None
-
     def __init__(self, script):
-        self.script = script
+        self.script, self.calls = script, []
 
-    def propose(self, asks, budget, catch_up_rows):
-        trees = [Tree(ask) for ask in asks]
-        for tree in trees:
-            draft = (
-                self.script(list(tree.ask.tokens), tree.ask.permit.depth)
-                if tree.ask.permit.depth
-                else Draft()
-            )
-            for parent, token in zip(draft.parents, draft.tokens, strict=True):
-                tree.add(parent, token, 0.5, is_pinned=True)
-        return trees
+    def propose(self, queries):
+        def below(draft, parent):
+            nodes = [node for node, above in enumerate(draft.parents) if above == parent]
+            return [Candidate(draft.tokens[node], 0.9, below(draft, node)) for node in nodes]
+
+        return [below(self.script(list(query.request.tokens), query.max_depth), -1) for query in queries]
+
+    def start(self, request, num_computed):
+        self.calls.append(("start", request.request.cache_salt))
+
+    def commit(self, request, tokens):
+        assert request.tokens[-len(tokens) :] == tokens
+        self.calls.append(tokens)
+
+    def finish(self, request):
+        self.calls.append("finish")
 
 
-def scripted_engine(tiny, script=None, blocks=16, max_num_seqs=4):
-    controller = Controller(Policy(drafters={"script": DrafterConfig(method="ngram")}))
-    speculator = Speculator({"script": Scripted(script)}, controller, PassCost({1: 1, 2: 2}))
-    return Engine(
-        open_model(tiny, "numba"), speculator, Scheduler(blocks, max_num_seqs, 16), Capabilities(512, VOCAB)
-    )
+def scripted_engine(tiny, script=None, blocks=16, max_num_seqs=4, **others):
+    """Rows cost nothing, so every candidate is verified."""
+    drafters = {name: Scripted(each) for name, each in ({"script": script} | others).items()}
+    controller = Controller(Policy(drafters=dict.fromkeys(drafters, DrafterConfig(method="ngram"))))
+    speculator = Speculator(drafters, controller, {"target": FixedCost({1: 1, 2: 1})})
+    runner = HostRunner(open_model(tiny, "numba", threads=1))
+    return Engine(runner, speculator, Scheduler(blocks, max_num_seqs, 16), Capabilities(512, VOCAB))
 
 
 def add(engine, name="a", prompt=PROMPT, **fields):
@@ -110,9 +111,40 @@ def test_a_tree_with_the_right_token_in_the_last_sibling(tiny, truth):
         wrong = [(token + shift) % VOCAB for token in (a, b) for shift in (1, 2)]
         return Draft((wrong[0], b, wrong[1], a, wrong[2], b), (-1, 0, -1, -1, 3, 3))
 
-    ids, last = decode(scripted_engine(tiny, tree), max_tokens=205, methods=["script"], num_draft_tokens=6)
+    engine = scripted_engine(tiny, tree)
+    engine._speculator._throughput.rate = lambda load: 0  # No step is left without drafts.
+    ids, last = decode(engine, max_tokens=205, methods=["script"], num_draft_tokens=6)
     assert PROMPT + ids == truth[:209]
-    assert last.counts.drafted == last.counts.accepted == 2 * 66  # a tree counts its depth
+    assert last.counts.drafted == last.counts.accepted == 2 * 66  # A tree counts its depth.
+
+
+@pytest.mark.parametrize("methods", [["script", "short"], ["short", "script"]])
+def test_of_two_free_drafters_the_more_promising_one_wins(tiny, truth, methods):
+    def right(most):
+        return lambda tokens, count: Draft.chain(truth[len(tokens) :][: min(most, count)])
+
+    events = add(engine := scripted_engine(tiny, right(4), short=right(1)), max_tokens=11, methods=methods)
+    finish(engine)
+    assert [(event.method, len(event.token_ids)) for event in events] == [
+        ("", 1),
+        ("script", 5),
+        ("script", 5),
+    ]
+
+
+def test_a_drafter_hears_of_a_requests_scope_its_tokens_and_its_end(tiny, truth):
+    engine = scripted_engine(tiny, lambda tokens, count: Draft.chain(truth[len(tokens) :][:2]))
+    decode(engine, max_tokens=7, methods=["script"], cache_salt="mine")
+    calls = engine._speculator.drafters["script"].calls
+    assert calls == [("start", "mine"), truth[4:5], truth[5:8], truth[8:11], "finish"]
+
+
+@pytest.mark.parametrize("hook", ["start", "commit", "finish"])
+def test_a_hook_that_raises_fails_no_request(tiny, truth, hook):
+    engine = scripted_engine(tiny, lambda tokens, count: Draft())
+    setattr(engine._speculator.drafters["script"], hook, lambda *_: 1 / 0)
+    ids, last = decode(engine, max_tokens=7, methods=["script"])
+    assert (ids, last.gate_reason) == (truth[4:11], "" if hook == "finish" else "fault")
 
 
 def test_a_rejected_eos_ends_nothing(tiny, truth):
@@ -210,16 +242,28 @@ def test_the_target_as_its_own_draft_is_always_right(tiny, options):
 
 
 def test_a_drafter_that_sat_out_some_steps_keeps_no_wrong_guess(tiny):
-    def propose(drafter, tokens):
-        sampler = Sampler(Request(id="a", prompt=PROMPT, max_tokens=9), VOCAB)
-        ask = Ask("a", tokens, [0], sampler, Permit(4, 4, is_fixed=True), Acceptance(0), slots=40)
-        return drafter.propose([ask], Budget(cost, 1, 1), 16)[0].nodes
+    def started(tokens):
+        request = Request(id="a", prompt=PROMPT, max_tokens=9)
+        drafter = ModelDrafter(None, LoadedModel(open_model(tiny, "numba"), network_of(tiny), 64))
+        drafter.start(sequence := Sequence(request, print, Sampler(request, VOCAB), list(tokens), 64, [0]), 0)
+        return drafter, sequence
 
-    cost = PassCost({1: 1, 2: 1})
-    used, fresh = (ModelDrafter(open_model(tiny, "numba"), 64, cost) for _ in range(2))
-    right, wrong, *_ = (node.token for node in propose(used, PROMPT))
-    text = [*PROMPT, right, (wrong + 1) % VOCAB, 7, 8, 9]
-    assert propose(used, text) == propose(fresh, text)
+    def propose(drafter, sequence):
+        chain = []
+        for _ in range(4):
+            ((best,),) = drafter.propose(
+                [Query(sequence, [tuple(each.token for each in chain)], 4, 1, False)]
+            )
+            chain.append(best)
+        return chain
+
+    drafter, sequence = started(PROMPT)
+    right, wrong, *_ = (each.token for each in propose(drafter, sequence))
+    for tokens in [right, (wrong + 1) % VOCAB, 7], [8], [9]:
+        sequence.tokens += tokens
+        drafter.commit(sequence, tokens)
+    assert drafter.num_computed(sequence) == len(PROMPT) + 1
+    assert propose(drafter, sequence) == propose(*started(sequence.tokens))
 
 
 def test_a_drafter_with_a_shorter_window(tmp_path, tiny, truth):

@@ -109,7 +109,7 @@ def test_random_traffic_on_a_tiny_cache(settings, monkeypatch, seed):
         engine.step()
         if rng.random() < 0.03:
             engine.cancel(rng.choice(started[-5:])[0]["id"])
-        held = {block for sequence in engine._scheduler.running for block in sequence.blocks}
+        held = {block for sequence in engine._scheduler.running for block in sequence.block_table}
         assert sorted([*held, *pool._empty, *pool._unused]) == list(range(7))
 
     finished = [(fields, events) for fields, events in started if events[-1] is not None]
@@ -130,7 +130,7 @@ def test_random_traffic_on_a_tiny_cache(settings, monkeypatch, seed):
 def test_a_failing_drafter_falls_back_and_says_so(settings, method, fault):
     engine = load_engine(parse_config(settings))
     drafter = engine._speculator.drafters[method]
-    model = drafter._heads if method == "medusa" else drafter._model
+    model = drafter._model
     forward, calls = model.forward, []
 
     def failing(*arguments):
@@ -154,17 +154,17 @@ def test_a_failing_drafter_falls_back_and_says_so(settings, method, fault):
 
 def test_a_failed_step_spares_waiting_requests_and_a_dead_loop_fails_all(tiny):
     engine = load_engine(parse_config({"model": str(tiny), "max_num_seqs": 1}))
-    deaths, forward = [], engine._target.forward
+    deaths, forward = [], engine._runner._model.forward
     runtime = NativeRuntime(engine, 9, on_death=lambda: deaths.append(True))
 
     def submit(name):
         return runtime.submit(Request(id=name, prompt=[1], max_tokens=400))
 
     def fail_once(segments):
-        engine._target.forward = forward
+        engine._runner._model.forward = forward
         raise RuntimeError("boom")
 
-    engine._target.forward = fail_once
+    engine._runner._model.forward = fail_once
     doomed, waiting = submit("a"), submit("b")
     with pytest.raises(Exception, match="step failed: boom"):
         list(doomed)

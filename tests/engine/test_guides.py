@@ -245,8 +245,8 @@ def test_late_masks_change_no_token(server, monkeypatch, method):
 
 def test_a_cancelled_request_frees_its_place_within_the_pass(settings):
     with Server(settings, max_in_flight=401, max_num_seqs=1) as server:
-        forward, entered, release = server.engine._target.forward, threading.Event(), threading.Event()
-        server.engine._target.forward = lambda rows: (entered.set(), release.wait(), forward(rows))[-1]
+        forward, entered, release = server.engine._runner._model.forward, threading.Event(), threading.Event()
+        server.engine._runner._model.forward = lambda rows: (entered.set(), release.wait(), forward(rows))[-1]
         server.submit(None, max_tokens=1)
         entered.wait()
         try:

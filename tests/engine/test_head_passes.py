@@ -6,25 +6,18 @@ import torch
 
 from random_heads import METHODS, RandomHeads
 from specserve import ConfigError
-from specserve.backends.base import LoadOptions, Segment, place
+from specserve.backends.base import Segment
 from specserve.core.runtime import Request
 from specserve.core.sampling import Sampler
+from specserve.drafters.base import LoadedModel, Query
 from specserve.drafters.eagle import EagleDrafter
-from specserve.drafters.tree import Ask
-from specserve.engine.load import load_heads
-from specserve.engine.plan import HeadsPlan
-from specserve.models.checkpoint import Checkpoint
-from specserve.models.heads import open_heads
-from specserve.models.spec import read_spec
-from specserve.policy.acceptance import Acceptance
-from specserve.policy.budget import Budget
-from specserve.policy.controller import Permit
-from specserve.policy.cost import PassCost
-from support import BACKENDS, VOCAB, FakeClock, open_model, save_tiny
+from specserve.engine.sequence import Sequence
+from specserve.models.graph import TargetState
+from support import BACKENDS, VOCAB, load_network, open_model, save_tiny
 
 BLOCKS, OTHERS = [5, 2, 7], [1, 0]
 TEXT = np.random.default_rng(0).integers(VOCAB, size=63).tolist()  # a tree after it crosses a block's edge
-TAPS = (2, 4, 5, 8)
+AUX_LAYERS = (2, 4, 5, 8)
 EAGLES = {
     "EAGLE": {"method": "eagle"},
     "EAGLE without a bias": {"method": "eagle", "bias": False},
@@ -46,16 +39,14 @@ every_backend = pytest.mark.parametrize("backend", BACKENDS)
 
 
 def opened(heads, target, method=None):
-    checkpoint = Checkpoint.open(str(target))
-    return open_heads(method or heads.method, str(heads.folder), checkpoint, read_spec(checkpoint))
+    return heads.open(target, method)
 
 
-def loaded(heads, target, backend, weights="float32", cache="float32"):
-    stored = opened(heads, target)
-    model = open_model(target, backend, threads=1, taps=tuple(sorted({*TAPS, *stored.taps})))
-    device = "cuda" if backend.startswith("cuda") else "cpu"
-    options = LoadOptions(VOCAB, 512, 16, weights, cache, device, 1, "eager" in backend)
-    return model, load_heads(HeadsPlan(stored, options), model, backend != "numba")
+def loaded(heads, target, backend, **precision):
+    network = heads.open(target).network(VOCAB)
+    aux = tuple(sorted({*AUX_LAYERS, *(op.layer for op in network.graph.find(TargetState))}))
+    model = open_model(target, backend, threads=1, aux=aux)
+    return model, load_network(network, backend, threads=1, target=model, **precision)
 
 
 @every_backend
@@ -85,10 +76,9 @@ def test_medusa_matches_the_reference(tmp_path, deep, backend, layout):
     heads = RandomHeads(tmp_path, "medusa", deep, **MEDUSAS[layout])
     target, medusa = loaded(heads, deep, backend)
     target.forward([Segment(TEXT[:-1], 0, BLOCKS, 0)])
-    expected = [[heads.logits(text, [0] * head) for text in (TEXT, TEXT[:9])] for head in range(5)]
-    for depth in (1, 3, 5):
-        logits = medusa.forward([place(BLOCKS, 61), place(BLOCKS, 7)], depth)
-        np.testing.assert_allclose(logits, expected[:depth], atol=5e-4)
+    expected = [heads.logits(text, [0] * head) for text in (TEXT, TEXT[:9]) for head in range(5)]
+    logits = medusa.forward([Segment([0], slot, BLOCKS, 1) for slot in (61, 7)])
+    np.testing.assert_allclose(logits, expected, atol=5e-4)
 
 
 @every_backend
@@ -105,34 +95,41 @@ def test_an_accepted_path_takes_its_states_along(tmp_path, deep, backend):
 
 @pytest.mark.parametrize("method", METHODS[1:])
 def test_eagles_cache_keeps_no_guessed_feature_even_of_a_right_guess(deep, deep_heads, method):
-    heads, cost, text = deep_heads[method], PassCost({1: 1, 2: 1}), TEXT[:6]
+    heads, text = deep_heads[method], TEXT[:6]
     target, head = loaded(heads, deep, "numba")
-    drafter = EagleDrafter(head, 512, cost, heads.ids.numpy())
+    drafter = EagleDrafter(None, LoadedModel(head, heads.open(deep).network(VOCAB), 512))
+    request = Request(id="a", prompt=text, max_tokens=9)
+    sequence = Sequence(request, print, Sampler(request, VOCAB), text, 99, BLOCKS)
+    drafter.start(sequence, 0)
     for right in (3, 1, 0, 2, 3):
         target.forward([Segment(text[:-1], 0, BLOCKS, 0)])
-        sampler = Sampler(Request(id="a", prompt=text, max_tokens=9), VOCAB)
-        ask = Ask("a", text, BLOCKS, sampler, Permit(3, 3, is_fixed=True), Acceptance(0), 40, len(text) - 1)
-        nodes = drafter.propose([ask], Budget(cost, 1, 1, FakeClock()), 16)[0].nodes
-        guesses = [node.token for node in nodes]
-        fresh = [torch.tensor(heads.logits(text, guesses[:depth])).softmax(0).max() for depth in range(3)]
-        np.testing.assert_allclose([node.confidence for node in nodes], fresh, rtol=2e-3)
-        text = [*text, *guesses[:right], 1]
+        guesses = ()
+        for _ in range(3):
+            ((best,),) = drafter.propose([Query(sequence, [guesses], 3, 1, False)])
+            fresh = torch.tensor(heads.logits(text, guesses)).softmax(0).max()
+            np.testing.assert_allclose(best.confidence, fresh, rtol=2e-3)
+            guesses += (best.token,)
+        text += [*guesses[:right], 1]
+        drafter.commit(sequence, text[-1 - right :])
 
 
 def test_keeping_states_changes_no_bit_of_the_targets(deep):
     segments = [Segment(TEXT, 0, BLOCKS, 20)]
-    with_states, without = (open_model(deep, "numba", taps=taps).forward(segments) for taps in (TAPS, ()))
+    with_states, without = (open_model(deep, "numba", aux=aux).forward(segments) for aux in (AUX_LAYERS, ()))
     assert np.array_equal(with_states, without)
 
 
 @pytest.mark.parametrize("method", METHODS)
 def test_int8_heads_stay_close(tmp_path, deep, method):
     heads = RandomHeads(tmp_path, method, deep, stored=True)
-    target, head = loaded(heads, deep, "numba", "int8", "float16")
+    target, head = loaded(heads, deep, "numba", packed="int8", cache="float16")
     target.forward([Segment(TEXT[:-1], 0, BLOCKS, 0)])
-    arguments = ([place(BLOCKS, 61)], 1) if method == "medusa" else ([Segment(TEXT[1:], 0, BLOCKS, 1)],)
     expected = heads.logits(TEXT)
-    assert 5e-4 < np.abs(head.forward(*arguments) - expected).max() < 0.1 * expected.std()
+    assert (
+        5e-4
+        < np.abs(head.forward([Segment(TEXT[1:], 0, BLOCKS, 1)])[0] - expected).max()
+        < 0.1 * expected.std()
+    )
 
 
 @pytest.mark.parametrize("method", METHODS)
@@ -144,7 +141,7 @@ def test_heads_that_lack_any_one_tensor_are_refused(tmp_path, deep, method, stor
     for name in whole.keys() - optional:
         heads.tensors = {other: tensor for other, tensor in whole.items() if other != name}
         heads.save()
-        with pytest.raises(ConfigError, match=f"lack the tensor {name}$"):
+        with pytest.raises(ConfigError, match=f"lacks the tensor {name}$"):
             opened(heads, deep)
 
 
@@ -155,7 +152,9 @@ def test_heads_of_another_model_are_refused(tmp_path, deep, method):
         opened(RandomHeads(tmp_path / "stored", method, deep, stored=True), relative)
     published = RandomHeads(tmp_path / "published", method, deep)
     for change in ({"hidden_size": 60}, {"vocab_size": 64}):
-        with pytest.raises(ConfigError, match=r"do not fit|no EAGLE head for|are for a vocabulary of 50"):
+        with pytest.raises(
+            ConfigError, match=r"config.json implies|no EAGLE head for|are for a vocabulary of 50"
+        ):
             opened(published, save_tiny(tmp_path / "other", num_hidden_layers=8, **change))
 
 

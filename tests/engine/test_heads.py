@@ -10,10 +10,10 @@ from safetensors.torch import load_file, save_file
 
 from random_heads import METHODS, RandomHeads
 from specserve import LLM, ConfigError, SamplingParams
+from specserve.core import host
 from specserve.core.config import parse_config
 from specserve.core.draft import ROOT
 from specserve.core.runtime import Sampling
-from specserve.engine import host
 from specserve.engine.load import load_engine
 from specserve.engine.plan import make_plan
 from support import (
@@ -25,6 +25,8 @@ from support import (
     assert_greedy_like_reference,
     drafted_by,
     fit_of_tokens_2_and_3,
+    reference,
+    settings_for,
     words,
 )
 
@@ -32,12 +34,6 @@ EAGLES = METHODS[1:]
 WIDE = {"num_speculative_tokens": 3, "max_tree_nodes": 40}
 CHOICES = [[0], [1], [3], [0, 0], [3, 0], [3, 2], [3, 2, 1]]
 PROMPTS = [np.random.default_rng(size).integers(VOCAB, size=size).tolist() for size in (1, 17, 63, 130)]
-
-
-def settings_for(backend):
-    if backend.startswith("cuda"):
-        return {"device": "cuda", "enforce_eager": "eager" in backend, "kv_cache_memory_bytes": "64MiB"}
-    return {"backend": backend, "num_threads": 1}
 
 
 def choices_for(method, choices=CHOICES):
@@ -152,7 +148,7 @@ def test_without_a_fixed_depth_max_tree_nodes_is_a_limit(deep, deep_heads):
     sizes = []
     for limit in ({}, {"max_tree_nodes": 3}):
         watched = Watched(deep, deep_heads["eagle"].entry(**limit))
-        watched.engine._speculator._pace.rate = lambda load: 0  # time costs nothing
+        watched.engine._speculator._throughput.rate = lambda load: 0  # time costs nothing
         watched.add("a", PROMPTS[1], max_tokens=20, methods=["eagle"], overrides=True)
         watched.finish()
         sizes.append(max(len(branches) for _, branches in watched.drafts))
@@ -293,7 +289,7 @@ def test_the_memory_plan_counts_heads_their_caches_and_the_states(deep, deep_hea
     assert plan("medusa").cache_bytes - plain == 64 * state
     assert plan(*METHODS).cache_bytes - plain == 64 * (4 * state + 2 * (head_cache + state))
 
-    weights = plan().target.spec.weight_bytes("float32") + 5 * 72 * (73 + VOCAB)  # Medusa's are int8
+    weights = 4 * reference(str(deep)).num_parameters() + 5 * 72 * (73 + VOCAB)  # Medusa's are int8.
     needed = 3 * 2**28 + weights + plan("medusa").cache_bytes
     monkeypatch.setattr(host, "available_memory", lambda: needed)
     plan("medusa")

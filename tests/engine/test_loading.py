@@ -9,8 +9,8 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from specserve import LLM, ConfigError, InvalidRequest, SamplingParams
+from specserve.core import host
 from specserve.core.config import GIB, parse_config
-from specserve.engine import host
 from specserve.engine.plan import make_plan
 from specserve.models.checkpoint import Checkpoint
 from support import SMALL, VOCAB, drafted_by, edit_json, save_tiny, words

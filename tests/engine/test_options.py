@@ -104,7 +104,7 @@ def test_a_mask_does_not_depend_on_the_branches_before(small_llm):
     tokenizer = small_llm._frontend._tokenizer
     text = {"type": "string"}
     schema = {"properties": {"name": text, "note": text}, "type": "object", "additionalProperties": False}
-    spelling = tokenizer.spelling("")
+    spelling = tokenizer.token_bytes("")
     used, fresh = (worker._compile(spelling, "json_schema", json.dumps(schema)) for _ in range(2))
     explored, taken = (tokenizer.encode(f'{{"{key}": "') for key in ("name", "note"))
     *_, after, alone = (

@@ -74,7 +74,7 @@ def test_an_earlier_turn_a_salt_and_an_idle_server(start):
 def test_an_idle_server_keeps_the_memory_of_its_prefixes_alone(start):
     engine = start()
     first = run(engine, PREFIX + A, methods=["eagle3"], num_draft_tokens=3)
-    cache = engine._target._cache
+    cache = engine._runner._model._cache
     assert [bool(block.any()) for block in cache._keys[:5]] == [True] * 5
     engine.release_cache(prefixes_too=False)
     assert [bool(block.any()) for block in cache._keys[:5]] == [True] * 4 + [False]

@@ -1,14 +1,17 @@
 """The real engine and controller over simulated models, whose passes move a fake clock along a cost curve."""
 
 from itertools import count
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
 from specserve.core.config import parse_config
 from specserve.core.runtime import Capabilities, Request
+from specserve.drafters.base import LoadedModel
 from specserve.drafters.draft_model import ModelDrafter
 from specserve.engine.engine import Engine
+from specserve.engine.runner import HostRunner
 from specserve.engine.scheduler import Scheduler
 from specserve.engine.speculator import Speculator
 from specserve.policy.controller import Controller
@@ -43,7 +46,7 @@ class Simulated:
             depths = []
             for parent in segment.tree:
                 depths.append(1 if parent < 0 else depths[parent] + 1)
-            last = segment.end - len(depths) + 211 * segment.blocks[0]
+            last = segment.end - len(depths) + 211 * segment.block_table[0]
             rows += [(last + depth) % TEXTS for depth in [0, *depths]][len(depths) + 1 - segment.num_logits :]
         return LOGITS[rows] + self.error / 3 * ERRORS[rows]
 
@@ -60,9 +63,14 @@ class Server:
         self.clock, self._ids = FakeClock(), count()
         self.target, self.draft = Simulated(self.clock, target), Simulated(self.clock, draft, error)
         policy = parse_config({"speculative_config": {"model": "d", **drafter}}).policy
-        drafters = {"draft_model": ModelDrafter(self.draft, 4096, PassCost(draft))}
-        speculator = Speculator(drafters, Controller(policy, self.clock), PassCost(believed or target))
-        self.engine = Engine(self.target, speculator, Scheduler(999, 32, 64), Capabilities(4096, VOCAB))
+        drafters = {
+            "draft_model": ModelDrafter(None, LoadedModel(self.draft, SimpleNamespace(token_ids=None), 4096))
+        }
+        costs = {"target": PassCost(believed or target), "draft_model": PassCost(draft)}
+        speculator = Speculator(drafters, Controller(policy, self.clock), costs)
+        self.engine = Engine(
+            HostRunner(self.target), speculator, Scheduler(999, 32, 64), Capabilities(4096, VOCAB)
+        )
 
     def speed(self, users, tokens=150, methods=("draft_model",), **fields):
         started, self.events = self.clock.now, []

@@ -10,8 +10,8 @@ from pathlib import Path
 import pytest
 from scipy.stats import chi2_contingency
 
-from specserve.core.config import HEADS
 from specserve.core.files import load_config
+from specserve.core.methods import HEADS
 from specserve.trtllm.manifest import REPOSITORY, engine_dir
 from specserve_build.recipes import make_recipes
 from specserve_client import Client

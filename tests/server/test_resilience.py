@@ -391,7 +391,7 @@ def test_a_killed_engine_fails_its_requests_and_the_server_recovers_with_its_las
             list(stream)
         with pytest.raises(openai.APIError):
             list(chunks)
-        assert health(server) != 200
+        wait_for(lambda: health(server) != 200, seconds=2)  # The streams learn of it before the launcher.
         wait_for(lambda: server.output.count("specserve is ready") == 2, seconds=200)
         assert "Starting again, because" in server.output
         assert (health(server), client.generate("t1", max_tokens=2).num_output_tokens) == (200, 2)

@@ -15,13 +15,13 @@ from safetensors.torch import load_file, save_file
 from specserve import LLM, SamplingParams
 from specserve.cli import serve
 from specserve.cli.main import main
-from specserve.core.config import DrafterConfig
 from specserve.core.errors import ConfigError
+from specserve.core.methods import parse_drafter
 from specserve.models.checkpoint import Checkpoint
-from specserve.models.spec import read_spec
+from specserve.models.network import open_network
 from specserve.training.data import _read
 from specserve.training.files import exclusive
-from specserve_build.heads import read_heads
+from specserve_build.heads import read_head
 from support import VOCAB, free_ports, port_flags, reference_logits, save_tiny, wait_for, words
 
 METHODS = ("medusa", "eagle", "eagle3")
@@ -155,8 +155,8 @@ def test_build_fills_out_what_is_not_stored(trained):
     target = Checkpoint.open(str(trained / "model"))
     theirs = {name: tensor.numpy() for name, tensor in load_file(trained / "model/model.safetensors").items()}
     medusa, eagle = (
-        read_heads(
-            DrafterConfig(method=method, model=str(trained / method)), target, read_spec(target)
+        read_head(
+            parse_drafter({"method": method, "model": str(trained / method)}), open_network(target)
         ).tensors
         for method in ("medusa", "eagle")
     )

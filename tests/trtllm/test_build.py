@@ -16,7 +16,7 @@ from safetensors.torch import load_file, save_file
 from specserve import ConfigError, SpecserveError
 from specserve.core.files import load_config
 from specserve.models.checkpoint import Checkpoint
-from specserve.models.spec import read_spec
+from specserve.models.families import read_spec
 from specserve.triton.deployment import prepare
 from specserve.trtllm.manifest import read_manifest
 from specserve_build import build, machine

@@ -12,7 +12,7 @@ from tritonclient.grpc import model_config_pb2
 from specserve import ConfigError
 from specserve.core.files import load_config
 from specserve.models.checkpoint import Checkpoint
-from specserve.models.spec import read_spec
+from specserve.models.families import read_spec
 from specserve.triton.repository import write
 from specserve_build import repository
 from specserve_build.machine import Gpu

@@ -10,7 +10,7 @@ from random_heads import RandomHeads
 from specserve import ConfigError
 from specserve.core.files import load_config
 from specserve.models.checkpoint import Checkpoint
-from specserve.models.spec import read_spec
+from specserve.models.network import open_network
 from specserve_build.pipeline import build
 from specserve_build.sources import Source
 from specserve_build.steps import _STAMP
@@ -35,7 +35,7 @@ def with_own_output(tensors):
 @pytest.mark.parametrize("change", [with_own_output, lambda each: each.update({OUTPUT: each.pop(EMBEDDING)})])
 def test_the_converter_gets_a_stored_output_layer_untied(tmp_path, change):
     checkpoint = Checkpoint.open(str(saved(tmp_path / "tied", change, tie_word_embeddings=True)))
-    Source(checkpoint, read_spec(checkpoint)).stage(tmp_path)
+    Source(open_network(checkpoint)).stage(tmp_path)
     assert json.loads((tmp_path / "model/config.json").read_bytes())["tie_word_embeddings"] is False
     assert (reference_logits(tmp_path / "model", [1, 2]) == reference_logits(checkpoint.folder, [1, 2])).all()
 

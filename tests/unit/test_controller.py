@@ -8,7 +8,7 @@ import pytest
 from specserve.core.config import parse_config
 from specserve.core.runtime import Request, Sampling
 from specserve.policy.acceptance import Acceptance
-from specserve.policy.budget import Budget, Offer, foresee, spare_rows
+from specserve.policy.budget import Budget, Offer, estimate_gain, spare_rows
 from specserve.policy.controller import Controller
 from specserve.policy.cost import PassCost
 from specserve.policy.health import Pass
@@ -38,7 +38,7 @@ def feed(control, outcome, count, who=None):
     who, depths = who or request(), []
     for _ in range(count):
         control.clock.now += 0.1
-        depths.append(depth := control.permit(who, "ngram").depth)
+        depths.append(depth := control.limits(who, "ngram").depth)
         if depth:
             control.record(who, "ngram", outcome(depth) if callable(outcome) else outcome)
     return depths
@@ -72,18 +72,18 @@ def test_rows_are_allotted_as_well_as_by_trying_every_way(timings):
     for _ in range(50):
         chains = [np.cumprod(rng.random(4) ** 0.3).tolist() for _ in range(3)]
         budget = Budget(cost, 3, rate := rng.uniform(3, 9) / cost(3))
-        budget.offers = {key: Offer(key % 2, chain) for key, chain in enumerate(chains)}
+        offers = [Offer(key % 2, chain) for key, chain in enumerate(chains)]
         worth = {
             counts: sum(sum(chain[:n]) for chain, n in zip(chains, counts, strict=True))
             - rate * cost(4 + sum(counts))
             for counts in itertools.product(range(5), repeat=3)
         }
-        assert tuple(budget.allot().values()) == max(worth, key=worth.get)
+        assert budget.allot(offers) == np.add(max(worth, key=worth.get), [0, 1, 0]).tolist()
 
 
 def test_the_gain_falls_with_load_and_sooner_on_a_cpu():
     def gains(timings, level):
-        return [foresee(PassCost(timings), PassCost(level), 0.75, load, 15).gain for load in (1, 4, 12)]
+        return [estimate_gain(PassCost(timings), PassCost(level), 0.75, load, 15)[0] for load in (1, 4, 12)]
 
     one, four, twelve = gains(CPU, {1: 0.005, 12: 0.02})
     assert (one > 2, 1.1 < four < 1.4, twelve) == (True, True, 1)
@@ -99,10 +99,12 @@ def test_acceptance_corrects_a_drafter_and_forgets():
     acceptance = Acceptance(now=0)
     for at in range(600):
         acceptance.observe(0.9, True, at % 3 == 0)
-    assert (acceptance.chance(0.9), acceptance.usual) == pytest.approx((1 / 3, 0.38), abs=0.03)
+    assert (acceptance.chance(0.9), acceptance.optimistic) == pytest.approx((1 / 3, 0.38), abs=0.03)
     assert acceptance.chance(0.2) < 0.1  # it is taken to be as overconfident where nothing was seen yet
     acceptance.age(now=900)
-    assert (acceptance.chance(0.9), acceptance.usual) == pytest.approx((0.9, Acceptance(0).usual), abs=0.01)
+    assert (acceptance.chance(0.9), acceptance.optimistic) == pytest.approx(
+        (0.9, Acceptance(0).optimistic), abs=0.01
+    )
 
 
 def gate_states(control, loads):
@@ -110,7 +112,7 @@ def gate_states(control, loads):
     for load in loads:
         control.clock.now += 0.1
         control.note_load(load)
-        states.append(control.permit(request(overrides=True), "ngram").reason)
+        states.append(control.limits(request(overrides=True), "ngram").reason)
     return states
 
 
@@ -154,12 +156,12 @@ def test_losing_drafts_are_shortened_stopped_probed_and_come_back():
     depths = feed(control, lambda depth: Pass(depth, 0, 1.0, 0.2 * depth), 3000)
     assert stages(depths)[:8] == [8, 4, 2, 1, 0, 1, 0, 1]
     assert 0.9 < depths[400:].count(0) / 2600 < 0.95
-    assert control.permit(request(), "ngram").reason == "health"
+    assert control.limits(request(), "ngram").reason == "health"
     assert not control.lanes()[0].figures.speculation_healthy
 
     depths = feed(control, lambda depth: Pass(depth, depth, 1.0, 0.2 * depth), 1500)
     assert stages(depths)[-4:] == [1, 2, 4, 8]
-    assert control.permit(request(), "ngram").reason == ""
+    assert control.limits(request(), "ngram").reason == ""
     assert control.lanes()[0].figures.speculation_healthy
 
 
@@ -190,8 +192,8 @@ def test_naming_the_method_overrides_health_but_not_the_operator():
     control = controller()
     feed(control, SLOW, 400)
     assert (
-        control.permit(request(), "ngram").depth,
-        control.permit(request(overrides=True), "ngram")[:2],
+        control.limits(request(), "ngram").depth,
+        control.limits(request(overrides=True), "ngram")[:2],
     ) == (0, (15, 1))
     for changes in (
         {"speculation": "off"},
@@ -199,7 +201,7 @@ def test_naming_the_method_overrides_health_but_not_the_operator():
         {"workloads": {"interactive": {"enabled": False}}},
     ):
         control.update_policy(policy(**changes))
-        assert control.permit(request(overrides=True), "ngram").reason == "operator"
+        assert control.limits(request(overrides=True), "ngram").reason == "operator"
     control.update_policy(policy({"num_speculative_tokens": 3}))  # the old verdict was about other drafts
     assert feed(control, GOOD, 1) == [3]
 

@@ -8,7 +8,8 @@ import sys
 import pytest
 
 from specserve import ConfigError
-from specserve.core.config import Config, DrafterConfig
+from specserve.core.config import Config
+from specserve.core.methods import DrafterConfig
 from specserve.frontend import inputs
 from specserve.triton import install, libpython, repository
 from specserve.triton.tensors import INPUTS, OUTPUTS

@@ -6,8 +6,9 @@ import time
 import pytest
 
 from specserve import ConfigError
-from specserve.core.config import Config, DrafterConfig, HealthConfig, WorkloadConfig
+from specserve.core.config import Config, HealthConfig, WorkloadConfig
 from specserve.core.files import load_config
+from specserve.core.methods import DrafterConfig
 from support import ROOT
 
 LAUGHS = "a0: &a0 [x]\n" + "".join(f"a{at + 1}: &a{at + 1} [{f'*a{at}, ' * 50}]\n" for at in range(6))

@@ -1,10 +1,16 @@
 """The backend seam: a whole forward pass over a ragged batch, on a KV cache in blocks."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
-from typing import Protocol
+from math import prod
+from typing import Any, NamedTuple, Protocol
 
+from specserve.core import host
 from specserve.core.arrays import Floats
+from specserve.core.config import GIB, Config
+from specserve.models.network import Network
+from specserve.models.weight import FLOAT_BYTES
 
 BLOCK_SIZE = 64  # slots in a KV cache block
 
@@ -13,65 +19,91 @@ BLOCK_SIZE = 64  # slots in a KV cache block
 class Segment:
     """One request's rows in a pass: a chunk of its prompt, or its last token and a draft.
 
-    A request's cache is a list of slots, and slot s lies in `blocks[s // BLOCK_SIZE]`. The rows fill the
-    slots from `start` on. In the trunk, a slot is also a position and sees all slots before it. The last
-    `len(tree)` slots are tree nodes instead: a node sees the trunk, its ancestors and itself.
+    A request's cache is a list of slots, and slot s lies in `block_table[s // BLOCK_SIZE]`. The rows fill the
+    slots from `start` on. A slot of the text is also a position, and sees all slots before it. The last
+    `len(tree)` slots are tree nodes instead: a node sees the text, its ancestors and itself.
     """
 
     tokens: Sequence[int]
     start: int
-    blocks: Sequence[int]
+    block_table: Sequence[int]
     num_logits: int  # how many of the last rows need logits
-    tree: Sequence[int] = ()  # each node's parent: an earlier node, or -1 for the trunk's last slot
+    tree: Sequence[int] = ()  # each node's parent: an earlier node, or -1 for the text's last slot
 
     @property
     def end(self) -> int:
         return self.start + len(self.tokens)
 
 
+class Precision(NamedTuple):
+    dtype: str
+    cache_dtype: str
+    weight_format: str = ""  # Matrices are converted to this format of the backend's, if one is named.
+
+
 @dataclass(frozen=True)
 class LoadOptions:
-    vocab_size: int  # logits are cut to this, which drops an embedding's padding
+    precision: Precision
+    vocab_size: int  # Logits are cut to this, which drops an embedding's padding.
     max_positions: int
     num_blocks: int
-    weight_dtype: str  # a float type, or "int8"
-    cache_dtype: str
-    device: str
-    num_threads: int
-    enforce_eager: bool = False  # on a GPU: no graphs, and no kernel of our own
-    taps: tuple[int, ...] = ()  # the hidden states to keep in each slot, for heads: see `heads.feature_taps`
-    activation_dtype: str = "float32"  # or "bfloat16": what the numba backend rounds a product's inputs to
+    aux_layers: tuple[int, ...] = ()  # Each slot keeps these of `Graph.hidden_states`, for draft heads.
 
 
 class Model(Protocol):
-    """A loaded model with its KV cache. One thread uses it at a time.
+    """A loaded network with its KV cache. One thread uses it at a time.
 
-    An EAGLE head is a model too, over its target's blocks, and its logits cover its own vocabulary. A row of
-    its trunk pairs the target's states in that slot with the *next* token. A tree node pairs its token with
-    the head's own output at its parent, which an earlier pass must have run.
+    A drafter's model shares its target's block tables.
     """
 
     def forward(self, segments: Sequence[Segment]) -> Floats:
         """Caches every row's keys and values. Returns the logits asked for, in order: [rows, vocab]."""
 
-    def move_slots(self, blocks: Sequence[int], sources: Sequence[int], start: int) -> None:
-        """Copies the slots `sources` to `start` and after, which makes an accepted path part of the trunk.
-
-        Their hidden states go with them.
-        """
+    def move_slots(self, block_table: Sequence[int], sources: Sequence[int], start: int) -> None:
+        """Copies the slots `sources` to `start` and after, which makes an accepted path part of the text."""
 
     def release_cache(self, kept: Collection[int]) -> None:
         """The memory of all other blocks may go back to the system."""
 
 
-class Medusa(Protocol):
-    def forward(self, places: Sequence[int], depth: int) -> Floats:
-        """The first heads' logits for the target's states at `places`: [depth, places, their vocabulary]."""
+class Backend(ABC):
+    """The launcher plans with this too, so it imports neither torch nor numba. Its defaults are for a CPU."""
+
+    prefill_budget = 64  # A CPU is at full speed by then, and more would only stall the other streams.
+    timed_rows: tuple[int, ...] = (1, 2, 3, 4, 5, 6, 7, 8, 12, 18)
+
+    def __init__(self, config: Config) -> None:
+        self.config, self.num_threads = config, config.num_threads or host.usable_cores()
+
+    @abstractmethod
+    def target_precision(self, target: Network) -> Precision: ...
+
+    @abstractmethod
+    def draft_precision(self, draft: Network, target: Precision, quantization: str) -> Precision: ...
+
+    @abstractmethod
+    def weight_bytes(self, network: Network, precision: Precision) -> int: ...
+
+    @abstractmethod
+    def load(self, network: Network, options: LoadOptions, target: Any = None) -> Model:
+        """A drafter is given its `target`, a model of the same backend."""
+
+    def slot_bytes(self, network: Network, precision: Precision, aux_layers: Sequence[int]) -> int:
+        """What one token takes in the cache."""
+        states = sum(op.width for op in network.graph.kept_states(aux_layers))
+        cached = 2 * prod(network.graph.kv_shape) * FLOAT_BYTES[precision.cache_dtype]
+        return cached + states * FLOAT_BYTES[precision.dtype if self.config.uses_torch else "float32"]
+
+    def free_memory(self) -> int:
+        return host.available_memory()
+
+    def default_cache_bytes(self, free: int) -> int:
+        return min(4 * GIB, free)
 
 
-def place(blocks: Sequence[int], slot: int) -> int:
+def physical_slot(block_table: Sequence[int], slot: int) -> int:
     """Where a request's slot lies, counting through all blocks."""
-    return blocks[slot // BLOCK_SIZE] * BLOCK_SIZE + slot % BLOCK_SIZE
+    return block_table[slot // BLOCK_SIZE] * BLOCK_SIZE + slot % BLOCK_SIZE
 
 
 def blocks_for(num_slots: int) -> int:

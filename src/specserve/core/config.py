@@ -4,26 +4,14 @@ import re
 from collections.abc import Mapping
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import (
-    BaseModel,
-    ByteSize,
-    ConfigDict,
-    Field,
-    ValidationError,
-    field_validator,
-    model_validator,
-)
+from pydantic import ByteSize, Field, ValidationError, field_validator, model_validator
 
 from specserve.core.errors import ConfigError, explain
+from specserve.core.methods import HEADS, AnyMethod, DrafterConfig, DrafterEntry, Name, Positive, Section
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
 DEFAULT_DRAFT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-MAX_DRAFT_TOKENS = 64
-HEADS = ("medusa", "eagle", "eagle3")  # the methods that draft from the target's hidden states
-MAX_TREE_DEPTH = 10
-MAX_TREE_WIDTH = 10  # a node's children, and the nodes of a level that are expanded
 INTERACTIVE = "interactive"  # the class of a request that names none
-DYNAMIC = -1  # as `num_speculative_tokens`: the length is chosen anew at every step
 GIB = 2**30
 MAX_REQUEST_BYTES = 4 * 2**20
 API_KEY_VARIABLE = "SPECSERVE_API_KEY"
@@ -38,29 +26,10 @@ SERVER_KEYS = {
     "cache_scope",
 }
 
-Positive = Annotated[int, Field(ge=1)]
 Port = Annotated[int, Field(ge=1, le=65535)]
-Name = Annotated[str, Field(min_length=1)]
-ClassName = Annotated[str, Field(pattern=r"^[\w.-]{1,40}$")]  # it becomes a label of the metrics
-# A fixed tree. A node is the rank of the drafter's choice at each depth: (0, 1) is the second after the best.
-Choices = tuple[tuple[int, ...], ...]
+ClassName = Annotated[str, Field(pattern=r"^[\w.-]{1,40}$")]  # It becomes a label of the metrics.
 Location = tuple[str | int, ...]
 
-_SHARED_KEYS = {"method", "num_speculative_tokens", "disable_by_batch_size", "max_temperature", "enabled"}
-_LEARNED_KEYS = _SHARED_KEYS | {"model", "quantization", "max_tree_nodes", "draft_tensor_parallel_size"}
-_KEYS_BY_METHOD = {
-    "off": {"method"},
-    "ngram": _SHARED_KEYS | {"prompt_lookup_min", "prompt_lookup_max"},
-    "draft_model": _LEARNED_KEYS | {"max_model_len"},
-    "medusa": _LEARNED_KEYS - {"max_temperature"} | {"medusa_num_layers", "medusa_choices"},
-    "eagle": _LEARNED_KEYS | {"max_model_len", "eagle_choices"},
-    "eagle3": _LEARNED_KEYS | {"max_model_len", "eagle_choices"},
-}
-_NATIVE_KEYS_BY_METHOD = {
-    "draft_model": {"max_tree_nodes"},
-    "medusa": {"quantization"},
-    "eagle": {"quantization", "max_model_len"},
-}
 _NATIVE_KEYS = {
     "device",
     "backend",
@@ -75,124 +44,27 @@ _TENSORRT_KEYS = {"engine_dir", "gpu_memory_utilization"}
 _TO_BUILD = "that needs `runtime: tensorrt_llm`, and engines from `specserve build`"
 
 
-class _Section(BaseModel):
-    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
-
-
-class DrafterConfig(_Section):
-    """One entry of `speculative_config`."""
-
-    method: Literal["off", "ngram", "draft_model", "medusa", "eagle", "eagle3"]
-    num_speculative_tokens: int = DYNAMIC
-    disable_by_batch_size: Positive = 8
-    max_temperature: Annotated[float, Field(gt=0)] = 1.0
-    enabled: bool = True
-
-    prompt_lookup_min: Positive = 1
-    prompt_lookup_max: Positive = 4
-
-    model: Name | None = None
-    quantization: Literal["auto", "int8", "none"] = "auto"
-    max_model_len: Positive | None = None
-    draft_tensor_parallel_size: Positive = 1
-    medusa_num_layers: Positive = 1
-
-    max_tree_nodes: Annotated[int, Field(ge=1, le=MAX_DRAFT_TOKENS)] | None = None
-    medusa_choices: Choices | None = None
-    eagle_choices: Choices | None = None
-
-    @property
-    def choices(self) -> Choices:
-        return self.medusa_choices or self.eagle_choices or ()
-
-    @property
-    def length(self) -> int:
-        """`num_speculative_tokens`, unless a fixed tree implies it."""
-        return max(map(len, self.choices), default=self.num_speculative_tokens)
-
-    @property
-    def tree_depth(self) -> int:
-        """For heads on TensorRT-LLM, whose tree is fixed when their engine is built."""
-        return min(4, self.max_tree_nodes or 4) if self.length == DYNAMIC else self.length
-
-    @model_validator(mode="before")
-    @classmethod
-    def _model_implies_method(cls, values: Any) -> Any:
-        return (
-            {"method": "draft_model", **values} if isinstance(values, dict) and "model" in values else values
-        )
-
-    @field_validator("num_speculative_tokens")
-    @classmethod
-    def _check_length(cls, length: int) -> int:
-        if length != DYNAMIC and not 1 <= length <= MAX_DRAFT_TOKENS:
-            raise ValueError(f"should be -1 (chosen at every step) or 1 to {MAX_DRAFT_TOKENS}, not {length}")
-        return length
-
-    @field_validator("medusa_choices", "eagle_choices")
-    @classmethod
-    def _check_choices(cls, choices: Choices | None) -> Choices | None:
-        if choices is None:
-            return None
-        if not 1 <= len(choices) <= MAX_DRAFT_TOKENS:
-            raise ValueError(f"should list 1 to {MAX_DRAFT_TOKENS} nodes, not {len(choices)}")
-        for node in choices:
-            if not 1 <= len(node) <= MAX_TREE_DEPTH or not all(0 <= rank < MAX_TREE_WIDTH for rank in node):
-                raise ValueError(
-                    f"{list(node)} should be 1 to {MAX_TREE_DEPTH} ranks from 0 to {MAX_TREE_WIDTH - 1}"
-                )
-            if choices.count(node) > 1:
-                raise ValueError(f"{list(node)} is listed twice")
-            if node[:-1] and node[:-1] not in choices:
-                raise ValueError(f"{list(node)} lacks its parent {list(node[:-1])}")
-        return tuple(sorted(choices, key=lambda node: (len(node), node)))
-
-    @model_validator(mode="after")
-    def _check_tree(self) -> Self:
-        if self.choices and self.max_tree_nodes:
-            raise ValueError("max_tree_nodes does not apply to a tree that is fixed by its choices")
-        if self.num_speculative_tokens not in (DYNAMIC, self.length):
-            raise ValueError(
-                f"num_speculative_tokens is not the depth of the choices, which is {self.length}"
-            )
-        if self.max_tree_nodes and self.max_tree_nodes < self.length:
-            raise ValueError(f"max_tree_nodes is too few for a tree of depth {self.length}")
-        return self
-
-    @model_validator(mode="after")
-    def _check_keys(self) -> Self:
-        if foreign := sorted(self.model_fields_set - _KEYS_BY_METHOD[self.method]):
-            raise ValueError(f"{foreign[0]} does not apply to method {self.method}")
-        if self.method in ("draft_model", "eagle", "eagle3") and self.model is None:
-            raise ValueError(f"method {self.method} needs a model")
-        if self.method in HEADS and self.tree_depth > MAX_TREE_DEPTH:
-            raise ValueError(f"num_speculative_tokens is the tree's depth here, and at most {MAX_TREE_DEPTH}")
-        if self.prompt_lookup_min > self.prompt_lookup_max:
-            raise ValueError(f"prompt_lookup_min is above prompt_lookup_max ({self.prompt_lookup_max})")
-        return self
-
-
-class WorkloadConfig(_Section):
+class WorkloadConfig(Section):
     """One class of traffic."""
 
-    methods: tuple[Name, ...] | None = None  # that `auto` may use, in order of preference; None is all
-    max_temperature: Annotated[float, Field(gt=0)] | None = None  # in place of the methods' own
+    methods: tuple[Name, ...] | None = None  # `auto` may use these, in order of preference. None is all.
+    max_temperature: Annotated[float, Field(gt=0)] | None = None  # This replaces the methods' own.
     priority: Literal["foreground", "background"] = "foreground"
-    enabled: bool = True  # false switches its speculation off, even for requests that name a method
+    enabled: bool = True  # False switches its speculation off, even for requests that name a method.
 
 
-class HealthConfig(_Section):
+class HealthConfig(Section):
     window: Annotated[int, Field(ge=10, le=100_000)] = 1000
     min_acceptance_rate: Annotated[float, Field(ge=0, le=1)] = 0.6
     enforce: bool = False
     probe_seconds: Annotated[float, Field(gt=0)] = 30
 
 
-class Policy(_Section):
+class Policy(Section):
     """What a runtime's controller goes by. It may change while the server runs."""
 
-    drafters: dict[str, DrafterConfig]  # every loaded one
-    workloads: dict[str, WorkloadConfig] = {}
+    drafters: dict[str, DrafterEntry]  # every loaded one
+    workloads: dict[str, WorkloadConfig] = Field(default={})
     health: HealthConfig = HealthConfig()
     speculation: bool = True
 
@@ -201,12 +73,12 @@ class Policy(_Section):
         return self.speculation and self.drafters[method].enabled and not is_class_off
 
 
-class Config(_Section):
+class Config(Section):
     """docs/configuration.md explains every key."""
 
     version: int = 1
     model: Name
-    speculative_config: tuple[DrafterConfig, ...]
+    speculative_config: tuple[DrafterEntry, ...]
     runtime: Literal["native", "tensorrt_llm"] = "native"
     default_temperature: Annotated[float, Field(ge=0)] | None = None
     chat_template: Name | None = None
@@ -348,10 +220,12 @@ class Config(_Section):
         return self
 
     def _check_tensorrt_llm(self) -> None:
-        if "eagle3" in self.drafters:
-            raise ValueError("method eagle3: TensorRT-LLM's engines cannot run it; use `runtime: native`")
         for method, entry in self.drafters.items():
-            if foreign := entry.model_fields_set & _NATIVE_KEYS_BY_METHOD.get(method, set()):
+            if "method" in entry.native_keys:
+                raise ValueError(
+                    f"method {method}: TensorRT-LLM's engines cannot run it; use `runtime: native`"
+                )
+            if foreign := entry.model_fields_set & entry.native_keys:
                 raise ValueError(f"{min(foreign)}: applies to method {method} only with `runtime: native`")
 
     def _check_native(self) -> None:
@@ -371,8 +245,8 @@ class Config(_Section):
             raise ValueError("activation_dtype: does not apply with quantization int8, which has its own")
 
 
-_SECTIONS: dict[str | int, type[_Section]] = {
-    "speculative_config": DrafterConfig,
+_SECTIONS: dict[str | int, type[Section]] = {
+    "speculative_config": AnyMethod,
     "workloads": WorkloadConfig,
     "health": HealthConfig,
 }

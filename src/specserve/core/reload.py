@@ -6,9 +6,10 @@ from typing import Any
 
 from pydantic import BaseModel
 
-from specserve.core.config import Config, DrafterConfig, Location, parse_config
+from specserve.core.config import Config, Location, parse_config
 from specserve.core.errors import ConfigError
 from specserve.core.files import read_settings
+from specserve.core.methods import DrafterConfig, parse_drafter
 
 LIVE_KEYS = {"speculation", "workloads", "health", "allow_request_override", "default_temperature"}
 LIVE_DRAFTER_KEYS = {"enabled", "num_speculative_tokens", "disable_by_batch_size", "max_temperature"}
@@ -75,7 +76,7 @@ def _edited(source: Source, running: Config, values: dict[str, Any], origins: di
         _check_unchanged(started.drafters[method], entry, LIVE_DRAFTER_KEYS, f"{method} ")
         live = {key: getattr(entry, key) for key in LIVE_DRAFTER_KEYS & entry.model_fields_set}
         kept = running.drafters[method].model_dump(exclude_unset=True, exclude=LIVE_DRAFTER_KEYS)
-        entries.append(DrafterConfig.model_validate(kept | live))
+        entries.append(parse_drafter(kept | live))
     unlisted = [entry for method, entry in running.drafters.items() if method not in edited.drafters]
     entries += [entry.model_copy(update={"enabled": False}) for entry in unlisted]
     changes = {key: getattr(edited, key) for key in LIVE_KEYS}

@@ -7,8 +7,9 @@ from typing import Annotated, Literal, NamedTuple, Protocol
 
 from pydantic import BaseModel, ConfigDict, Field
 
-from specserve.core.config import INTERACTIVE, MAX_DRAFT_TOKENS, Policy
+from specserve.core.config import INTERACTIVE, Policy
 from specserve.core.errors import InvalidRequest, Unavailable
+from specserve.core.methods import MAX_DRAFT_TOKENS
 
 MAX_TOP_LOG_PROBS = 20
 

@@ -12,7 +12,7 @@ from specserve.core.sampling import Sampler, draw
 class Verdict(NamedTuple):
     tokens: list[
         int
-    ]  # the accepted draft tokens, then one that the target chose, unless they end with an EOS
+    ]  # The accepted draft tokens are followed by the bonus token, unless they end with an EOS.
     path: list[int]  # the accepted nodes
 
 
@@ -34,7 +34,7 @@ def by_matching(logits: Floats, draft: Draft, sampler: Sampler) -> Verdict:
         if child is None or sampler.ends_at(tokens[-1]):
             return Verdict(tokens, path)
         if not sampler.can_pick(tokens):
-            return Verdict(tokens, path[:-1])  # the last one counts as the target's own
+            return Verdict(tokens, path[:-1])  # The last one counts as the bonus token.
 
 
 def by_rejection(logits: Floats, draft: Draft, sampler: Sampler) -> Verdict:
@@ -44,13 +44,14 @@ def by_rejection(logits: Floats, draft: Draft, sampler: Sampler) -> Verdict:
         target_probs = sampler.probs(logits[len(tokens)], tokens)
         if not sampler.rng.random() * draft_probs[token] < target_probs[token]:
             residual = np.maximum(target_probs - draft_probs, 0)
-            last = draw(residual if residual.any() else target_probs, sampler.rng)  # 0 only by rounding
+            # The residual can be all 0 only by rounding.
+            last = draw(residual if residual.any() else target_probs, sampler.rng)
             break
         tokens.append(token)
         if sampler.ends_at(token):
             return Verdict(tokens, list(range(len(tokens))))
     else:
-        if not sampler.can_pick(tokens):  # the drafter has fetched every mask before this one
+        if not sampler.can_pick(tokens):  # The drafter has fetched every mask before this one.
             return Verdict(tokens, list(range(len(tokens) - 1)))
         last = sampler.pick(logits[len(tokens)], tokens)
     return Verdict([*tokens, last], list(range(len(tokens))))

@@ -1,38 +1,96 @@
-"""The one drafter interface."""
+"""The one drafter interface. A drafter scores candidates, and the engine decides which are worth a row."""
 
-from collections.abc import Collection, Sequence
-from typing import Protocol
+import sys
+from collections.abc import Collection, Iterable, Sequence
+from typing import Any, NamedTuple, Protocol
 
-from specserve.drafters.tree import Ask, Tree
-from specserve.policy.budget import Budget
-from specserve.policy.cost import PassCost
+from specserve.backends.base import Model
+from specserve.core.arrays import Doubles
+from specserve.core.runtime import Request
+from specserve.core.sampling import Sampler
+from specserve.models.network import Network
+from specserve.models.tokenizer import Tokenizer
+
+Branch = tuple[int, ...]  # the drafted tokens that lead from the committed text to a node
 
 
-class Drafter(Protocol):
-    """The bodies here are for one that keeps nothing between steps."""
+class DraftRequest(Protocol):
+    """A running request. It may be a dict's key, and a drafter changes none of it."""
 
-    window: int  # the longest sequence that it can draft for
-    # Of one of its passes. None if drafting is so quick that a draft may be made and thrown away.
-    cost: PassCost | None
+    request: Request
+    tokens: list[int]  # the prompt and the output so far
+    block_table: list[int]  # The request's KV blocks index a drafter's own cache too.
+    num_computed: int  # The target has read so many tokens, and has their hidden states.
+    sampler: Sampler
 
-    def lag(self, request_id: str, num_tokens: int) -> int:
-        """How many rows it would have to catch up on, before it could draft for so many tokens."""
+
+class Query(NamedTuple):
+    """Asks for the tokens that may follow each of `branches`, which are all of one depth."""
+
+    request: DraftRequest
+    branches: Sequence[Branch]
+    max_depth: int
+    max_width: int
+    is_shaped: bool  # The tree's shape is configured, so it needs `max_width` candidates however unlikely.
+
+
+class Candidate(NamedTuple):
+    token: int
+    confidence: float  # the drafter's own chance for it, given its parent
+    children: Sequence["Candidate"] = ()
+    # A token that was drawn at random must have its distribution here, and no siblings. It is never dropped.
+    probs: Doubles | None = None
+    is_predicted: bool = False  # It was copied from the request's prediction.
+
+
+class LoadedModel(NamedTuple):
+    model: Model
+    network: Network
+    max_positions: int
+
+
+class Drafter:
+    """Only `propose` must be written. The other bodies are for a drafter without weights or state.
+
+    Such a drafter is taken to cost nothing, and is asked once in a step, for the empty branch. One with
+    weights is timed, and is asked again for as long as another level of the tree is worth its pass.
+    """
+
+    max_model_len = max_depth = sys.maxsize
+    is_parallel = False  # Its first pass in a step does the work of all levels.
+
+    @staticmethod
+    def open(config: Any, target: Network, tokenizer: Tokenizer) -> Network | None:
+        """Checks the drafter's own model against the target. The engine plans its memory, and loads it."""
+        return None
+
+    def __init__(self, config: Any, loaded: LoadedModel | None) -> None:
+        """`config` is of the method's class in `core.methods`."""
+        self.config = config
+
+    def propose(self, queries: Sequence[Query]) -> Iterable[Sequence[Candidate] | None]:
+        """Gives each branch's candidates, best first, or None if it has failed for that request."""
+        raise NotImplementedError
+
+    def start(self, request: DraftRequest, num_computed: int) -> None:
+        """The request has got its blocks, perhaps not for the first time. It has filled so many slots."""
+
+    def commit(self, request: DraftRequest, tokens: Sequence[int]) -> None:
+        """The target has emitted `tokens`, with which `request.tokens` now ends."""
+
+    def finish(self, request: DraftRequest) -> None:
+        """The request has ended, or was cancelled, whether it had started or not."""
+
+    def lag(self, request: DraftRequest) -> int:
+        """How many tokens it must `prefill` before it can draft."""
         return 0
 
-    def propose(self, asks: Sequence[Ask], budget: Budget, catch_up_rows: int) -> list[Tree]:
-        """Candidates for each ask. While a drafter is behind, its tree is empty."""
+    def prefill(self, requests: Sequence[DraftRequest], max_rows: int) -> None:
+        """Catches up with the requests' texts, in order of urgency."""
 
-    def num_filled(self, request_id: str) -> int:
-        """The slots of its cache that hold committed text."""
+    def num_computed(self, request: DraftRequest) -> int:
+        """How many slots of its cache hold committed text."""
         return 0
-
-    def resume(self, request_id: str, num_filled: int, num_tokens: int) -> None:
-        """A new request of `num_tokens` has blocks in which it has filled so many slots already."""
-        return
-
-    def release(self, request_id: str) -> None:
-        return
 
     def release_cache(self, kept: Collection[int]) -> None:
-        """As `Model.release_cache`."""
-        return
+        """The memory of all other blocks may go back to the system."""

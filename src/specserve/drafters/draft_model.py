@@ -1,112 +1,93 @@
 """Drafts with a small model that shares the target's vocabulary."""
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, field
+from itertools import islice
 
-from specserve.backends.base import Model, Segment
-from specserve.core.arrays import Floats, Ints
-from specserve.core.draft import ROOT
-from specserve.drafters.growth import grow
-from specserve.drafters.tree import Ask, Tree
-from specserve.policy.budget import Budget
-from specserve.policy.cost import PassCost
+from specserve.backends.base import Segment
+from specserve.core.methods import DrafterConfig
+from specserve.drafters.base import Branch, Candidate, Drafter, DraftRequest, LoadedModel, Query
+from specserve.drafters.logits import candidates
+from specserve.models.network import Network
+from specserve.models.tokenizer import Tokenizer, open_draft_model, usable_vocabulary
 
 
 @dataclass
 class _Cursor:
-    """What the draft model's cache holds for a request: committed tokens, then a tree of guesses."""
+    """The draft model's cache holds so many committed tokens of a request, and then a tree of guesses."""
 
-    committed: int = 0
-    guessed: list[int] = field(default_factory=list)
-    parents: list[int] = field(default_factory=list)  # of each guess, among the guesses
-    places: dict[int, int] = field(default_factory=dict)  # for each node that was fed, which guess it is
-
-    def keep_right_guesses(self, tokens: Sequence[int]) -> None:
-        """Those that lie in order, which is the likeliest path. Others would have to be moved."""
-        # Never the last token: it has to be fed, since its logits start the draft.
-        written = zip(self.guessed, self.parents, tokens[self.committed : -1], strict=False)
-        for at, (guess, parent, token) in enumerate(written):
-            if (guess, parent) != (token, at - 1):
-                break
-            self.committed += 1
-        self.drop_guesses()
-
-    def drop_guesses(self) -> None:
-        self.guessed, self.parents, self.places = [], [], {ROOT: ROOT}
+    committed: int
+    guesses: dict[Branch, int] = field(default_factory=dict)  # Each has its place in the order of slots.
 
 
-class ModelDrafter:
-    _short_lag = 8  # so few tokens ride along with the first pass of a draft, outside the catch-up rows
-    _skipped = 0  # tokens at the start of a text that the model never reads
+class ModelDrafter(Drafter):
+    _short_lag = 8  # So few tokens ride along with the first pass of a draft, and need no prefill.
+    _skipped = 0  # The model never reads so many tokens at the start of a text.
 
-    def __init__(self, model: Model, window: int, cost: PassCost, token_ids: Ints | None = None) -> None:
-        """`token_ids` is the model's vocabulary, if that is trimmed."""
-        self.window = window
-        self.cost: PassCost | None = cost
-        self._model = model
-        self._token_ids = token_ids
-        self._cursors: dict[str, _Cursor] = {}
+    @staticmethod
+    def open(config: DrafterConfig, target: Network, tokenizer: Tokenizer) -> Network:
+        return open_draft_model(str(config.model), tokenizer, usable_vocabulary(tokenizer, target.spec))
 
-    def lag(self, request_id: str, num_tokens: int) -> int:
-        cursor = self._cursors.get(request_id, _Cursor())
-        return max(0, num_tokens - cursor.committed - len(cursor.guessed) - self._short_lag)
+    def __init__(self, config: DrafterConfig, loaded: LoadedModel) -> None:
+        self._model, self._token_ids = loaded.model, loaded.network.token_ids
+        self.max_model_len = loaded.max_positions
+        self._cursors: dict[DraftRequest, _Cursor] = {}
 
-    def propose(self, asks: Sequence[Ask], budget: Budget, catch_up_rows: int) -> list[Tree]:
-        assert self.cost
-        self._catch_up(asks, catch_up_rows)
-        trees = [Tree(ask) for ask in asks]
-        ready = [
-            tree
-            for tree in trees
-            if tree.ask.permit.depth and not self.lag(tree.ask.request_id, len(tree.ask.tokens))
-        ]
-        grow(ready, self._expand, self.cost, budget, self._token_ids)
-        return trees
+    def propose(self, queries: Sequence[Query]) -> Iterator[Sequence[Candidate] | None]:
+        logits = iter(self._model.forward([self._feed(query.request, query.branches) for query in queries]))
+        for query in queries:
+            for branch, row in zip(query.branches, islice(logits, len(query.branches)), strict=True):
+                yield candidates(row, query, branch, self._token_ids)
 
-    def num_filled(self, request_id: str) -> int:
-        cursor = self._cursors.get(request_id)
-        return cursor.committed - self._skipped if cursor else 0
+    def start(self, request: DraftRequest, num_computed: int) -> None:
+        committed = min(num_computed + self._skipped, len(request.tokens) - 1)
+        self._cursors[request] = _Cursor(max(committed, self._skipped))
 
-    def resume(self, request_id: str, num_filled: int, num_tokens: int) -> None:
-        self._cursors[request_id] = _Cursor(min(num_filled + self._skipped, num_tokens - 1))
+    def commit(self, request: DraftRequest, tokens: Sequence[int]) -> None:
+        """Keeps the right guesses that lie in order, as the likeliest do. Others would have to be moved."""
+        cursor, count = self._cursors[request], 0
+        # The last token is never kept, since its logits start the next draft.
+        while count < len(tokens) - 1 and cursor.guesses.get(tuple(tokens[: count + 1])) == count:
+            count += 1
+        self._cursors[request] = _Cursor(cursor.committed + count)
 
-    def release(self, request_id: str) -> None:
-        self._cursors.pop(request_id, None)
+    def finish(self, request: DraftRequest) -> None:
+        self._cursors.pop(request, None)
+
+    def lag(self, request: DraftRequest) -> int:
+        return max(0, len(request.tokens) - self._cursors[request].committed - self._short_lag)
+
+    def prefill(self, requests: Sequence[DraftRequest], max_rows: int) -> None:
+        segments = []
+        for request in filter(self.lag, requests):
+            committed = self._cursors[request].committed
+            if (count := min(max_rows, self._readable(request) - committed)) > 0:
+                segments.append(self._read(request, committed + count, num_logits=0))
+                max_rows -= count
+        if segments:
+            self._model.forward(segments)
+
+    def num_computed(self, request: DraftRequest) -> int:
+        return self._cursors[request].committed - self._skipped
 
     def release_cache(self, kept: Collection[int]) -> None:
         self._model.release_cache(kept)
 
-    def _catch_up(self, asks: Sequence[Ask], rows: int) -> None:
-        segments = []
-        for ask in sorted(asks, key=lambda ask: not ask.permit.depth):  # those who wait for a draft first
-            cursor = self._cursors.setdefault(ask.request_id, _Cursor(self._skipped))
-            cursor.keep_right_guesses(ask.tokens)
-            count = min(rows, self._readable(ask) - cursor.committed)
-            if count > 0 and self.lag(ask.request_id, len(ask.tokens)):
-                segments.append(self._read(ask, cursor.committed + count, num_logits=0))
-                rows -= count
-        if segments:
-            self._model.forward(segments)
-
-    def _readable(self, ask: Ask) -> int:
+    def _readable(self, request: DraftRequest) -> int:
         """How far it may catch up. The last token is left, since its logits start the draft."""
-        return len(ask.tokens) - 1
+        return len(request.tokens) - 1
 
-    def _read(self, ask: Ask, stop: int, num_logits: int) -> Segment:
-        cursor = self._cursors[ask.request_id]
-        start, cursor.committed = cursor.committed, stop
-        return Segment(ask.tokens[start:stop], start - self._skipped, ask.blocks, num_logits)
+    def _read(self, request: DraftRequest, stop: int, num_logits: int) -> Segment:
+        start, self._cursors[request] = self._cursors[request].committed, _Cursor(stop)
+        return Segment(request.tokens[start:stop], start - self._skipped, request.block_table, num_logits)
 
-    def _expand(self, chosen: Mapping[Tree, list[int]]) -> Floats:
-        return self._model.forward([self._feed(tree, nodes) for tree, nodes in chosen.items()])
-
-    def _feed(self, tree: Tree, nodes: list[int]) -> Segment:
-        ask, cursor = tree.ask, self._cursors[tree.ask.request_id]
-        if nodes == [ROOT]:
-            return self._read(ask, len(ask.tokens), num_logits=1)
-        start = cursor.committed - self._skipped + len(cursor.guessed)
-        for node in nodes:
-            cursor.places[node] = len(cursor.guessed)
-            cursor.guessed.append(tree[node].token)
-            cursor.parents.append(cursor.places[tree[node].parent])
-        return Segment(cursor.guessed[-len(nodes) :], start, ask.blocks, len(nodes), tuple(cursor.parents))
+    def _feed(self, request: DraftRequest, branches: Sequence[Branch]) -> Segment:
+        if not branches[0]:
+            return self._read(request, len(request.tokens), num_logits=1)
+        guesses = self._cursors[request].guesses
+        start = self.num_computed(request) + len(guesses)
+        guesses.update({branch: slot for slot, branch in enumerate(branches, len(guesses))})
+        parents = tuple(guesses.get(branch[:-1], -1) for branch in guesses)
+        return Segment(
+            [branch[-1] for branch in branches], start, request.block_table, len(branches), parents
+        )

@@ -2,21 +2,26 @@
 
 from collections.abc import Sequence
 
+from specserve.core.methods import DrafterConfig
+from specserve.drafters.base import DraftRequest
 from specserve.drafters.draft_model import ModelDrafter
-from specserve.drafters.tree import Ask, Tree
-from specserve.policy.budget import Budget
+from specserve.models.drafts.eagle import open_eagle
+from specserve.models.network import Network
+from specserve.models.tokenizer import Tokenizer, usable_vocabulary
 
 
 class EagleDrafter(ModelDrafter):
-    _short_lag = 16  # a whole accepted run
-    _skipped = 1  # its slot t pairs the target's state at t with token t + 1
+    _short_lag = 16  # A whole accepted run fits.
+    _skipped = 1  # Its slot t pairs the target's state at t with token t + 1.
 
-    def propose(self, asks: Sequence[Ask], budget: Budget, catch_up_rows: int) -> list[Tree]:
-        trees = super().propose(asks, budget, catch_up_rows)
-        for ask in asks:
-            # Even a right guess was cached with a guessed feature. It is read again with the target's own.
-            self._cursors[ask.request_id].drop_guesses()
-        return trees
+    @staticmethod
+    def open(config: DrafterConfig, target: Network, tokenizer: Tokenizer) -> Network:
+        head = open_eagle(config.method, str(config.model), target)
+        return head.network(usable_vocabulary(tokenizer, target.spec))
 
-    def _readable(self, ask: Ask) -> int:
-        return min(super()._readable(ask), ask.num_cached + 1)
+    def commit(self, request: DraftRequest, tokens: Sequence[int]) -> None:
+        """Even a right guess was cached with a guessed state, so it is read again with the target's own."""
+        super().commit(request, ())
+
+    def _readable(self, request: DraftRequest) -> int:
+        return min(super()._readable(request), request.num_computed + 1)

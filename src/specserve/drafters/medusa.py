@@ -1,40 +1,39 @@
 """Drafts with Medusa heads. Head k guesses at depth k + 1, from the target's last hidden state alone."""
 
-import sys
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 
-from specserve.backends.base import Medusa, place
-from specserve.core.arrays import Floats, Ints
-from specserve.drafters.base import Drafter
-from specserve.drafters.growth import grow
-from specserve.drafters.tree import Ask, Tree
-from specserve.policy.budget import Budget
-from specserve.policy.cost import PassCost
+from specserve.backends.base import Segment
+from specserve.core.arrays import Floats
+from specserve.core.methods import MedusaConfig
+from specserve.drafters.base import Candidate, Drafter, DraftRequest, LoadedModel, Query
+from specserve.drafters.logits import candidates
+from specserve.models.drafts.medusa import open_medusa
+from specserve.models.graph import Stack
+from specserve.models.network import Network
+from specserve.models.tokenizer import Tokenizer, usable_vocabulary
 
 
 class MedusaDrafter(Drafter):
-    window = sys.maxsize
+    is_parallel = True
 
-    def __init__(self, heads: Medusa, cost: PassCost, token_ids: Ints | None) -> None:
-        self.cost: PassCost | None = cost
-        self._heads = heads
-        self._token_ids = token_ids
-        # All heads run at once, so a deeper level only ranks logits. Use corrects this first guess.
-        self._ranking_cost = PassCost({1: cost(1) / 8, 10: cost(1) / 4})
+    @staticmethod
+    def open(config: MedusaConfig, target: Network, tokenizer: Tokenizer) -> Network:
+        layers = config.medusa_num_layers if "medusa_num_layers" in config.model_fields_set else None
+        head = open_medusa(config.model, target, config.length, layers)
+        return head.network(usable_vocabulary(tokenizer, target.spec))
 
-    def propose(self, asks: Sequence[Ask], budget: Budget, catch_up_rows: int) -> list[Tree]:
-        assert self.cost
-        guesses: dict[Tree, Floats] = {}  # [depth, vocabulary]
+    def __init__(self, config: MedusaConfig, loaded: LoadedModel) -> None:
+        self._model, self._token_ids = loaded.model, loaded.network.token_ids
+        self.max_depth = len(loaded.network.graph.find(Stack)[0].parts)
+        self._logits: dict[DraftRequest, Floats] = {}  # [heads, vocabulary], for this step
 
-        def expand(chosen: Mapping[Tree, list[int]]) -> Iterator[Floats]:
-            if not guesses:
-                places = [place(tree.ask.blocks, tree.ask.num_cached - 1) for tree in chosen]
-                logits = self._heads.forward(places, max(tree.ask.permit.depth for tree in chosen))
-                guesses.update(zip(chosen, logits.swapaxes(0, 1), strict=True))
-            for tree, nodes in chosen.items():
-                yield from [guesses[tree][tree[nodes[0]].depth]] * len(nodes)
-
-        trees = [Tree(ask) for ask in asks]
-        wanted = [tree for tree in trees if tree.ask.permit.depth]
-        grow(wanted, expand, self.cost, budget, self._token_ids, self._ranking_cost)
-        return trees
+    def propose(self, queries: Sequence[Query]) -> Iterator[Sequence[Candidate] | None]:
+        if roots := [query.request for query in queries if not query.branches[0]]:
+            logits = self._model.forward([Segment([0], r.num_computed - 1, r.block_table, 1) for r in roots])
+            self._logits = dict(zip(roots, logits.reshape(len(roots), self.max_depth, -1), strict=True))
+        for query in queries:
+            row, found = self._logits[query.request][len(query.branches[0])], None
+            for branch in query.branches:  # Only the request's options can tell a level's branches apart.
+                if not found or query.request.sampler.reads_history:
+                    found = candidates(row, query, branch, self._token_ids)
+                yield found

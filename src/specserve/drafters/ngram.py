@@ -1,32 +1,30 @@
 """Drafts by prompt lookup."""
 
-import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
-from specserve.core.draft import ROOT
-from specserve.core.lookup import look_up
-from specserve.drafters.base import Drafter
-from specserve.drafters.tree import Ask, Tree
-from specserve.policy.budget import Budget
-from specserve.policy.cost import PassCost
+from specserve.core.lookup import Predicted, look_up
+from specserve.core.methods import NgramConfig
+from specserve.drafters.base import Candidate, Drafter, DraftRequest, Query
 
 
 class NgramDrafter(Drafter):
-    window = sys.maxsize
-    cost: PassCost | None = None
+    def __init__(self, config: NgramConfig, loaded: None) -> None:
+        self._lengths = config.prompt_lookup_min, config.prompt_lookup_max
+        self._predictions: dict[DraftRequest, Predicted] = {}
 
-    def __init__(self, shortest: int, longest: int) -> None:
-        self._shortest, self._longest = shortest, longest
+    def start(self, request: DraftRequest, num_computed: int) -> None:
+        if request.request.prediction and request not in self._predictions:
+            self._predictions[request] = Predicted(request.request.prediction, len(request.request.prompt))
 
-    def propose(self, asks: Sequence[Ask], budget: Budget, catch_up_rows: int) -> list[Tree]:
-        return [self._draft(ask) for ask in asks]
+    def propose(self, queries: Sequence[Query]) -> Iterator[Sequence[Candidate]]:
+        for query in queries:
+            predicted = self._predictions.get(query.request)
+            find = predicted.look_up if predicted else look_up
+            match = find(query.request.tokens, *self._lengths, query.max_depth)
+            chain: list[Candidate] = []
+            for depth, token in reversed(list(enumerate(match.tokens))):
+                chain = [Candidate(token, match.confidence(depth), chain, is_predicted=match.is_predicted)]
+            yield chain
 
-    def _draft(self, ask: Ask) -> Tree:
-        tree, node = Tree(ask), ROOT
-        if ask.permit.depth:
-            find = ask.predicted.look_up if ask.predicted else look_up
-            match = find(ask.tokens, self._shortest, self._longest, ask.permit.depth)
-            tree.is_predicted = match.is_predicted
-            for depth, token in enumerate(match.tokens):
-                node = tree.add(node, token, match.confidence(depth), depth < ask.permit.least)
-        return tree
+    def finish(self, request: DraftRequest) -> None:
+        self._predictions.pop(request, None)

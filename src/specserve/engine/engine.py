@@ -1,20 +1,17 @@
 """The step: schedule, propose, forward, verify, commit. Single-threaded; `runtime.py` drives it."""
 
-from dataclasses import replace
-
-from specserve.backends.base import BLOCK_SIZE, Model, Segment
-from specserve.core.arrays import Floats
+from specserve.backends.base import BLOCK_SIZE, Segment
 from specserve.core.config import Policy
 from specserve.core.draft import Draft
 from specserve.core.errors import InvalidRequest, SpecserveError
-from specserve.core.lookup import Predicted
 from specserve.core.runtime import Capabilities, Request, Status, StepEvent, cut_at_end
-from specserve.core.sampling import Sampler, likeliest, log_prob
-from specserve.core.verify import Verdict, verify
+from specserve.core.sampling import Sampler
 from specserve.engine.guides.pool import Guides
+from specserve.engine.planner import Proposal
+from specserve.engine.runner import ModelRunner, RunnerInput, RunnerOutput
 from specserve.engine.scheduler import Scheduler, Work
 from specserve.engine.sequence import Sequence, Sink
-from specserve.engine.speculator import Proposal, Speculator
+from specserve.engine.speculator import Speculator, guarding
 from specserve.models.tokenizer import Tokenizer
 from specserve.policy.budget import spare_rows
 
@@ -22,7 +19,7 @@ from specserve.policy.budget import spare_rows
 class Engine:
     def __init__(
         self,
-        target: Model,
+        runner: ModelRunner,
         speculator: Speculator,
         scheduler: Scheduler,
         limits: Capabilities,
@@ -31,11 +28,11 @@ class Engine:
         """`tokenizer` is for requests with a guide."""
         self.limits = limits
         self._guides = Guides(tokenizer.for_grammars, scheduler.max_num_seqs) if tokenizer else None
-        self._target = target
+        self._runner = runner
         self._speculator = speculator
         self._scheduler = scheduler
         self._sequences: dict[str, Sequence] = {}
-        self._aside: set[Sequence] = set()  # those that the scheduler gets once their guides are ready
+        self._aside: set[Sequence] = set()  # The scheduler gets these once their guides are ready.
         self._steps = 0
         self._draft_rows = 0  # in the last step
 
@@ -54,8 +51,7 @@ class Engine:
             grammar = self._guides.make_grammar(request)
         max_length = min(len(request.prompt) + request.max_tokens, self.limits.max_model_len)
         sampler = Sampler(request, self.limits.vocab_size, grammar)
-        predicted = Predicted(request.prediction, len(request.prompt)) if request.prediction else None
-        return Sequence(request, sink, sampler, list(request.prompt), max_length, predicted=predicted)
+        return Sequence(request, sink, sampler, list(request.prompt), max_length)
 
     def add(self, sequence: Sequence) -> None:
         self._sequences[sequence.request.id] = sequence
@@ -69,37 +65,25 @@ class Engine:
         speculator, clock = self._speculator, self._speculator.controller.clock
         self._attend_guides()
         leading, spare, load = self._schedule()
-        if not (batch := leading + spare) and self._guides:
+        if not (batch := leading | spare) and self._guides:
             return self._guides.wait()
-        rows = sum(work.num_tokens for work in batch)
-        proposals = speculator.propose(
-            [work.sequence for work in leading], rows, load, self._scheduler.prefill_budget
-        )
-        proposals |= {work.sequence: Proposal() for work in spare}
-        segments = [_segment(work, proposals[work.sequence].draft) for work in batch]
+        rows = sum(batch.values())
+        proposals = speculator.propose([*leading], [*spare], rows, load, self._scheduler.prefill_budget)
 
         started = clock()
-        logits = self._target.forward(segments)
+        outputs = self._runner.execute([_input(each, batch[each], proposals[each].draft) for each in batch])
         emitted: dict[Sequence, list[int]] = {}
-        for (sequence, num_tokens), segment in zip(batch, segments, strict=True):
-            own, logits = logits[: segment.num_logits], logits[segment.num_logits :]
-            was_decoding = sequence.is_decoding
-            sequence.num_cached += num_tokens
-            if not len(own):
-                self._keep_prefix(sequence)
-                continue  # more of the prompt is to come
-            try:
-                verdict = verify(own, proposals[sequence].draft, sequence.sampler)
-            except SpecserveError as error:
-                self._finish(sequence, error)
+        for sequence, output in zip(batch, outputs, strict=True):
+            if isinstance(output, SpecserveError):
+                self._finish(sequence, output)
                 continue
-            self._commit(sequence, proposals[sequence], verdict, own)
-            if was_decoding:
-                emitted[sequence] = verdict.tokens
+            if sequence.is_decoding:
+                emitted[sequence] = list(output.tokens)
+            self._commit(sequence, batch[sequence], proposals[sequence], output)
 
         self._steps += 1
         self._draft_rows = sum(len(proposal.draft) for proposal in proposals.values())
-        if len(emitted) == len(batch):  # a prompt's rows need no logits, so they would misprice a draft's
+        if len(emitted) == len(batch):  # A prompt's rows need no logits, so they would misprice a draft's.
             speculator.cost.observe(rows + self._draft_rows, clock() - started)
         speculator.learn(proposals, emitted, rows, load)
 
@@ -118,8 +102,8 @@ class Engine:
         assert self.is_idle
         pool = self._scheduler.pool
         if prefixes_too:
-            pool.forget()
-        self._target.release_cache(pool.kept)
+            pool.evict_all()
+        self._runner.release_cache(pool.kept)
         for drafter in self._speculator.drafters.values():
             drafter.release_cache(pool.kept)
 
@@ -141,7 +125,7 @@ class Engine:
         )
 
     def _attend_guides(self) -> None:
-        """A request holds no place while its guide compiles, and yields its place if a mask is overdue."""
+        """A request is not scheduled while its guide compiles, and gives way if a mask is overdue."""
         scheduler = self._scheduler
         for sequence, grammar in self._guides.attend() if self._guides else ():
             if grammar.error:
@@ -152,79 +136,65 @@ class Engine:
                     scheduler.add(sequence)
             elif not grammar.is_compiled or (grammar.is_overdue and scheduler.is_crowded):
                 scheduler.withdraw(sequence)
-                self._speculator.release(sequence)
                 self._aside.add(sequence)
 
-    def _schedule(self) -> tuple[list[Work], list[Work], int]:
+    def _schedule(self) -> tuple[Work, Work, int]:
         """The work that sets the pass's pace, background work in its spare rows, and the load."""
         scheduler, speculator = self._scheduler, self._speculator
         for sequence in scheduler.admit():
-            speculator.release(sequence)
-        for sequence in scheduler.running:
-            if sequence.num_kept and not sequence.drafted_blocks:
-                self._resume_drafters(sequence)
+            self._start_drafters(sequence)
         foreground = [sequence for sequence in scheduler.foreground if sequence.is_ready]
         background = [sequence for sequence in scheduler.background if sequence.is_ready]
         leading = foreground or background
         speculator.controller.note_load(sum(sequence.is_decoding for sequence in leading))
-        batch, spare = scheduler.schedule(leading), []
+        batch, spare = scheduler.schedule(leading), {}
         if foreground and background:
-            rows = sum(work.num_tokens for work in batch) + self._draft_rows
+            rows = sum(batch.values()) + self._draft_rows
             most = spare_rows(speculator.cost, rows, scheduler.max_num_seqs + scheduler.prefill_budget)
             spare = scheduler.schedule(background, most)
-            for sequence, _ in spare:
-                if sequence.request.methods:
-                    sequence.gate_reason = "load"  # its drafts would take more than what is left
         return batch, spare, len(leading)
 
-    def _resume_drafters(self, sequence: Sequence) -> None:
+    def _start_drafters(self, sequence: Sequence) -> None:
         """Each goes on from as much of a cached prefix as it has read for earlier requests."""
-        for method in sequence.request.methods:
-            count = self._scheduler.pool.count_read(sequence.blocks[: sequence.num_kept], method)
-            sequence.drafted_blocks[method] = count
-            self._speculator.drafters[method].resume(
-                sequence.request.id, count * BLOCK_SIZE, len(sequence.tokens)
-            )
+        cached = sequence.block_table[: sequence.num_cached_blocks]
+        for method, drafter in self._speculator.drafters_of(sequence):
+            count = sequence.drafted_blocks[method] = self._scheduler.pool.count_read(cached, method)
+            with guarding(method, [sequence]):
+                drafter.start(sequence, count * BLOCK_SIZE)
 
-    def _keep_prefix(self, sequence: Sequence) -> None:
-        self._scheduler.keep_prefix(sequence)
-        for method in set(sequence.request.methods) - sequence.failed_methods if sequence.num_kept else ():
-            slots = self._speculator.drafters[method].num_filled(sequence.request.id)
-            before, now = sequence.drafted_blocks.get(method, 0), min(slots // BLOCK_SIZE, sequence.num_kept)
-            self._scheduler.pool.note_reader(sequence.blocks[before:now], method)
-            sequence.drafted_blocks[method] = now
-
-    def _commit(self, sequence: Sequence, proposal: Proposal, verdict: Verdict, logits: Floats) -> None:
-        tokens, reason = cut_at_end(verdict.tokens, sequence.request.stop_ids, sequence.room + 1)
-        path = verdict.path[: len(tokens)]
-        if path != list(range(len(path))):
-            slots = [sequence.num_cached + node for node in path]
-            self._target.move_slots(sequence.blocks, slots, sequence.num_cached)
-        sequence.num_cached += len(path)  # later slots hold rejected drafts, and will be written over
+    def _commit(self, sequence: Sequence, rows: int, proposal: Proposal, output: RunnerOutput) -> None:
+        tokens, reason = cut_at_end(list(output.tokens), sequence.request.stop_ids, sequence.room + 1)
+        accepted = min(output.num_accepted, len(tokens))
+        sequence.num_computed += rows + accepted  # Later slots hold rejected drafts, to be written over.
+        sequence.gate_reason = proposal.gate_reason or sequence.gate_reason
+        if not tokens:  # More of the prompt is to come.
+            return self._cache_blocks(sequence)
         sequence.tokens += tokens
         sequence.sampler.commit(tokens)
-        self._keep_prefix(sequence)
-        sequence.counts = sequence.counts.plus(1, proposal.draft.depth, len(path))
-
+        for method, drafter in self._speculator.drafters_of(sequence):
+            with guarding(method, [sequence]):
+                drafter.commit(sequence, tokens)
+        self._cache_blocks(sequence)
+        sequence.counts = sequence.counts.plus(1, proposal.draft.depth, accepted)
         event = StepEvent(
             tuple(tokens),
             sequence.counts,
-            (),
+            output.log_probs[: len(tokens)],
             sequence.gate_reason,
             reason,
             proposal.method,
             proposal.is_predicted,
-            num_cached_tokens=sequence.num_reused or 0,
+            output.top_log_probs[: len(tokens)],
+            sequence.num_cached_tokens or 0,
         )
-        if sequence.request.return_log_probs:
-            rows = [logits[0], *(logits[node + 1] for node in path)][: len(tokens)]
-            event = replace(event, log_probs=tuple(map(log_prob, rows, tokens)))
-            if count := sequence.request.top_log_probs:
-                event = replace(event, top_log_probs=tuple(likeliest(row, count) for row in rows))
-        if reason:
-            self._finish(sequence, event)
-        else:
-            sequence.sink(event)
+        self._finish(sequence, event) if reason else sequence.sink(event)
+
+    def _cache_blocks(self, sequence: Sequence) -> None:
+        self._scheduler.cache_blocks(sequence)
+        for method, drafter in self._speculator.drafters_of(sequence):
+            filled = min(drafter.num_computed(sequence) // BLOCK_SIZE, sequence.num_cached_blocks)
+            before, sequence.drafted_blocks[method] = sequence.drafted_blocks[method], filled
+            self._scheduler.pool.note_reader(sequence.block_table[before:filled], method)
 
     def _finish(self, sequence: Sequence, last: StepEvent | SpecserveError | None) -> None:
         del self._sequences[sequence.request.id]
@@ -234,14 +204,15 @@ class Engine:
             self._scheduler.remove(sequence)
         if self._guides and sequence.sampler.grammar:
             self._guides.remove(sequence)
-        self._speculator.release(sequence)
+        for method in sequence.request.methods:
+            with guarding(method, [sequence]):
+                self._speculator.drafters[method].finish(sequence)
         sequence.sink(last)
 
 
-def _segment(work: Work, draft: Draft) -> Segment:
-    sequence, start = work.sequence, work.sequence.num_cached
-    stop = start + work.num_tokens
+def _input(sequence: Sequence, rows: int, draft: Draft) -> RunnerInput:
+    start, stop = sequence.num_computed, sequence.num_computed + rows
     num_logits = 1 + len(draft) if stop == len(sequence.tokens) else 0
-    return Segment(
-        [*sequence.tokens[start:stop], *draft.tokens], start, sequence.blocks, num_logits, draft.parents
-    )
+    tokens = [*sequence.tokens[start:stop], *draft.tokens]
+    segment = Segment(tokens, start, sequence.block_table, num_logits, draft.parents)
+    return RunnerInput(sequence.request, segment, draft, sequence.sampler)

@@ -17,7 +17,7 @@ from specserve.engine.sequence import Sink
 # After this long without a request, the cache's memory goes back to the system. Taking it again is slow, so
 # a pause in a conversation must not count.
 IDLE_SECONDS = 30.0
-_PREFIX_SECONDS = 600.0  # more, and the prefixes go too
+_PREFIX_SECONDS = 600.0  # After this much longer, the cached prefixes go too.
 
 log = logging.getLogger(__name__)
 
@@ -28,10 +28,10 @@ class NativeRuntime:
         self._on_death = on_death
         self._engine = engine
         self._max_in_flight = max_in_flight
-        self._commands: SimpleQueue[Callable[[], None] | None] = SimpleQueue()  # run between steps; None ends
+        self._commands: SimpleQueue[Callable[[], None] | None] = SimpleQueue()  # None ends the thread.
         self._lock = threading.Lock()
         self._in_flight: dict[str, Sink] = {}
-        self._leaving: set[str] = set()  # of those, the cancelled: they hold no place any more
+        self._leaving: set[str] = set()  # These are cancelled, and no longer count against the limit.
         self._closed = False
         self._thread = threading.Thread(target=self._run, name="specserve-engine", daemon=True)
         self._thread.start()
@@ -54,7 +54,7 @@ class NativeRuntime:
         return events()
 
     def submit_to(self, request: Request, sink: Sink) -> None:
-        """`submit`, with the events handed to `sink` on the engine's thread."""
+        """Submits a request whose events are handed to `sink`, on the engine's thread."""
 
         def forward(outcome: StepEvent | SpecserveError | None) -> None:
             if not isinstance(outcome, StepEvent) or outcome.finish_reason:
@@ -85,7 +85,7 @@ class NativeRuntime:
 
     def status(self) -> Status:
         status = self._engine.status()
-        waiting = len(self._in_flight) - len(self._leaving) - status.running  # some are still commands
+        waiting = len(self._in_flight) - len(self._leaving) - status.running  # Some are still commands.
         return replace(status, waiting=max(0, waiting))
 
     def update_policy(self, policy: Policy) -> None:
@@ -102,7 +102,7 @@ class NativeRuntime:
     def _run(self) -> None:
         try:
             self._serve()
-        except BaseException as error:  # its books can no longer be trusted, so nothing here asks the engine
+        except BaseException as error:  # The engine's state cannot be trusted, so nothing here asks it.
             log.exception("the engine has died")
             with self._lock:
                 self._closed, sinks = True, list(self._in_flight.values())

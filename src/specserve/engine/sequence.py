@@ -4,11 +4,10 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from specserve.core.errors import SpecserveError
-from specserve.core.lookup import Predicted
 from specserve.core.runtime import DraftCounts, Request, StepEvent
 from specserve.core.sampling import Sampler
 
-# Gets a request's step events. The last call has a finish reason, an error, or None if it was cancelled.
+# A sink gets a request's step events. The last has a finish reason, or is an error, or None if cancelled.
 Sink = Callable[[StepEvent | SpecserveError | None], None]
 
 
@@ -18,22 +17,21 @@ class Sequence:
     sink: Sink
     sampler: Sampler
     tokens: list[int]  # the prompt and the output
-    max_length: int  # of `tokens`
-    blocks: list[int] = field(default_factory=list)
-    num_cached: int = 0  # tokens whose keys and values are in the target's cache
-    num_reused: int | None = None  # tokens of the prompt that were there when it was first admitted
-    keys: list[bytes] = field(default_factory=list)  # see `blocks.extend_keys`
-    num_kept: int = 0  # leading blocks that have been offered to the prefix cache
-    drafted_blocks: dict[str, int] = field(default_factory=dict)  # of those, how many each drafter has filled
+    max_length: int  # `tokens` may grow to this.
+    block_table: list[int] = field(default_factory=list)
+    num_computed: int = 0  # tokens whose keys and values are in the target's cache
+    num_cached_tokens: int | None = None  # tokens of the prompt that were there when it was first admitted
+    block_hashes: list[bytes] = field(default_factory=list)  # see `blocks.extend_hashes`
+    num_cached_blocks: int = 0  # leading blocks that have been offered to the prefix cache
+    drafted_blocks: dict[str, int] = field(default_factory=dict)  # Each drafter has filled so many of those.
     counts: DraftCounts = field(default_factory=DraftCounts)
     gate_reason: str = ""
-    predicted: Predicted | None = None
     failed_methods: set[str] = field(default_factory=set)
 
     @property
     def is_decoding(self) -> bool:
         """False while it reads its prompt, or reads its whole text again after giving way."""
-        return len(self.request.prompt) <= self.num_cached == len(self.tokens) - 1
+        return len(self.request.prompt) <= self.num_computed == len(self.tokens) - 1
 
     @property
     def is_ready(self) -> bool:

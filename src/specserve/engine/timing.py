@@ -8,9 +8,9 @@ from specserve.backends.base import BLOCK_SIZE, Model, Segment
 from specserve.policy.cost import PassCost
 
 _ROUNDS = 5
-_PATIENCE_SECONDS = 3.0  # no round starts after this long
+_PATIENCE_SECONDS = 3.0  # No round starts after this long.
 
-RunPass = Callable[[int], object]  # runs a pass of so many rows
+RunPass = Callable[[int], object]  # It runs a pass of so many rows.
 
 
 def trial_pass(model: Model, max_positions: int) -> RunPass:
@@ -27,7 +27,7 @@ def trial_pass(model: Model, max_positions: int) -> RunPass:
 def time_passes(passes: Mapping[str, RunPass], row_counts: Sequence[int]) -> dict[str, PassCost]:
     """The models take turns, so that a busy spell on the host cannot make one look slow beside the others."""
     for run in passes.values():
-        run(1)  # the first pass compiles the kernels, or loads them
+        run(1)  # The first pass compiles the executor, or loads it.
     best = {name: dict.fromkeys(row_counts, math.inf) for name in passes}
     deadline = time.perf_counter() + _PATIENCE_SECONDS
     for _ in range(_ROUNDS):

@@ -88,7 +88,7 @@ class Frontend:
         if request.guide and not request.stop_ids:
             raise InvalidRequest("end_id: a guided answer needs an EOS to end with")
         if inputs.top_log_probs is not None:
-            self._tokenizer.spelling("top_log_probs")  # which may refuse
+            self._tokenizer.token_bytes("top_log_probs")  # which may refuse
         self.limits.check(request)
         events = self._runtime.submit(request)
         self.has_served = True

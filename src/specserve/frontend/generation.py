@@ -111,7 +111,7 @@ class Generation:
 
     def _spell_out(self, event: StepEvent, offsets: Sequence[int]) -> tuple[dict[str, Any], ...]:
         """`offsets` says where each token that is kept begins in the answer's text."""
-        spelling = self.tokenizer.spelling("top_log_probs")
+        spelling = self.tokenizer.token_bytes("top_log_probs")
 
         def entry(token: int, value: float) -> dict[str, Any]:
             raw = spelling.decode_bytes([token])

@@ -14,9 +14,10 @@ from pydantic import (
     model_validator,
 )
 
-from specserve.core.config import INTERACTIVE, MAX_DRAFT_TOKENS
+from specserve.core.config import INTERACTIVE
 from specserve.core.errors import InvalidRequest, explain
 from specserve.core.json_size import check_keys, check_structure
+from specserve.core.methods import MAX_DRAFT_TOKENS
 from specserve.core.runtime import MAX_TOP_LOG_PROBS, Guide, GuideKind, Sampling
 
 MAX_STOP_WORDS = 64

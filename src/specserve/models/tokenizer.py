@@ -17,7 +17,8 @@ from tokenizers import Tokenizer as Backend
 from specserve.core.errors import ConfigError, InvalidRequest, one_line
 from specserve.models.checkpoint import Checkpoint
 from specserve.models.control_tokens import ControlTokens, Messages
-from specserve.models.spec import ModelSpec, read_spec
+from specserve.models.network import Network, open_network
+from specserve.models.spec import ModelSpec
 
 _GRAMMAR_END = "<|end of the grammar|>"
 _LONG = 2**14  # characters, beyond which a text is counted before it is tokenised
@@ -59,7 +60,7 @@ class Tokenizer:
         self._backend = self._pretrained.backend_tokenizer
         self._backend.no_truncation()
         self._backend.no_padding()
-        self._spelling: LLTokenizer | None = None
+        self._token_bytes: LLTokenizer | None = None
         self._lock = threading.Lock()
         if chat_template:
             self._pretrained.chat_template = chat_template
@@ -85,18 +86,18 @@ class Tokenizer:
         extended.add_special_tokens([_GRAMMAR_END])
         return extended.to_str(), extended.token_to_id(_GRAMMAR_END)
 
-    def spelling(self, option: str) -> LLTokenizer:
+    def token_bytes(self, option: str) -> LLTokenizer:
         """Knows each token's bytes. Made when an `option` first needs it, which takes about a second."""
         with self._lock:
-            if self._spelling is None:
+            if self._token_bytes is None:
                 description, eos_id = self.for_grammars()
                 try:
-                    self._spelling = LLTokenizer(description, eos_token=eos_id)
+                    self._token_bytes = LLTokenizer(description, eos_token=eos_id)
                 except ValueError as error:
                     raise InvalidRequest(
                         f"{option}: the bytes of this model's tokens are unknown: {one_line(error):.120}"
                     ) from None
-            return self._spelling
+            return self._token_bytes
 
     def encode(self, text: str, add_special_tokens: bool = True, limit: int | None = None) -> list[int]:
         """Raises TooLong for a text that is surely over `limit` tokens. One just over it is encoded."""
@@ -182,16 +183,17 @@ def usable_vocabulary(tokenizer: Tokenizer, spec: ModelSpec) -> int:
     return min(spec.vocab_size, max(tokenizer.tokens) + 1)
 
 
-def read_draft_spec(checkpoint: Checkpoint, target: Tokenizer, size: int) -> ModelSpec:
+def open_draft_model(name: str, target: Tokenizer, size: int) -> Network:
     """The vocabulary is checked first, since no architecture would make up for a wrong one."""
+    checkpoint = Checkpoint.open(name)
     _check_same_vocabulary(target, Tokenizer(checkpoint), size)
-    spec = read_spec(checkpoint)
-    if spec.vocab_size < size:
+    network = open_network(checkpoint)
+    if network.spec.vocab_size < size:
         raise ConfigError(
-            f"draft model {checkpoint.name!r} has a vocabulary of {spec.vocab_size} rows, "
+            f"draft model {name!r} has a vocabulary of {network.spec.vocab_size} rows, "
             f"and the target uses {size}"
         )
-    return spec
+    return network
 
 
 def _check_same_vocabulary(target: Tokenizer, draft: Tokenizer, size: int) -> None:

@@ -1,7 +1,7 @@
 """Telling a Medusa-2 model, whose backbone was tuned with its heads, from the model that it began as."""
 
 from specserve.models.checkpoint import Checkpoint
-from specserve.models.weights import open_tensors
+from specserve.models.loaders import open_weights
 
 
 def tuned_from(checkpoint: Checkpoint) -> str | None:
@@ -30,6 +30,6 @@ def _holds_medusa_heads(checkpoint: Checkpoint) -> bool:
             names += checkpoint.read_json(f"{file}.index.json").get("weight_map", {})
             break
         if (checkpoint.folder / file).exists():
-            names += open_tensors(checkpoint.name, [checkpoint.folder / file])
+            names += open_weights(checkpoint.name, [checkpoint.folder / file])
             break
     return any(name.startswith(("medusa_head", "medusa_num_heads")) for name in names)

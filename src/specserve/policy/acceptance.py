@@ -5,9 +5,9 @@ from dataclasses import dataclass
 
 _USUAL_CHANCE = 0.65
 _DOUBT = 0.4  # about the standard deviation of one outcome
-_PRIOR_WEIGHT = 6  # observations that a drafter's own word is worth
-_MEMORY = 0.99  # for each observation
-_HALF_LIFE_SECONDS = 60  # without this, a drafter that was given up would never be tried again
+_PRIOR_WEIGHT = 6  # A drafter's own confidence is worth so many observations.
+_MEMORY = 0.99  # Each observation leaves this much of the weight of those before it.
+_HALF_LIFE_SECONDS = 60  # Without this, a drafter that was given up would never be tried again.
 _BINS = 8
 _CERTAIN = 0.99
 
@@ -35,20 +35,20 @@ class _Bias:
 
 class Acceptance:
     def __init__(self, now: float) -> None:
-        self._usual = _Bias()
-        self._overall = _Bias()  # for each unit of confidence. It learns sooner than the bins can
+        self._first_choice = _Bias()
+        self._overall = _Bias()  # This is a factor on the confidence, and learns sooner than the bins can.
         self._bins = [_Bias() for _ in range(_BINS + 1)]
         self._aged_at = now
 
     @property
     def expected(self) -> float:
         """The chance for a drafter's first choice, before it is made."""
-        return min(_USUAL_CHANCE + self._usual.mean, _CERTAIN)
+        return min(_USUAL_CHANCE + self._first_choice.mean, _CERTAIN)
 
     @property
-    def usual(self) -> float:
-        """That, hopeful by one standard error, since a drafter that is given up cannot prove itself."""
-        hope = _DOUBT / math.sqrt(self._usual.weight + _PRIOR_WEIGHT)
+    def optimistic(self) -> float:
+        """The expected chance plus a standard error, since a drafter that is given up cannot prove itself."""
+        hope = _DOUBT / math.sqrt(self._first_choice.weight + _PRIOR_WEIGHT)
         return min(self.expected + hope, _CERTAIN)
 
     def chance(self, confidence: float) -> float:
@@ -59,11 +59,11 @@ class Acceptance:
         self._bin(confidence).add(was_right - self._scaled(confidence))
         self._overall.add(was_right - confidence, weight=confidence)
         if is_first_choice:
-            self._usual.add(was_right - _USUAL_CHANCE)
+            self._first_choice.add(was_right - _USUAL_CHANCE)
 
     def age(self, now: float) -> None:
         if now - self._aged_at >= 1:
-            for bias in (self._usual, self._overall, *self._bins):
+            for bias in (self._first_choice, self._overall, *self._bins):
                 bias.fade(0.5 ** ((now - self._aged_at) / _HALF_LIFE_SECONDS))
             self._aged_at = now
 
@@ -71,4 +71,4 @@ class Acceptance:
         return confidence * (1 + self._overall.mean)
 
     def _bin(self, confidence: float) -> _Bias:
-        return self._bins[int(math.sqrt(confidence) * _BINS)]  # narrower where a tree's siblings crowd
+        return self._bins[int(math.sqrt(confidence) * _BINS)]  # Bins are narrower where siblings crowd.

@@ -8,28 +8,29 @@ import time
 from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
-from specserve.core.config import DYNAMIC, Choices, Policy
+from specserve.core.config import Policy
 from specserve.core.errors import ConfigError
+from specserve.core.methods import DYNAMIC, Choices
 from specserve.core.runtime import Lane, LaneStatus, Request
 from specserve.policy.acceptance import Acceptance
 from specserve.policy.health import Health, Pass
 
 _LONGEST_DYNAMIC = 15
-_CALM_SECONDS = 5  # at the limit or just under it for so long, and a shut gate opens
+_CALM_SECONDS = 5  # A shut gate opens once the load has been within the limit for so long.
 
 Clock = Callable[[], float]
 
 
-class Permit(NamedTuple):
-    depth: int  # the deepest draft; 0 if the method is withheld
-    least: int = 0  # levels to draft whatever they cost
-    is_fixed: bool = False  # then `least` is `depth`, and no measurement shapes the draft
+class DraftLimits(NamedTuple):
+    depth: int  # This is the deepest draft, and 0 if the method is withheld.
+    min_depth: int = 0  # So many levels are drafted whatever they cost.
+    is_fixed: bool = False  # If so, `min_depth` is `depth`, and no measurement shapes the draft.
     reason: str = ""  # why it is withheld, or cut short
-    nodes: int | None = None  # the most; if `is_fixed`, the draft is a tree of so many, and else a chain
+    max_nodes: int | None = None  # With `is_fixed`, the draft is a tree of so many, and without this a chain.
     choices: Choices = ()  # a fixed tree, which `depth` may cut short
 
-    def within(self, room: int) -> "Permit":
-        return self._replace(depth=min(self.depth, room), least=min(self.least, room))
+    def within(self, room: int) -> "DraftLimits":
+        return self._replace(depth=min(self.depth, room), min_depth=min(self.min_depth, room))
 
 
 class LoadGate:
@@ -53,10 +54,10 @@ class Controller:
     """Safe to call from any thread."""
 
     def __init__(
-        self, policy: Policy, clock: Clock = time.perf_counter, deepest: Mapping[str, int] | None = None
+        self, policy: Policy, clock: Clock = time.perf_counter, max_depths: Mapping[str, int] | None = None
     ) -> None:
-        """`deepest` has the methods that can draft only so far."""
-        self._deepest = deepest or {}
+        """`max_depths` has the methods that can draft only so far."""
+        self._max_depths = max_depths or {}
         self.policy = policy
         self.clock = clock
         self._lock = threading.Lock()
@@ -72,7 +73,7 @@ class Controller:
                 raise ConfigError(
                     f"speculative_config: the loaded methods are {', '.join(self._gates) or 'none'}"
                 )
-            for method, most in self._deepest.items():
+            for method, most in self._max_depths.items():
                 if policy.drafters[method].length > most:
                     raise ConfigError(f"{method} num_speculative_tokens: the heads reach a depth of {most}")
             old, self.policy = self.policy, policy
@@ -92,22 +93,22 @@ class Controller:
             for method in self._gates:
                 self._is_open(method, now)
 
-    def permit(self, request: Request, method: str) -> Permit:
+    def limits(self, request: Request, method: str) -> DraftLimits:
         with self._lock:
             if not self.policy.is_enabled(method, request.workload):
-                return Permit(0, reason="operator")
+                return DraftLimits(0, reason="operator")
             if not self._is_open(method, self.clock()):
-                return Permit(0, reason="load")
+                return DraftLimits(0, reason="load")
             entry = self.policy.drafters[method]
             length = request.num_draft_tokens or entry.length
             depth = _LONGEST_DYNAMIC if length == DYNAMIC else length
-            depth = min(depth, self._deepest.get(method, depth), entry.max_tree_nodes or depth)
+            depth = min(depth, self._max_depths.get(method, depth), entry.max_tree_nodes or depth)
             depth = min(depth, request.most_draft_tokens or depth)
             depth = min(depth, entry.length) if entry.choices else depth
             limit = depth if request.overrides else min(depth, self._of(request, method).limit(self.clock()))
             least = int(request.overrides) if length == DYNAMIC else limit
             reason = "health" if limit < depth else ""
-            return Permit(limit, least, length != DYNAMIC, reason, entry.max_tree_nodes, entry.choices)
+            return DraftLimits(limit, least, length != DYNAMIC, reason, entry.max_tree_nodes, entry.choices)
 
     def acceptance(self, request: Request, method: str) -> Acceptance:
         """Seeded requests are apart, since shared noise is accepted at another rate than free draws."""

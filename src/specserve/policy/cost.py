@@ -7,13 +7,13 @@ from itertools import accumulate
 
 import numpy as np
 
-_MOST_ROWS = 4096  # beyond its last point, the curve goes straight on
-# How far the truth may be from the timings, as logarithms: as a whole, in shape, and at a single row count.
+_MOST_ROWS = 4096  # Beyond its last point, the curve goes straight on.
+# The truth may be so far from the timings, in logarithms: as a whole, in shape, and at a single row count.
 _LEVEL, _SHAPE, _POINT = 0.3, 0.25, 0.06
 _SHAPE_SPAN = 1.2  # in the logarithm of the rows
-_NOISE = 0.1  # of one pass
-_LARGEST_ERROR = 0.3  # a stalled pass says little about the next
-_MEMORY = 0.9997  # for each pass. Corrections fade, so a row count that looked dear is tried again
+_NOISE = 0.1  # the standard deviation of one pass's logarithm
+_LARGEST_ERROR = 0.3  # A stalled pass says little about the next.
+_MEMORY = 0.9997  # Corrections fade by this in each pass, so a row count that looked dear is tried again.
 
 
 class PassCost:

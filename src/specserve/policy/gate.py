@@ -2,8 +2,9 @@
 
 from typing import NamedTuple
 
-from specserve.core.config import HEADS, INTERACTIVE, Config, DrafterConfig
+from specserve.core.config import INTERACTIVE, Config
 from specserve.core.errors import InvalidRequest
+from specserve.core.methods import HEADS, DrafterConfig
 from specserve.core.runtime import Sampling
 
 

@@ -4,11 +4,12 @@ from collections import deque
 from operator import add, sub
 from typing import NamedTuple
 
-from specserve.core.config import MAX_DRAFT_TOKENS, HealthConfig
+from specserve.core.config import HealthConfig
+from specserve.core.methods import MAX_DRAFT_TOKENS
 from specserve.core.runtime import HealthFigures
 
-_LOSING = 0.95  # a gain between this and 1 is within the noise of the measurement
-_TRIAL_PASSES = 100  # before a length is judged
+_LOSING = 0.95  # A gain between this and 1 is within the noise of the measurement.
+_TRIAL_PASSES = 100  # A length is judged after so many.
 _PROBE_PASSES = 25
 
 
@@ -26,7 +27,7 @@ class _Sums(NamedTuple):
     first_accepted: float = 0
     drafted: float = 0
     accepted: float = 0
-    plain_seconds: float = 0  # that the emitted tokens would have taken
+    plain_seconds: float = 0  # what the emitted tokens would have taken without drafts
     seconds: float = 0
 
 
@@ -63,13 +64,13 @@ class Health:
         self.settings = settings
         self._limit = MAX_DRAFT_TOKENS
         self._window = _Window()
-        self._evidence = _Window()  # since the limit last changed
+        self._evidence = _Window()  # It has the passes since the limit last changed.
         self._changed_at = self._recorded_at = now
         self._debt = 0.0
 
     def limit(self, now: float) -> int:
         """The longest draft allowed now."""
-        return self._limit or int(self._has_rested(now))  # a probe is one token long
+        return self._limit or int(self._has_rested(now))  # A probe is one token long.
 
     def charge(self, seconds: float) -> None:
         """Time that a drafter spent on a prompt. It counts against the next pass."""

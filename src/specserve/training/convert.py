@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from specserve.core.errors import ConfigError
-from specserve.models.heads import Heads as Stored
+from specserve.models.drafts.head import DraftHead
 from specserve.training.heads import Eagle3
 from specserve.training.target import Target
 
@@ -19,48 +19,46 @@ _SELF_SCORE = 24  # of a position for itself, before the softmax. Others' scores
 _RIDGE = 1e-3
 
 
-def check_convertible(eagle: Stored) -> None:
-    ours, theirs = eagle.target_spec, eagle.spec
-    if theirs.qkv_bias or theirs.output_bias or theirs.mlp_bias:
+def check_convertible(eagle: DraftHead) -> None:
+    ours, theirs = (
+        vars(spec.layers[0].attention) | vars(spec.layers[0].mlp) for spec in (eagle.target.spec, eagle.spec)
+    )
+    if theirs["qkv_bias"] or theirs["output_bias"] or theirs["bias"]:
         raise ConfigError(f"--from-eagle: {eagle.name!r} has biases in its layer, which EAGLE-3 lacks")
-    same = ("num_heads", "num_kv_heads", "head_dim", "intermediate_size", "rope_frequencies")
-    if differing := [name for name in same if getattr(ours, name) != getattr(theirs, name)]:
+    same = ("num_heads", "num_kv_heads", "head_dim", "intermediate_size", "rope")
+    if differing := [name for name in same if ours[name] != theirs[name]]:
         raise ConfigError(f"--from-eagle: {eagle.name!r} has another {differing[0]} than the model's layers")
 
 
 @torch.no_grad()
 def from_eagle(
-    eagle: Stored, target: Target, depth: int, tokens: Tensor, last: Tensor, taps: Tensor
+    eagle: DraftHead, target: Target, depth: int, tokens: Tensor, last: Tensor, aux: Tensor
 ) -> Eagle3:
-    """For some positions, `last` and `taps` are the target's states, and `tokens` are the next tokens."""
-    spec, old = (
-        target.spec,
-        {name: target.put(read().astype("float32")) for name, read in eagle.tensors.items()},
-    )
-    last, taps, embedded = last.float(), taps.float(), target.embed(tokens).float()
-    scale, extra = float(last.square().mean().sqrt()), -(-spec.hidden_size // spec.head_dim)
-    usual = taps[taps.norm(dim=1) < 3 * taps.norm(dim=1).median()]  # a first token's states are huge
-    heads = Eagle3(target, depth, usual, scale, spec.num_heads + extra).to(target.device)
+    """For some positions, `last` and `aux` are the target's states, and `tokens` are the next tokens."""
+    hidden, own = target.spec.hidden_size, target.spec.layers[0].attention
+    old = {name: target.put(weight.dequantize().astype("float32")) for name, weight in eagle.stored.items()}
+    last, aux, embedded = last.float(), aux.float(), target.embedding[tokens].float()
+    scale, extra = float(last.square().mean().sqrt()), -(-hidden // own.head_dim)
+    usual = aux[aux.norm(dim=1) < 3 * aux.norm(dim=1).median()]  # a first token's states are huge
+    heads = Eagle3(target, depth, usual, scale, own.num_heads + extra).to(target.device)
 
-    fc = _fit(taps, last, usual)
-    state = taps @ fc.T
-    read = torch.cat([functional.rms_norm(part, [spec.hidden_size]) for part in (embedded, state)], dim=1)
+    fc = _fit(aux, last, usual)
+    state = aux @ fc.T
+    read = torch.cat([functional.rms_norm(part, [hidden]) for part in (embedded, state)], dim=1)
     joined = functional.linear(torch.cat([embedded, last], dim=1), old["fc.weight"], old.get("fc.bias"))
-    to_joined, width = _fit(read, joined, read), extra * spec.head_dim
+    to_joined, width = _fit(read, joined, read), extra * own.head_dim
 
     # Whitened, so that no two positions look alike, and scaled for the score that a key gives itself.
     spread, axes = torch.linalg.eigh(read.T @ read / len(read))
     keys = torch.randn(width, len(axes), device=target.device) @ (axes / (spread + 100 * _RIDGE).sqrt()).T
-    keys *= (_SELF_SCORE / spec.head_dim**0.5 / (read @ keys.T).square().mean()) ** 0.5
-    values = functional.pad(_fit(read, joined - state, read) / scale, (0, 0, 0, width - spec.hidden_size))
+    keys *= (_SELF_SCORE / own.head_dim**0.5 / (read @ keys.T).square().mean()) ** 0.5
+    values = functional.pad(_fit(read, joined - state, read) / scale, (0, 0, 0, width - hidden))
 
     def kept(name: str) -> Tensor:
-        weight = (old[f"layers.0.self_attn.{name}_proj.weight"] @ to_joined).view(
-            -1, spec.head_dim, len(axes)
-        )
-        return weight.repeat_interleave(spec.num_heads // len(weight), dim=0).flatten(0, 1)
+        weight = (old[f"layers.0.self_attn.{name}_proj.weight"] @ to_joined).view(-1, own.head_dim, len(axes))
+        return weight.repeat_interleave(own.num_heads // len(weight), dim=0).flatten(0, 1)
 
-    passed_on = scale * torch.eye(spec.hidden_size, width, device=target.device)
+    passed_on = scale * torch.eye(hidden, width, device=target.device)
     attention = {
         "q": torch.cat([kept("q"), keys]),
         "k": torch.cat([kept("k"), keys]),
@@ -70,7 +68,7 @@ def from_eagle(
     heads.load(
         {
             "fc.weight": fc,
-            "norm.weight": torch.full((spec.hidden_size,), scale),
+            "norm.weight": torch.full((hidden,), scale),
             **{f"midlayer.self_attn.{name}_proj.weight": weight for name, weight in attention.items()},
             **{
                 name.replace("layers.0", "midlayer"): weight

@@ -15,7 +15,7 @@ import torch
 from safetensors.numpy import save
 
 from specserve.core.arrays import Array
-from specserve.models.weights import open_tensors
+from specserve.models.loaders import open_weights
 from specserve.training.files import check_settings, exclusive, write_whole
 from specserve.training.generate import Job, generate
 from specserve.training.prompts import Source
@@ -150,9 +150,9 @@ def _pack(examples: Sequence[Example]) -> bytes:
 
 
 def _read(path: Path) -> list[Example]:
-    stored = open_tensors(str(path.parent), [path])
-    lengths, prompt_lengths = stored["lengths"]().T
-    rows = np.split(stored["tokens"](), np.cumsum(lengths))[:-1]
+    stored = open_weights(str(path.parent), [path])
+    lengths, prompt_lengths = stored["lengths"].read().T
+    rows = np.split(stored["tokens"].read(), np.cumsum(lengths))[:-1]
     return [Example(*pair) for pair in zip(rows, prompt_lengths.tolist(), strict=True)]
 
 

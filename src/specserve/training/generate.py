@@ -45,7 +45,7 @@ def _groups(target: Target, jobs: Sequence[Job]) -> Iterator[list[int]]:
         memory, max_rows = 0.7 * torch.cuda.mem_get_info()[0], 8192
     else:
         memory, max_rows = min(0.3 * psutil.virtual_memory().available, 2**32), 256
-    per_token = target.spec.cache_bytes_per_token(str(target.dtype).removeprefix("torch."))
+    per_token = 2 * math.prod(target.network.graph.kv_shape) * target.dtype.itemsize
     group: list[int] = []
     longest = most = 0
     for index in sorted(range(len(jobs)), key=lambda at: (jobs[at].max_tokens, len(jobs[at].prompt))):
@@ -67,11 +67,10 @@ class _Cache:
     """Prompts start at slot 0 and outputs after the longest prompt, so every row writes the same slot."""
 
     def __init__(self, target: Target, lengths: Tensor, width: int, steps: int) -> None:
-        spec, slots = target.spec, -(-(width + steps) // 16) * 16  # the kernels want an aligned mask
-        shape = (2, len(lengths), spec.num_kv_heads, slots, spec.head_dim)
-        self._layers = [
-            torch.zeros(shape, dtype=target.dtype, device=target.device) for _ in range(spec.num_layers)
-        ]
+        layers, heads, head_dim = target.network.graph.kv_shape
+        slots = -(-(width + steps) // 16) * 16  # The kernels want an aligned mask.
+        shape = (2, len(lengths), heads, slots, head_dim)
+        self._layers = [torch.zeros(shape, dtype=target.dtype, device=target.device) for _ in range(layers)]
         slot = torch.arange(slots, device=target.device)
         is_gap = (slot >= lengths[:, None]) & (slot < width)
         self._mask = torch.where(is_gap, -torch.inf, 0.0).to(target.dtype)[:, None, None]

@@ -1,13 +1,20 @@
-"""Medusa and EAGLE heads as trainable modules, with their published forward passes and tensor names."""
+"""Draft heads' trainable parameters, under their published names. They run the graphs that are served."""
 
-from collections.abc import Callable
+from functools import cached_property, partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from specserve.training.target import Target, causal
+from specserve.backends.torch.ops import Net
+from specserve.backends.torch.parameters import ModuleParameters
+from specserve.models.drafts import eagle, medusa
+from specserve.models.drafts.head import EMBEDDING
+from specserve.models.families.llama import Llama
+from specserve.models.graph import Graph, MatMul, Recurrent, Select, SelfAttention, Stack, TargetState
+from specserve.models.spec import ModelSpec
+from specserve.training.target import Target, causal, rectangular
 
 _LLAMA_KEYS = (
     "vocab_size hidden_size intermediate_size num_attention_heads num_key_value_heads hidden_act "
@@ -39,7 +46,7 @@ class _Linear(nn.Linear):
         return functional.linear(input, self.weight * self.gain, self.bias)
 
 
-class Heads(nn.Module):
+class TrainableHead(nn.Module):
     def __init__(self, target: Target, depth: int) -> None:
         super().__init__()
         self.target, self.depth = target, depth
@@ -55,6 +62,11 @@ class Heads(nn.Module):
     def config(self) -> dict[str, Any]:
         raise NotImplementedError
 
+    def _net(self) -> Net:
+        target = self.target
+        parameters = ModuleParameters(self, target.device, target.dtype, **{EMBEDDING: target.embedding})
+        return Net(parameters, target.spec.max_positions)
+
     def tensors(self) -> dict[str, Tensor]:
         stored = {name: tensor.detach() for name, tensor in self.named_parameters()}
         for name, module in self.named_modules():
@@ -64,16 +76,17 @@ class Heads(nn.Module):
 
     @torch.no_grad()
     def load(self, stored: dict[str, Tensor]) -> None:
-        """Some of what `tensors` gives."""
+        """Takes some of what `tensors` gives."""
         for name, tensor in stored.items():
             module = self.get_submodule(name.rpartition(".")[0])
             self.get_parameter(name).copy_(tensor / module.gain if isinstance(module, _Linear) else tensor)
 
 
-class Medusa(Heads):
+class Medusa(TrainableHead):
     def __init__(self, target: Target, depth: int, sample: Tensor, layers: int) -> None:
         super().__init__(target, depth)
         hidden, self._layers = target.spec.hidden_size, layers
+        self._graph = medusa.medusa(target.spec, depth, layers, False, 0)
         for head in range(depth):
             blocks = [
                 nn.ModuleDict(
@@ -84,13 +97,9 @@ class Medusa(Heads):
             self.add_module(str(head), nn.ModuleList(blocks))
 
     def forward(self, features: Tensor, tokens: Tensor, start: int) -> list[Tensor]:
-        outputs = []
-        for head in self.children():
-            hidden = features[:, start:]
-            for block in head.children():
-                hidden = hidden + functional.silu(block.get_submodule("linear")(hidden))
-            outputs.append(hidden)
-        return outputs
+        graph = self._graph
+        heads = list(graph.find(Stack)[0].parts)
+        return self._net().run(heads, {graph.find(Select)[0]: features[:, start:]})
 
     def config(self) -> dict[str, Any]:
         return {
@@ -101,7 +110,7 @@ class Medusa(Heads):
 
 
 class _Layer(nn.Module):
-    """A Llama layer whose caller makes the attention's input. `scale` is the size of its residual stream.
+    """A Llama layer's parameters. `scale` is the size of its residual stream.
 
     With `num_heads` it has so many attention heads, each with a key of its own, and otherwise the target's.
     """
@@ -110,11 +119,9 @@ class _Layer(nn.Module):
         self, target: Target, inputs: int, scale: float, input_scale: float, num_heads: int | None = None
     ) -> None:
         super().__init__()
-        spec = target.spec
-        hidden, wide, self._head_dim = spec.hidden_size, spec.intermediate_size, spec.head_dim
-        queries, keys = (
-            (num_heads or count) * spec.head_dim for count in (spec.num_heads, spec.num_kv_heads)
-        )
+        hidden, own = target.spec.hidden_size, target.spec.layers[0].attention
+        wide = target.spec.layers[0].mlp.intermediate_size
+        queries, keys = ((num_heads or count) * own.head_dim for count in (own.num_heads, own.num_kv_heads))
         self.self_attn = nn.ModuleDict(
             {
                 "q_proj": _Linear(inputs, queries, 1 / input_scale),
@@ -132,33 +139,14 @@ class _Layer(nn.Module):
         )
         self.post_attention_layernorm = _Norm(target)
 
-    def forward(
-        self,
-        residual: Tensor,
-        inputs: Tensor,
-        rotate: Callable[[Tensor], Tensor],
-        cache: list[tuple[Tensor, Tensor]],
-        start: int,
-    ) -> Tensor:
-        """One depth of every draft. The first reads all positions, and later ones those from `start`."""
-        query, key, value = (
-            self.self_attn[f"{name}_proj"](inputs).unflatten(-1, (-1, self._head_dim)) for name in "qkv"
-        )
-        query, key, value = (part.transpose(1, 2) for part in (rotate(query), rotate(key), value))
-        cache.append((key, value))
-        if len(cache) == 1:
-            attended, residual = causal(0, query, key, value)[:, :, start:], residual[:, start:]
-        else:
-            attended = _attend_along_drafts(query, cache, start)
-        hidden = residual + self.self_attn["o_proj"](attended.transpose(1, 2).flatten(2))
-        normed = self.post_attention_layernorm(hidden)
-        gated = functional.silu(self.mlp["gate_proj"](normed)) * self.mlp["up_proj"](normed)
-        output: Tensor = hidden + self.mlp["down_proj"](gated)
-        return output
 
-
-def _attend_along_drafts(query: Tensor, cache: list[tuple[Tensor, Tensor]], start: int) -> Tensor:
+def _attend_along_drafts(
+    cache: list[tuple[Tensor, Tensor]], start: int, _: int, query: Tensor, key: Tensor, value: Tensor
+) -> Tensor:
     """A draft sees the committed text up to its root, which is the first depth's keys, and its own steps."""
+    cache.append((key, value))
+    if len(cache) == 1:
+        return causal(0, query, key, value)
     drafts, length = query.shape[2], cache[0][0].shape[2]
     own = torch.eye(drafts, dtype=torch.bool, device=query.device)
     committed = torch.ones(drafts, length, dtype=torch.bool, device=query.device).tril(start)
@@ -174,27 +162,32 @@ class _Norm(nn.Module):
     def __init__(self, target: Target, size: float = 1) -> None:
         super().__init__()
         self.weight = nn.Parameter(torch.full((target.spec.hidden_size,), float(size)))
-        self._eps = target.spec.norm_eps
-
-    def forward(self, hidden: Tensor) -> Tensor:
-        return functional.rms_norm(hidden, self.weight.shape, self.weight.to(hidden.dtype), self._eps)
 
 
-class _Recurrent(Heads):
+class _Recurrent(TrainableHead):
     """Trained as it drafts: each depth reads the head's own output of the depth before."""
 
     def forward(self, features: Tensor, tokens: Tensor, start: int) -> list[Tensor]:
-        length, target = tokens.shape[1], self.target
-        embedded = target.embed(functional.pad(tokens, (0, self.depth)))
+        graph, net = self._compiled
+        (recurrent,), (attention,) = graph.find(Recurrent), graph.find(SelfAttention)
+        (residual,) = (op.residual for op in graph.find(MatMul) if op.x is attention)
+        assert graph.carry
+        assert residual
+        length, tokens = tokens.shape[1], functional.pad(tokens, (0, self.depth))
         positions = torch.arange(length + self.depth, device=tokens.device)
-        positions = positions.clamp(max=target.spec.max_positions - 1)  # those past the end have no label
-        cache: list[tuple[Tensor, Tensor]] = []
-        state, outputs = self._enter(features), []
+        positions = positions.clamp(max=self.target.spec.max_positions - 1)  # Later ones have no label.
+        states = sorted(graph.find(TargetState), key=lambda op: op.layer)
+        (state,) = net.run([recurrent.first], dict(zip(states, features.chunk(len(states), -1), strict=True)))
+        attend, outputs = partial(_attend_along_drafts, [], start), []
         for step in range(self.depth):
-            first = (start if step else 0) + step
-            layer, residual, inputs = self._inputs(embedded[:, first + 1 : length + step + 1], state)
-            state = layer(residual, inputs, target.rotation(positions[first : length + step]), cache, start)
-            outputs.append(self._leave(state))
+            # The first depth reads all positions, for their keys. All else begins at `start`.
+            first, skip = (start + step, 0) if step else (0, start)
+            stop = length + step
+            rows = rectangular(tokens[:, first + 1 : stop + 1], positions[first:stop], attend)
+            attended, stream = net.run([attention, residual], {recurrent: state}, rows)
+            known = {attention: attended[:, skip:], residual: stream[:, skip:]}
+            state, output = net.run([graph.carry, graph.find(Select)[0].x], known)
+            outputs.append(output)
         return outputs
 
     def config(self) -> dict[str, Any]:
@@ -204,34 +197,31 @@ class _Recurrent(Heads):
             "model_type": "llama",
             **{key: theirs[key] for key in _LLAMA_KEYS.split() if key in theirs},
             "num_hidden_layers": 1,
-            "head_dim": self.target.spec.head_dim,  # which another family may leave to a default of its own
+            "head_dim": self.target.spec.layers[0].attention.head_dim,  # Its family may have a default.
             "tie_word_embeddings": False,
             "torch_dtype": "bfloat16",
         }
 
-    def _enter(self, features: Tensor) -> Tensor:
-        return features
+    @cached_property
+    def _compiled(self) -> tuple[Graph, Net]:
+        graph = self._define(Llama(self.config()).spec())
+        return graph, self._net()
 
-    def _inputs(self, embedded: Tensor, state: Tensor) -> tuple[nn.Module, Tensor, Tensor]:
-        """The layer, its residual, and its attention's input."""
+    def _define(self, spec: ModelSpec) -> Graph:
         raise NotImplementedError
-
-    def _leave(self, state: Tensor) -> Tensor:
-        return state
 
 
 class Eagle(_Recurrent):
     def __init__(self, target: Target, depth: int, sample: Tensor) -> None:
         super().__init__(target, depth)
         hidden, scale = target.spec.hidden_size, _rms(sample)
-        embedding = target.embed(torch.arange(target.vocab_size, device=target.device))
+        embedding = target.embedding[: target.vocab_size]
         gain = scale / torch.cat([_spread(embedding), _spread(sample)])
         self.fc = _Linear(2 * hidden, hidden, gain, bias=True)
         self.layers = nn.ModuleList([_Layer(target, hidden, scale, scale)])
 
-    def _inputs(self, embedded: Tensor, state: Tensor) -> tuple[nn.Module, Tensor, Tensor]:
-        fused = self.fc(torch.cat([embedded, state], dim=-1))
-        return self.layers[0], fused, fused
+    def _define(self, spec: ModelSpec) -> Graph:
+        return eagle.eagle(spec, eagle.target_states("eagle", self.target.spec), 0)
 
     def config(self) -> dict[str, Any]:
         return super().config() | {"bias": True}
@@ -246,26 +236,19 @@ class Eagle3(_Recurrent):
         self.fc = _Linear(3 * hidden, hidden, scale / _spread(sample))
         self.midlayer, self._num_heads = _Layer(target, 2 * hidden, scale, 1, num_heads), num_heads
         self.midlayer.input_layernorm, self.midlayer.hidden_norm = _Norm(target), _Norm(target)
-        # Large enough to give confident logits through the target's output layer, which does not learn.
+        # The norm starts large enough for confident logits, since the output layer does not learn.
         rows = target.output_layer.float()
         self.norm = _Norm(target, 3 / (_rms(rows - rows.mean(dim=0)) * hidden**0.5))
 
-    def _enter(self, features: Tensor) -> Tensor:
-        return self.fc.forward(features)
-
-    def _inputs(self, embedded: Tensor, state: Tensor) -> tuple[nn.Module, Tensor, Tensor]:
-        layer: Any = self.midlayer
-        return layer, state, torch.cat([layer.input_layernorm(embedded), layer.hidden_norm(state)], dim=-1)
-
-    def _leave(self, state: Tensor) -> Tensor:
-        return self.norm.forward(state)
+    def _define(self, spec: ModelSpec) -> Graph:
+        return eagle.eagle3(spec, eagle.target_states("eagle3", self.target.spec), 0)
 
     def config(self) -> dict[str, Any]:
         own = dict.fromkeys(["num_attention_heads", "num_key_value_heads"], self._num_heads)
         return super().config() | (own if self._num_heads else {})
 
 
-def make_heads(method: str, target: Target, depth: int, layers: int, sample: Tensor) -> Heads:
+def make_head(method: str, target: Target, depth: int, layers: int, sample: Tensor) -> TrainableHead:
     """`sample` is [tokens, width]: features like those that the heads will read."""
     if method == "medusa":
         return Medusa(target, depth, sample, layers).to(target.device)

@@ -33,7 +33,7 @@ class Encoder:
         if not raw and not target.tokenizer.has_chat_template:
             raise ConfigError(f"model {target.name!r} has no chat template; give --chat-template or --raw")
         self.raw = raw
-        self.window = target.spec.window(target.name, max_model_len or min(target.spec.max_positions, 2048))
+        self.window = target.spec.context(target.name, max_model_len or min(target.spec.max_positions, 2048))
         self._encode = target.tokenizer.encode if raw else target.tokenizer.encode_chat
 
     def __call__(self, texts: Sequence[str]) -> list[Array]:

@@ -16,8 +16,9 @@ from safetensors.torch import save
 from specserve.core.errors import ConfigError
 from specserve.core.files import read_text
 from specserve.models.checkpoint import Checkpoint
-from specserve.models.eagle_config import feature_taps
-from specserve.models.heads import Heads, open_heads
+from specserve.models.drafts.eagle import open_eagle
+from specserve.models.drafts.eagle_config import aux_layers
+from specserve.models.drafts.head import DraftHead
 from specserve.models.tuning import tuned_from
 from specserve.training.acceptance import measure
 from specserve.training.convert import check_convertible
@@ -86,12 +87,8 @@ def train(options: Options, show: Show) -> dict[str, Any]:
         raise ConfigError("--data and --out must be different folders, and --out not inside --data")
     writer, encoder = options.open(options.model)
     target = writer.target
-    feature_taps(options.method, target.spec.num_layers)  # refuses a model with too few layers
-    eagle = (
-        open_heads("eagle", options.from_eagle, target.checkpoint, target.spec)
-        if options.from_eagle
-        else None
-    )
+    aux_layers(options.method, len(target.spec.layers))  # This refuses a model with too few layers.
+    eagle = open_eagle("eagle", options.from_eagle, target.network) if options.from_eagle else None
     if eagle:
         check_convertible(eagle)
     source: Source = (
@@ -153,7 +150,7 @@ def report_quality(prompting: Prompting, original: str | None, show: Show) -> di
         Target(prompting.model, before.target.device, compares=True), before.window, before.max_tokens
     )
     check_comparable(before.target, after.target)
-    after.target.spec.window(prompting.model, before.window)
+    after.target.spec.context(prompting.model, before.window)
     prompts = list(encoder.read(prompting.prompts).values()) if prompting.prompts else None
     before.target.load()
     after.target.load()
@@ -190,7 +187,7 @@ def _begin(options: Options, writer: Writer, source: Source, show: Show) -> Data
     return collect(folder, of_data, writer, source, *amount, options.seed, partial(show, "Answering"))
 
 
-def _student(options: Options, target: Target, data: Data, eagle: Heads | None) -> Student:
+def _student(options: Options, target: Target, data: Data, eagle: DraftHead | None) -> Student:
     kind: Callable[..., Student] = Student
     if options.joint:
         from specserve.training.joint import JointStudent  # peft is optional
@@ -204,7 +201,7 @@ def _student(options: Options, target: Target, data: Data, eagle: Heads | None) 
 def _finish_joint(options: Options, student: Any, data: Data) -> tuple[list[Example], dict[str, Any]]:
     """Everything is measured on the model as it was stored, rounding included."""
     student.write_model(options.out)
-    del student.target.model  # the one with the adapters
+    student.target.unload()
     original = options.open(options.model, compares=True)[0].target
     original.load()
     writer, _ = options.open(str(options.out), compares=True)

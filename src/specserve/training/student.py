@@ -10,11 +10,11 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from specserve.core.arrays import Array
-from specserve.models.eagle_config import feature_taps
-from specserve.models.heads import Heads as Stored
+from specserve.models.drafts.eagle_config import aux_layers
+from specserve.models.drafts.head import DraftHead
 from specserve.training.convert import from_eagle
 from specserve.training.data import Example, batches
-from specserve.training.heads import Heads, make_heads
+from specserve.training.heads import TrainableHead, make_head
 from specserve.training.muon import Muon
 from specserve.training.target import Target, pad
 
@@ -50,10 +50,11 @@ class Student:
         depth: int,
         layers: int,
         vocab_size: int,
-        eagle: Stored | None = None,
+        eagle: DraftHead | None = None,
     ) -> None:
         """An EAGLE-3 head may start from `eagle`, and then has its vocabulary if that is of this size."""
-        self.method, self.target, self._taps = method, target, feature_taps(method, target.spec.num_layers)
+        self.method, self.target = method, target
+        self._aux_layers = aux_layers(method, len(target.spec.layers))
         self.vocabulary = commonest_tokens(examples, target.vocab_size, vocab_size)
         if eagle and len(eagle.vocabulary(target.vocab_size)) == len(self.vocabulary):
             self.vocabulary = np.sort(eagle.vocabulary(target.vocab_size))
@@ -69,16 +70,16 @@ class Student:
         self.heads = (
             self._convert(eagle, examples, depth)
             if eagle
-            else make_heads(method, target, depth, layers, sample)
+            else make_head(method, target, depth, layers, sample)
         )
 
-    def _convert(self, eagle: Stored, examples: Sequence[Example], depth: int) -> Heads:
+    def _convert(self, eagle: DraftHead, examples: Sequence[Example], depth: int) -> TrainableHead:
         fitted = examples[:: max(1, sum(len(each.tokens) for each in examples) // _FITTED_TOKENS)]
-        last, taps = (
+        last, aux_states = (
             torch.cat([part[:-1] for part in parts]) for parts in zip(*map(self._read, fitted), strict=True)
         )
         tokens = self.target.put(np.concatenate([each.tokens[1:] for each in fitted]).astype(np.int64))
-        return from_eagle(eagle, self.target, depth, tokens, last, taps)
+        return from_eagle(eagle, self.target, depth, tokens, last, aux_states)
 
     def optimisers(self, rate: float) -> list[torch.optim.Optimizer]:
         weights = list(self.heads.parameters())
@@ -105,7 +106,7 @@ class Student:
 
     def _states(self, batch: Batch) -> tuple[Tensor, Tensor]:
         if self.target.on_gpu:
-            return self.target.states(batch.tokens, self._taps)
+            return self.target.states(batch.tokens, self._aux_layers)
         last, features = (
             pad_sequence(list(parts), True) for parts in zip(*map(self._read, batch.examples), strict=True)
         )
@@ -118,7 +119,7 @@ class Student:
         An example is read alone, which makes them the same whether they were kept or not.
         """
         if (states := self._kept.get(key := example.tokens.tobytes())) is None:
-            last, features = self.target.states(self.target.put(pad([example.tokens])), self._taps)
+            last, features = self.target.states(self.target.put(pad([example.tokens])), self._aux_layers)
             states, self._room = (last[0], features[0]), self._room - last.nbytes - features.nbytes
             if self._room > 0 and not self.target.on_gpu:
                 self._kept[key] = states

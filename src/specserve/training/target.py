@@ -1,23 +1,23 @@
-"""The model that heads are trained for: transformers' modules, run over rectangular batches."""
+"""The model that heads are trained for, run over rectangular batches."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import numpy as np
 import torch
-import transformers
 from torch import Tensor
 from torch.nn import functional
 
+from specserve.backends.torch.ops import Net, Tokens
+from specserve.backends.torch.parameters import Parameters
 from specserve.core.arrays import Array
-from specserve.core.errors import ConfigError, one_line
+from specserve.core.errors import ConfigError
 from specserve.models.checkpoint import Checkpoint
-from specserve.models.heads import fingerprint
-from specserve.models.spec import read_spec
+from specserve.models.drafts.head import fingerprint
+from specserve.models.graph import Embedding, SelfAttention
+from specserve.models.network import open_network
 from specserve.models.tokenizer import Tokenizer, usable_vocabulary
-from specserve.models.weights import Weights
 
-# (layer, query, key, value) to the attended values. Each is [batch, heads, length, head_dim].
+# This takes a layer's query, key and value, each [batch, heads, length, head_dim], and attends.
 Attend = Callable[[int, Tensor, Tensor, Tensor], Tensor]
 
 
@@ -26,18 +26,29 @@ def causal(_: int, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
     return functional.scaled_dot_product_attention(query, key, value, is_causal=True, enable_gqa=True)
 
 
+def rectangular(ids: Tensor, positions: Tensor, attend: Attend) -> Tokens:
+    """`ids` is [batch, length], and `positions` is that or [length]."""
+
+    def split_heads(op: SelfAttention, heads: Tensor) -> Tensor:
+        sizes = [op.spec.num_heads, op.spec.num_kv_heads, op.spec.num_kv_heads]
+        query, key, value = torch.split(heads.transpose(1, 2), sizes, dim=1)
+        return attend(op.layer, query, key, value).transpose(1, 2).flatten(2)
+
+    return Tokens(ids, positions, split_heads)
+
+
 def open_device(name: str) -> torch.device:
     device = torch.device(name)
     if device.type == "cuda":
         if (device.index or 0) >= torch.cuda.device_count():
             raise ConfigError(f"--device {name}: PyTorch sees {torch.cuda.device_count()} CUDA devices")
         torch.cuda.set_device(device.index or 0)
-        torch.backends.cuda.enable_cudnn_sdp(False)  # it plans anew for each shape, and ours never repeat
+        torch.backends.cuda.enable_cudnn_sdp(False)  # It plans anew for each shape, and ours never repeat.
     return device
 
 
 def _has_bfloat16(device: torch.device) -> bool:
-    """In hardware, where products are over twice as fast as in fp32. Emulated, they are far slower."""
+    """In hardware, its matmuls are over twice as fast as fp32's. Emulated, they are far slower."""
     if device.type == "cuda":
         return bool(torch.cuda.is_bf16_supported(including_emulation=False))
     return bool(torch.cpu._is_avx512_bf16_supported())
@@ -52,7 +63,8 @@ class Target:
         """One that `compares` models keeps to fp32 on any CPU, since rounding would pass for a difference."""
         self.name, self.device = name, device
         self.checkpoint = Checkpoint.open(name)
-        self.spec = read_spec(self.checkpoint)
+        self.network = open_network(self.checkpoint)
+        self.spec = self.network.spec
         self.tokenizer = Tokenizer(self.checkpoint, chat_template)
         self.vocab_size = usable_vocabulary(self.tokenizer, self.spec)
         self.eos_ids = self.checkpoint.eos_ids(chat_template)
@@ -61,84 +73,38 @@ class Target:
         self.dtype = torch.bfloat16 if may_round and _has_bfloat16(device) else torch.float32
 
     def load(self) -> None:
-        weights = Weights(self.checkpoint, self.spec)  # downloads and checks them
-        self.fingerprint = fingerprint(self.checkpoint, weights.final_norm())
-        self._is_tied = weights.is_tied
-        self.model = self.read_model(self.dtype).to(self.device)
-        cos, sin = map(self.put, self.spec.rope_tables(self.spec.max_positions))
-        self._cos = torch.cat([cos, cos], dim=-1).to(self.dtype)
-        self._sin = torch.cat([-sin, sin], dim=-1).to(self.dtype)
+        self.fingerprint = fingerprint(self.checkpoint)
+        self.bind(Parameters(self.network.weights(), self.device, self.dtype))
 
-    def read_model(self, dtype: torch.dtype) -> Any:
-        """A frozen copy, on the CPU. Medusa heads in the same files are passed over."""
-        transformers.logging.disable_progress_bar()
-        try:
-            model, found = transformers.AutoModelForCausalLM.from_pretrained(
-                self.checkpoint.folder,
-                trust_remote_code=False,
-                dtype=dtype,
-                tie_word_embeddings=self._is_tied,  # transformers 4 would tie even two that differ
-                output_loading_info=True,
-            )
-        except (OSError, ValueError, RuntimeError) as error:
-            raise ConfigError(f"cannot load model {self.name!r}: {one_line(error):.200}") from None
-        if found["missing_keys"]:
-            raise ConfigError(f"model {self.name!r} lacks the tensor {min(found['missing_keys'])}")
-        return model.eval().requires_grad_(False)
+    def bind(self, parameters: Parameters) -> None:
+        graph = self.network.graph
+        self._net = Net(parameters, self.spec.max_positions)
+        self.embedding = parameters.tensor(graph.find(Embedding)[0].table)
+        self.output_layer = parameters.tensor(graph.logits.params[0])[: self.vocab_size]
+
+    def unload(self) -> None:
+        del self._net, self.embedding, self.output_layer
 
     def put(self, array: Array) -> Tensor:
-        """Without waiting for the device's queue to empty."""
+        """Copies it without waiting for the device's queue to empty."""
         tensor = torch.from_numpy(array)
         return tensor.pin_memory().to(self.device, non_blocking=True) if self.on_gpu else tensor
 
     def autocast(self) -> torch.autocast:
         return torch.autocast(self.device.type, torch.bfloat16, enabled=self.dtype == torch.bfloat16)
 
-    @property
-    def output_layer(self) -> Tensor:
-        """[vocab_size, hidden]"""
-        weight: Tensor = self.model.lm_head.weight
-        return weight[: self.vocab_size]
-
-    def embed(self, tokens: Tensor) -> Tensor:
-        return functional.embedding(tokens, self.model.model.embed_tokens.weight)
-
-    def rotation(self, positions: Tensor) -> Callable[[Tensor], Tensor]:
-        """RoPE for [batch, length, heads, head_dim]. `positions` is [length] or [batch, length]."""
-        cos, sin = self._cos[positions].unsqueeze(-2), self._sin[positions].unsqueeze(-2)
-        return lambda heads: torch.addcmul(heads * cos, heads.roll(self.spec.head_dim // 2, -1), sin)
-
     def states(
         self,
         tokens: Tensor,
-        taps: Sequence[int] = (),
+        aux_layers: Sequence[int] = (),
         positions: Tensor | None = None,
         attend: Attend = causal,
     ) -> tuple[Tensor, Tensor]:
-        """The last hidden state, normed, and the states at `taps` (see `feature_taps`) side by side."""
-        rotate = self.rotation(
-            torch.arange(tokens.shape[1], device=self.device) if positions is None else positions
-        )
-        hidden, tapped = self.embed(tokens), {}
-        for index, layer in enumerate(self.model.model.layers):
-            if index in taps:
-                tapped[index] = hidden
-            attention, normed = layer.self_attn, self._norm(hidden, layer.input_layernorm)
-            query, key, value = (
-                project(normed).unflatten(-1, (-1, self.spec.head_dim))
-                for project in (attention.q_proj, attention.k_proj, attention.v_proj)
-            )
-            if self.spec.qk_norm:
-                query, key = self._norm(query, attention.q_norm), self._norm(key, attention.k_norm)
-            attended = attend(index, *(part.transpose(1, 2) for part in (rotate(query), rotate(key), value)))
-            hidden = hidden + attention.o_proj(attended.transpose(1, 2).flatten(2))
-            hidden = hidden + layer.mlp(self._norm(hidden, layer.post_attention_layernorm))
-        last = tapped[self.spec.num_layers] = self._norm(hidden, self.model.model.norm)
-        return last, torch.cat([tapped[index] for index in taps], dim=-1) if len(taps) > 1 else last
-
-    def _norm(self, hidden: Tensor, norm: Any) -> Tensor:
-        # One kernel, where transformers' module takes seven.
-        return functional.rms_norm(hidden, norm.weight.shape, norm.weight, self.spec.norm_eps)
+        """The last hidden state, normed, and those of `aux_layers` side by side."""
+        positions = torch.arange(tokens.shape[1], device=self.device) if positions is None else positions
+        outputs = [self.network.graph.hidden_states[layer] for layer in (-1, *aux_layers)]
+        last, *aux = self._net.run(outputs, {}, rectangular(tokens, positions, attend))
+        return last, torch.cat(aux, dim=-1) if len(aux) > 1 else last
 
 
 def pad(rows: Sequence[Array]) -> Array:

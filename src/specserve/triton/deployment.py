@@ -35,17 +35,15 @@ def prepare(config: Config) -> Deployment:
 
 def _native(config: Config) -> Deployment:
     plan = make_plan(config)
-    for model in plan.models:
-        model.checkpoint.weight_files()  # here, so that the download's progress shows
+    networks = {name: each.network for name, each in plan.models.items()}
+    for network in networks.values():
+        network.weights()  # They are fetched here, so that the download's progress shows.
     package, context = Path(__file__).resolve().parents[1], plan.target.options.max_positions
-    drafters = {
-        method: each.heads.source for method, each in plan.heads.items() if config.drafters[method].model
-    }
-    drafters |= {"draft_model": plan.draft.checkpoint} if plan.draft else {}
+    drafters = {name: networks[name].checkpoint for name, entry in config.drafters.items() if entry.model}
     in_wheel = package / "model_repo"
     return Deployment(
         repository=in_wheel if in_wheel.is_dir() else package.parents[1] / "model_repo",
-        target=plan.target.checkpoint,
+        target=plan.target.network.checkpoint,
         drafters=drafters,
         settings={"max_model_len": context, "kv_cache_memory_bytes": plan.cache_bytes},
         place=config.device,

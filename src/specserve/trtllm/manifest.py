@@ -6,9 +6,10 @@ from typing import Any, Literal
 
 from pydantic import BaseModel, ValidationError
 
-from specserve.core.config import DYNAMIC, HEADS, Config
+from specserve.core.config import Config
 from specserve.core.errors import ConfigError
 from specserve.core.files import read_text
+from specserve.core.methods import DYNAMIC, HEADS
 
 MANIFEST, REPOSITORY = "manifest.json", "model_repo"
 TARGET = "target"  # an engine's name; the others are named after their methods
@@ -57,7 +58,8 @@ def build_settings(config: Config) -> dict[str, Any]:
     settings["num_speculative_tokens"] = external_draft_room(config)
     for method, entry in config.drafters.items():
         if method in HEADS:
-            keys = ["model", "tree_depth", "max_tree_nodes", "medusa_num_layers", "disable_by_batch_size"]
+            keys = ["model", "tree_depth", "max_tree_nodes", "disable_by_batch_size"]
+            settings[f"{method} medusa_num_layers"] = getattr(entry, "medusa_num_layers", 1)
             settings[f"{method}_choices"] = list(map(list, entry.choices)) or None
         else:
             keys = (

@@ -6,8 +6,9 @@ draft length is fixed, a lookup must be convincing to be worth one.
 
 from specserve.core.errors import SpecserveError
 from specserve.core.lookup import CONVINCING_MATCH, Match, Predicted, look_up
+from specserve.core.methods import NgramConfig
 from specserve.core.runtime import Sampling
-from specserve.policy.controller import Controller, Permit
+from specserve.policy.controller import Controller, DraftLimits
 from specserve.trtllm import tensors
 from specserve.trtllm.answer import Answer
 from specserve.trtllm.calls import Calls
@@ -61,13 +62,14 @@ class Proposer:
         self._needed_match = _WORTHWHILE_MATCH if accepted else min(self._needed_match + 1, CONVINCING_MATCH)
         acceptance = self._controller.acceptance(self._answer.request, method)
         for at in range(min(drafted, accepted + 1)):  # the engine gives no confidence
-            acceptance.observe(acceptance.usual, is_first_choice=True, was_right=at < accepted)
+            acceptance.observe(acceptance.optimistic, is_first_choice=True, was_right=at < accepted)
 
     def _look_up(self, needed: int) -> Match:
         permit = self._permit("ngram")
         if not permit.depth:
             return Match([], 0)
         settings = self._controller.policy.drafters["ngram"]
+        assert isinstance(settings, NgramConfig)
         match = self._find(
             self._answer.tokens, settings.prompt_lookup_min, settings.prompt_lookup_max, permit.depth
         )
@@ -87,13 +89,13 @@ class Proposer:
         longest = min(permit.depth, room)
         if permit.is_fixed:
             return longest
-        chance = self._controller.acceptance(self._answer.request, "draft_model").usual
+        chance = self._controller.acceptance(self._answer.request, "draft_model").optimistic
         return self._timings.best_length(chance, longest)
 
-    def _permit(self, method: str) -> Permit:
+    def _permit(self, method: str) -> DraftLimits:
         answer = self._answer
         if method not in answer.request.methods or method in answer.failed_methods or answer.remaining < 2:
-            return Permit(0)
-        permit = self._controller.permit(answer.request, method)
+            return DraftLimits(0)
+        permit = self._controller.limits(answer.request, method)
         answer.gate_reason = permit.reason or answer.gate_reason
         return permit.within(min(self._manifest.engines[TARGET].max_draft_len, answer.remaining - 1))

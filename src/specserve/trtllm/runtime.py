@@ -5,8 +5,9 @@ import uuid
 from collections.abc import Iterator
 from functools import cached_property
 
-from specserve.core.config import HEADS, Config, Policy
+from specserve.core.config import Config, Policy
 from specserve.core.errors import ConfigError, InvalidRequest
+from specserve.core.methods import HEADS
 from specserve.core.runtime import Capabilities, DraftCounts, Request, Sampling, Status, StepEvent
 from specserve.policy.controller import Clock, Controller
 from specserve.policy.health import Pass
@@ -106,7 +107,7 @@ class TensorRtRuntime:
         request, controller = answer.request, self._controller
         heads = next((method for method in request.methods if method in HEADS), None)
         # An engine with heads always drafts, and at its built depth, so it is gated only now.
-        if heads and not (permit := controller.permit(request, heads)).depth:
+        if heads and not (permit := controller.limits(request, heads)).depth:
             answer.gate_reason = permit.reason
         if not request.methods or answer.gate_reason:
             yield from decoding.plainly(answer, calls, self._manifest.embedding_size)

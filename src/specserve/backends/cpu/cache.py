@@ -1,55 +1,75 @@
-"""The CPU's KV cache. Keys and values are stored as strips, so attention multiplies by them in place."""
+"""The CPU's KV cache. Keys and values are stored as panels, so attention multiplies by them in place."""
 
 import contextlib
 import mmap
 from collections.abc import Collection, Sequence
 from itertools import pairwise
+from math import prod
+from typing import NamedTuple
 
 import numpy as np
 
-from specserve.backends.base import BLOCK_SIZE, place
-from specserve.backends.cpu.packing import padded
-from specserve.backends.cpu.product import FP16, ITEM_BYTES, STRIP
-from specserve.backends.cpu.simd import kernel, store_float, store_half
-from specserve.backends.cpu.state import Net
-from specserve.core.arrays import Floats
-from specserve.models.spec import ModelSpec
+from specserve.backends.base import BLOCK_SIZE, LoadOptions, physical_slot
+from specserve.backends.cpu.formats import FORMATS
+from specserve.backends.cpu.jit import kernel
+from specserve.backends.cpu.simd import PANEL, floats_at, store_half
+from specserve.backends.cpu.step import padded
+from specserve.backends.cpu.tile import compile_tile
+from specserve.core.arrays import Array, Floats
+from specserve.models.graph import Graph
 
 KEYS, VALUES = 0, 1
+
+
+class Pages(NamedTuple):
+    """What a kernel knows of one layer's cache."""
+
+    tile: int
+    start: int
+    block_stride: int
+    item_bytes: int
+    num_kv_heads: int
+    head_dim: int
+    head_panels: int
 
 
 class KVCache:
     """[blocks, layers, kv_heads, 2] pages. The system backs a block with memory when it is first written.
 
-    A page of keys is [BLOCK_SIZE / STRIP, head, STRIP]: a strip's columns are slots.
-    A page of values is [head / STRIP, BLOCK_SIZE, STRIP]: a strip's columns are features.
-    After the pages come the hidden states that are kept for heads.
+    A page of keys is [BLOCK_SIZE / PANEL, head, PANEL], so a panel's columns are slots.
+    A page of values is [head / PANEL, BLOCK_SIZE, PANEL], so a panel's columns are features.
+    After the pages come `Graph.kept_states`.
     """
 
-    def __init__(self, spec: ModelSpec, num_blocks: int, dtype: str, num_states: int) -> None:
-        head = padded(spec.head_dim)
-        outer = (num_blocks, spec.num_layers, spec.num_kv_heads)
-        states = (num_blocks * BLOCK_SIZE, num_states, padded(spec.hidden_size))
-        items = int(np.prod(outer)) * 2 * BLOCK_SIZE * head
-        size = items * np.dtype(dtype).itemsize + 4 * int(np.prod(states))
-        self._memory = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)
-        with contextlib.suppress(AttributeError, OSError):  # not every system has huge pages
+    def __init__(self, graph: Graph, options: LoadOptions) -> None:
+        layers, heads, self._head_dim = graph.kv_shape
+        self._num_blocks, self._dtype = options.num_blocks, options.precision.cache_dtype
+        kept, head = graph.kept_states(options.aux_layers), padded(self._head_dim)
+        outer = (self._num_blocks, layers, heads, 2)
+        states = (self._num_blocks * BLOCK_SIZE, len(kept), padded(max((op.width for op in kept), default=0)))
+        self._pages_bytes = prod(outer) * BLOCK_SIZE * head * np.dtype(self._dtype).itemsize
+        self._memory = mmap.mmap(-1, max(1, self._pages_bytes + 4 * prod(states)), flags=mmap.MAP_PRIVATE)
+        with contextlib.suppress(AttributeError, OSError):  # Not every system has huge pages.
             self._memory.madvise(mmap.MADV_HUGEPAGE)
-        pages = np.frombuffer(self._memory, dtype, items)
-        self.states: Floats = np.frombuffer(self._memory, np.float32)[pages.nbytes // 4 :].reshape(states)
-        self._num_blocks, self._pages_bytes = num_blocks, pages.nbytes
-        self.address = pages.ctypes.data
-        self._keys = pages.reshape(*outer, 2, BLOCK_SIZE // STRIP, head, STRIP)[:, :, :, KEYS]
-        self._values = pages.reshape(*outer, 2, head // STRIP, BLOCK_SIZE, STRIP)[:, :, :, VALUES]
+        self.states: Floats = np.ndarray(states, np.float32, self._memory, self._pages_bytes)
+        keys, values = (BLOCK_SIZE // PANEL, head, PANEL), (head // PANEL, BLOCK_SIZE, PANEL)
+        self._keys: Array = np.ndarray((*outer, *keys), self._dtype, self._memory)[:, :, :, KEYS]
+        self._values: Array = np.ndarray((*outer, *values), self._dtype, self._memory)[:, :, :, VALUES]
 
-    def move_slots(self, blocks: Sequence[int], sources: Sequence[int], start: int) -> None:
-        for target, source in enumerate(sources, start):  # upwards: a source is never below its target
-            old, new = blocks[source // BLOCK_SIZE], blocks[target // BLOCK_SIZE]
-            here, there = source % BLOCK_SIZE, target % BLOCK_SIZE
-            key = self._keys[old, :, :, here // STRIP, :, here % STRIP]
-            self._keys[new, :, :, there // STRIP, :, there % STRIP] = key
+    def pages(self, layer: int) -> Pages:
+        own, tile = self._keys[:, layer], compile_tile(FORMATS[self._dtype], is_kv_cache=True).address
+        panels = padded(self._head_dim) // PANEL
+        stride = self._pages_bytes // self._num_blocks
+        return Pages(tile, own.ctypes.data, stride, own.itemsize, own.shape[1], self._head_dim, panels)
+
+    def move_slots(self, block_table: Sequence[int], sources: Sequence[int], start: int) -> None:
+        for slots in enumerate(sources, start):  # A source is never below its target, so this goes upwards.
+            target, source = (physical_slot(block_table, slot) for slot in slots)
+            (new, there), (old, here) = divmod(target, BLOCK_SIZE), divmod(source, BLOCK_SIZE)
+            key = self._keys[old, :, :, here // PANEL, :, here % PANEL]
+            self._keys[new, :, :, there // PANEL, :, there % PANEL] = key
             self._values[new, :, :, :, there] = self._values[old, :, :, :, here]
-            self.states[place(blocks, target)] = self.states[place(blocks, source)]
+            self.states[target] = self.states[source]
 
     def release(self, kept: Collection[int]) -> None:
         for offset, size in (0, self._pages_bytes), (self._pages_bytes, self.states.nbytes):
@@ -62,20 +82,22 @@ class KVCache:
 
 
 @kernel
-def page(net: Net, block: int, layer: int, kv_head: int, kind: int) -> int:
-    number = ((block * net.num_layers + layer) * net.num_kv_heads + kv_head) * 2 + kind
-    return net.cache + number * BLOCK_SIZE * net.head_strips * STRIP * ITEM_BYTES[net.cache_form]
+def page(pages: Pages, block: int, kv_head: int, kind: int) -> int:
+    size = BLOCK_SIZE * pages.head_panels * PANEL * pages.item_bytes
+    return pages.start + block * pages.block_stride + (2 * kv_head + kind) * size
 
 
 @kernel
-def write(net: Net, base: int, kind: int, offset: int, head: Floats) -> None:
-    """Stores one head's key or value in slot `offset` of the page at `base`."""
-    for feature in range(net.head_dim):
+def write(pages: Pages, slot: int, kv_head: int, kind: int, head: Floats) -> None:
+    """Stores one head's key or value in a physical slot."""
+    base, offset = page(pages, slot // BLOCK_SIZE, kv_head, kind), slot % BLOCK_SIZE
+    head_panels, is_half = pages.head_panels, pages.item_bytes == 2
+    for feature in range(pages.head_dim):
         if kind == KEYS:
-            item = (offset // STRIP * net.head_strips * STRIP + feature) * STRIP + offset % STRIP
+            item = (offset // PANEL * head_panels * PANEL + feature) * PANEL + offset % PANEL
         else:
-            item = (feature // STRIP * BLOCK_SIZE + offset) * STRIP + feature % STRIP
-        if net.cache_form == FP16:
+            item = (feature // PANEL * BLOCK_SIZE + offset) * PANEL + feature % PANEL
+        if is_half:
             store_half(base + 2 * item, min(max(head[feature], np.float32(-65504)), np.float32(65504)))
         else:
-            store_float(base + 4 * item, head[feature])
+            floats_at(base + 4 * item, 1)[0] = head[feature]

@@ -1,93 +1,129 @@
-"""Weights laid out for `product.times_weights`."""
+"""Matrices laid out for the tile, and the kernel that multiplies by some of their panels."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from functools import cache
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from specserve.backends.cpu.product import BF16_PAIRS, FORMATS, HALF, INT8_PAIRS, PLANES, STRIP
-from specserve.backends.cpu.simd import LANES
+from specserve.backends.cpu import simd
+from specserve.backends.cpu.formats import FORMATS
+from specserve.backends.cpu.formats.base import Format
+from specserve.backends.cpu.jit import cacheable, entry_point, invoke, kernel
+from specserve.backends.cpu.simd import HALF, LANES, PANEL, address, floats_at, index, load, splat
+from specserve.backends.cpu.step import Step, rows_of
+from specserve.backends.cpu.tile import PLANES, compile_tile, multiply_panel
 from specserve.core.arrays import Array, Floats
-from specserve.models.weights import BFLOAT16, Linear
+from specserve.models.graph import Linear
+from specserve.models.network import Weights
 
-# What a kernel knows of a packed matrix. Addresses, since numba has no list of arrays of mixed types.
-_FIELDS = ("planes", "scale", "bias", "plane_stride", "strip_stride", "form", "depth")
-MATRIX = np.dtype([(name, np.int64) for name in _FIELDS])
+_SKEW_BYTES = 1088  # Planes lie so far apart, or their streams would compete for the same cache sets.
 
-# In bf16, columns j and j + LANES sit side by side: see `product._emit_decode`.
-_BF16_ORDER = np.arange(STRIP).reshape(2, 2, LANES).transpose(0, 2, 1).ravel()
 
-_SKEW_BYTES = 1088  # between planes, or their streams would compete for the same cache sets
+class Matrix(NamedTuple):
+    """What a kernel knows of a packed matrix. An output is its sum, times its scale, plus its bias."""
+
+    tile: int
+    quantize_inputs: int  # an entry point, or 0
+    planes: int
+    scale: int
+    bias: int
+    plane_stride: int
+    panel_stride: int
+    items: int  # along K
 
 
 class Packed(NamedTuple):
-    """An output is its sum of products, times its scale, plus its bias."""
-
-    planes: Array  # [2 * PLANES, outputs / STRIP, depth / PLANES, HALF]
+    planes: Array  # [2 * PLANES, outputs / PANEL, K / PLANES, HALF]
     scale: Floats
     bias: Floats
-    form: int
+    format: Format
 
-    def describe(self) -> tuple[int, ...]:
-        """A MATRIX record, good for as long as this object lives."""
+    def describe(self) -> Matrix:
+        """The addresses are good for as long as this object lives."""
+        quantize = _compile_quantizer(self.format).address if self.format.quantize_inputs else 0
         addresses = (part.ctypes.data for part in (self.planes, self.scale, self.bias))
-        return (*addresses, *self.planes.strides[:2], self.form, self.planes.shape[2] * PLANES)
+        sizes = (*self.planes.strides[:2], self.planes.shape[2] * PLANES)
+        return Matrix._make((compile_tile(self.format).address, quantize, *addresses, *sizes))
 
 
-def padded(size: int) -> int:
-    return -(-size // STRIP) * STRIP
+def pack(parts: Sequence[Linear], weights: Weights, format: str, group: int = 0) -> Packed:
+    """Joins `parts` into one matrix. Without a `format`, it keeps the weights' own if they share one.
 
-
-def pack(
-    parts: Sequence[Linear], pairs: int | None, group: int | None = None, interleave: bool = False
-) -> Packed:
-    """Joins `parts` into one matrix, with each `group` of outputs (a head) padded to whole strips.
-
-    `pairs` is a paired format, or None to keep the weights' own.
-    With `interleave` the parts take turns, strip by strip.
+    With a `group`, so many outputs (a head) are padded to whole panels, and the parts follow each other.
+    Without, the parts take turns, panel by panel.
     """
-    dtypes = {BFLOAT16} if pairs == BF16_PAIRS else {part.weight.dtype for part in parts}
-    dtype = dtypes.pop() if len(dtypes) == 1 else np.dtype(np.float32)
+    stored = [weights[part.weight.name] for part in parts]
+    own = {weight.format for weight in stored}
+    chosen = FORMATS[format or (own.pop() if len(own) == 1 and own <= FORMATS.keys() else "float32")]
 
-    def arrange(arrays: Sequence[Array]) -> Array:
-        """[outputs, depth] each, to [strips, STRIP, depth]."""
-        strips = []
-        for array in arrays:
-            groups = array.reshape(-1, group or len(array), array.shape[1])
-            if spare := -groups.shape[1] % STRIP:
-                groups = np.pad(groups, ((0, 0), (0, spare), (0, 0)))
-            strips.append(groups.reshape(-1, STRIP, array.shape[1]))
-        return (
-            np.stack(strips, axis=1).reshape(-1, *strips[0].shape[1:])
-            if interleave
-            else np.concatenate(strips)
-        )
+    def to_panels(array: Array) -> Array:
+        """Turns [outputs, K] into [panels, PANEL, K]."""
+        groups = array.reshape(-1, group or len(array), array.shape[1])
+        if spare := -groups.shape[1] % PANEL:
+            groups = np.concatenate([groups, np.zeros((len(groups), spare, array.shape[1]), array.dtype)], 1)
+        return groups.reshape(-1, PANEL, array.shape[1])
 
-    bits = f"u{dtype.itemsize}"  # numpy moves its own types much faster than bfloat16
-    weight = arrange([part.weight.astype(dtype, copy=False).view(bits) for part in parts])
-    biases = [np.zeros(len(part.weight)) if part.bias is None else part.bias for part in parts]
-    bias = arrange([values.astype(np.float32)[:, None] for values in biases]).ravel()
-    scale = np.ones_like(bias)
-    if pairs == INT8_PAIRS:
-        exact = weight.view(dtype).astype(np.float32)
-        scale = np.maximum(np.abs(exact).max(axis=2) / np.float32(127), np.float32(1e-30))
-        weight = np.rint(exact / scale[..., None]).astype(np.int8)
-    if pairs is not None:
-        even = np.pad(weight, ((0, 0), (0, 0), (0, 1))) if weight.shape[2] % 2 else weight
-        weight = np.ascontiguousarray(even).view(f"u{2 * weight.itemsize}")
-    elif dtype == BFLOAT16:
-        weight = weight[:, _BF16_ORDER]
-    return Packed(_split_into_planes(weight), scale.ravel(), bias, pairs or FORMATS[dtype.name])
+    def join(arrays: Sequence[Array]) -> Array:
+        if len(arrays) == 1:
+            return arrays[0]
+        return np.concatenate(arrays) if group else np.stack(arrays, 1).reshape(-1, *arrays[0].shape[1:])
+
+    items, scales, biases = [], [], []
+    for part, weight in zip(parts, stored, strict=True):
+        values = weight.read() if weight.format == chosen.name else weight.dequantize()
+        packed, scale = chosen.pack(to_panels(values))
+        bias = weights[part.bias.name].dequantize() if part.bias else np.zeros(part.outputs)
+        items.append(packed)
+        scales.append(np.full(packed.shape[:2], scale, np.float32))
+        biases.append(to_panels(bias.astype(np.float32)[:, None]))
+    return Packed(_split_into_planes(join(items)), join(scales).ravel(), join(biases).ravel(), chosen)
 
 
-def _split_into_planes(weight: Array) -> Array:
-    if spare := -weight.shape[2] % PLANES:
-        weight = np.pad(weight, ((0, 0), (0, 0), (0, spare)))
-    source = weight.reshape(len(weight), 2, HALF, -1, PLANES).transpose(1, 4, 0, 3, 2)
-    size = weight.nbytes // (2 * PLANES)
-    stride = -(-size // 64) * 64 + _SKEW_BYTES  # whole cache lines, so that no vector straddles two
+def _split_into_planes(items: Array) -> Array:
+    if spare := -items.shape[2] % PLANES:
+        items = np.pad(items, ((0, 0), (0, 0), (0, spare)))
+    source = items.reshape(len(items), 2, HALF, -1, PLANES).transpose(1, 4, 0, 3, 2)
+    size = items.nbytes // (2 * PLANES)
+    stride = -(-size // 64) * 64 + _SKEW_BYTES  # With whole cache lines, no vector straddles two.
     raw = np.empty(2 * PLANES * stride + 64, np.uint8)
     planes = raw[-raw.ctypes.data % 64 :][: 2 * PLANES * stride].reshape(2, PLANES, stride)[:, :, :size]
-    planes = planes.view(weight.dtype).reshape(source.shape)
+    planes = planes.view(items.dtype).reshape(source.shape)
     planes[...] = source
     return planes.reshape(2 * PLANES, *source.shape[2:])
+
+
+def _quantize_row(source: int, items: int, target: int, width: int) -> None:
+    quantize(floats_at(source, 2 * items), items, floats_at(target, width))  # type: ignore[name-defined]  # noqa: F821
+
+
+@cache
+def _compile_quantizer(format: Format) -> Any:
+    assert format.quantize_inputs
+    function = cacheable(_quantize_row, format.name, quantize=kernel(format.quantize_inputs))
+    return entry_point(function, *[index] * 4)
+
+
+@kernel
+def project(step: Step, matrix: Matrix, x: int, rows: int, first: int, panels: int, thread: int) -> None:
+    """Multiplies the tensor `x` by some panels. The result is in the thread's `sums`: [rows, panels * PANEL]."""
+    left, sums, quantized = rows_of(step, x), step.sums[thread], step.quantized[thread]
+    if matrix.quantize_inputs:  # Each thread quantises the inputs for itself, which spares a phase.
+        if step.quantized_for[thread, 0] != matrix.planes:
+            step.quantized_for[thread, 0] = matrix.planes
+            for row in range(rows):
+                source, target = left[0] + row * left[1], address(quantized[row])
+                invoke(matrix.quantize_inputs, source, matrix.items, target, quantized.shape[1])
+        left = address(quantized[0]), quantized.strides[0]
+    for panel in range(first, first + panels):
+        column, weights = (panel - first) * PANEL, matrix.planes + panel * matrix.panel_stride
+        out, at = (address(sums[0]) + 4 * column, sums.strides[0]), 4 * panel * PANEL
+        multiply_panel(matrix.tile, left, rows, weights, matrix.plane_stride, matrix.items // PLANES, out, 0)
+        scales, biases = floats_at(matrix.scale + at, PANEL), floats_at(matrix.bias + at, PANEL)
+        for row in range(rows):
+            unit = splat(quantized[row, quantized.shape[1] - 1] if matrix.quantize_inputs else np.float32(1))
+            for lane in range(0, PANEL, LANES):
+                scale = load(scales, lane) * unit
+                bias = load(biases, lane)
+                total = load(sums[row], column + lane)
+                simd.store(sums[row], column + lane, simd.fma(total, scale, bias))

@@ -8,9 +8,8 @@ import operator
 import os
 from collections.abc import Callable
 from functools import reduce
-from typing import Any, TypeVar, cast
+from typing import Any
 
-import numba
 from llvmlite import binding, ir
 from numba import types
 from numba.core import cgutils
@@ -21,30 +20,15 @@ from numba.extending import lower_builtin, models, register_model
 TRIPLE, _, _features = cpu_target.target_context.codegen().magic_tuple()
 FEATURES = frozenset(feature[1:] for feature in _features.split(",") if feature.startswith("+"))
 _HOST_LANES = 16 if "avx512f" in FEATURES else 8
-LANES = int(os.environ.get("SPECSERVE_CPU_LANES", _HOST_LANES))  # a test runs the other host's layout
+LANES = int(os.environ.get("SPECSERVE_CPU_LANES", _HOST_LANES))  # Tests set it to run the other layout.
 _IS_X86_REGISTER = LANES == _HOST_LANES and ("avx512bw" if LANES == 16 else "avx2") in FEATURES
 HAS_BF16_DOT = _IS_X86_REGISTER and "avx512bf16" in FEATURES
+HALF, PANEL = 2 * LANES, 4 * LANES  # columns of a matrix: see tile.py
 
 I8, I32, I64, F32 = ir.IntType(8), ir.IntType(32), ir.IntType(64), ir.FloatType()
 FLOATS, INTS = ir.VectorType(F32, LANES), ir.VectorType(I32, LANES)
 SHORTS = ir.VectorType(ir.IntType(16), 2 * LANES)
-_ROUNDER = 1.5 * 2**23  # adding it rounds a float to an integer, and leaves that in the low bits
-
-Function = TypeVar("Function", bound=Callable[..., Any])
-
-
-def kernel(function: Function) -> Function:
-    """Compiles a function that only other kernels call.
-
-    It runs without numba's memory management, which would have every thread count references to the same
-    arrays with atomic operations. So a kernel may slice arrays, but not make them.
-    """
-    options = {"no_cpython_wrapper": True, "no_cfunc_wrapper": True, "error_model": "numpy", "_nrt": False}
-    dispatcher = numba.njit(**options)(function)
-    # Left alone, numba compiles a function again for each constant that it is called with.
-    resolve = dispatcher.get_call_template
-    dispatcher.get_call_template = lambda kinds, named: resolve(tuple(map(types.unliteral, kinds)), named)
-    return cast(Function, dispatcher)
+_ROUNDER = 1.5 * 2**23  # Adding it rounds a float to an integer, and leaves that in the low bits.
 
 
 class _VectorType(types.Type):  # type: ignore[misc]
@@ -149,20 +133,18 @@ def store(builder: Any, array: Any, at: Any, value: Any) -> None:
     emit_store(builder, builder.gep(array, [at]), value)
 
 
-@primitive(vector(index, index))
-def load_from(builder: Any, base: Any, at: Any) -> Any:
-    """`load`, from an array that is known by its address."""
-    return emit_load(builder, builder.gep(builder.inttoptr(base, F32.as_pointer()), [at]), FLOATS)
-
-
 @primitive(index(row))
 def address(builder: Any, array: Any) -> Any:
     return builder.ptrtoint(array, I64)
 
 
-@primitive(types.void(index, types.float32))
-def store_float(builder: Any, target: Any, value: Any) -> None:
-    builder.store(value, builder.inttoptr(target, F32.as_pointer()))
+@primitive(row(index, index))
+def floats_at(builder: Any, start: Any, size: Any) -> Any:
+    """An array at an address. Numba's own `carray` needs its memory management."""
+    context, data = cpu_target.target_context, builder.inttoptr(start, F32.as_pointer())
+    array = context.make_array(row)(context, builder)
+    context.populate_array(array, data=data, shape=[size], strides=[I64(4)], itemsize=I64(4), meminfo=None)
+    return array._getvalue()
 
 
 @primitive(types.void(index, types.float32))

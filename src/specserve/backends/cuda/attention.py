@@ -11,33 +11,34 @@ import triton.language as tl
 from torch import Tensor
 
 from specserve.backends.base import BLOCK_SIZE
-from specserve.backends.rows import Rows
+from specserve.backends.batch import Batch
 from specserve.core.arrays import Ints
 
-_TILE_ROWS = 16  # the least that the matrix units take
+_TILE_ROWS = 16  # The matrix units take no fewer.
 
 
-def plan_tiles(rows: Rows) -> Ints:
+def plan_tiles(batch: Batch) -> Ints:
     """[rows, 4]: first row, row count, segment and key count. Rows that begin no tile have a count of 0."""
-    tiles = np.zeros((len(rows.slot), 4), np.int64)
+    tiles = np.zeros((len(batch.slots), 4), np.int64)
     stop = 0
-    for segment, length in enumerate(np.bincount(rows.segment).tolist()):
+    for segment, length in enumerate(np.bincount(batch.segments).tolist()):
         start, stop = stop, stop + length
         for first in range(start, stop, _TILE_ROWS):
             count = min(_TILE_ROWS, stop - first)
-            tiles[first] = first, count, segment, rows.slot[first + count - 1] + 1
+            tiles[first] = first, count, segment, batch.slots[first + count - 1] + 1
     return tiles
 
 
 def attend(
-    tiles: Tensor, trunk: Tensor, ancestors: Tensor, blocks: Tensor, query: Tensor, cache: Tensor
+    tiles: Tensor, context_lens: Tensor, ancestors: Tensor, block_tables: Tensor, query: Tensor, cache: Tensor
 ) -> Tensor:
     """[rows, heads, head_dim] over [slots, 2, kv_heads, head_dim], to [rows, heads * head_dim]."""
     num_rows, heads, head_dim = query.shape
     result = torch.empty((num_rows, heads * head_dim), dtype=query.dtype, device=query.device)
     _kernel[num_rows, heads](
-        *(result, query, cache, tiles, trunk, ancestors, blocks),
-        *(query.stride(0), tiles.stride(0), trunk.stride(0), ancestors.shape[1], blocks.shape[1]),
+        *(result, query, cache, tiles, context_lens, ancestors, block_tables),
+        *(query.stride(0), tiles.stride(0), context_lens.stride(0)),
+        *(ancestors.shape[1], block_tables.shape[1]),
         HEADS=heads,
         KV_HEADS=cache.shape[2],
         HEAD_DIM=head_dim,
@@ -55,12 +56,12 @@ def _kernel(
     query: tl.tensor,
     cache: tl.tensor,
     tiles: tl.tensor,
-    trunks: tl.tensor,
+    context_lens: tl.tensor,
     ancestors: tl.tensor,
-    blocks: tl.tensor,
+    block_tables: tl.tensor,
     query_stride: tl.tensor,
     tile_stride: tl.tensor,
-    trunk_stride: tl.tensor,
+    context_stride: tl.tensor,
     max_nodes: tl.tensor,
     max_blocks: tl.tensor,
     HEADS: tl.constexpr,
@@ -78,7 +79,7 @@ def _kernel(
     dim = tl.arange(0, WIDTH)[None, :]
     is_entry = is_row[:, None] & (dim < HEAD_DIM)
     queries = tl.load(query + row[:, None] * query_stride + head * HEAD_DIM + dim, is_entry, other=0)
-    trunk = tl.load(trunks + row * trunk_stride, is_row, other=1)[:, None]
+    context_len = tl.load(context_lens + row * context_stride, is_row, other=1)[:, None]
 
     # The softmax is taken block by block, rescaling what was summed whenever the maximum rises.
     best = tl.full((TILE,), -1e30, tl.float32)
@@ -86,13 +87,13 @@ def _kernel(
     summed = tl.zeros((TILE, WIDTH), tl.float32)
     for index in range(tl.cdiv(end, BLOCK)):
         slot = index * BLOCK + tl.arange(0, BLOCK)
-        place = tl.load(blocks + segment * max_blocks + index) * BLOCK + tl.arange(0, BLOCK)
-        at = cache + (place[:, None] * 2 * KV_HEADS + head // (HEADS // KV_HEADS)) * HEAD_DIM + dim
-        is_written = (slot < end)[:, None] & (dim < HEAD_DIM)  # the rest may be NaN
+        physical = tl.load(block_tables + segment * max_blocks + index) * BLOCK + tl.arange(0, BLOCK)
+        at = cache + (physical[:, None] * 2 * KV_HEADS + head // (HEADS // KV_HEADS)) * HEAD_DIM + dim
+        is_written = (slot < end)[:, None] & (dim < HEAD_DIM)  # The rest may be NaN.
         keys = tl.load(at, is_written, other=0).to(queries.dtype)
         values = tl.load(at + KV_HEADS * HEAD_DIM, is_written, other=0).to(queries.dtype)
 
-        node = slot[None, :] - trunk  # [TILE, BLOCK]
+        node = slot[None, :] - context_len  # [TILE, BLOCK]
         in_tree = is_row[:, None] & (node >= 0) & (node < max_nodes)
         is_seen = (node < 0) | (tl.load(ancestors + row[:, None] * max_nodes + node, in_tree, other=0) != 0)
         scores = tl.dot(queries, tl.trans(keys), input_precision="ieee") * HEAD_DIM**-0.5

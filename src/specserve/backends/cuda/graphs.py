@@ -27,9 +27,9 @@ class Graphs:
         self._copied = torch.cuda.Event()  # type: ignore[no-untyped-call]
         self._graphs: dict[int, tuple[torch.cuda.CUDAGraph, Tensor]] = {}
         pool = torch.cuda.graph_pool_handle()
-        for count in reversed(_ROW_COUNTS):  # so that the smaller ones fit into the first one's memory
+        for count in reversed(_ROW_COUNTS):  # The smaller ones then fit into the first one's memory.
             inputs, graph = [tensor[:count] for tensor in self._inputs], torch.cuda.CUDAGraph()
-            run(*inputs)  # compiling kernels cannot be captured
+            run(*inputs)  # This compiles the kernels, which cannot be captured.
             with torch.cuda.graph(graph, pool):
                 self._graphs[count] = graph, run(*inputs)
 
@@ -40,7 +40,7 @@ class Graphs:
         if too_wide or rows > _ROW_COUNTS[-1]:
             return self._run(*(torch.from_numpy(array).to(self._device) for array in arrays))
         count = _ROW_COUNTS[bisect_left(_ROW_COUNTS, rows)]
-        self._copied.synchronize()  # a pass that returned no logits may not have read its inputs yet
+        self._copied.synchronize()  # A pass that returned no logits may not have read its inputs yet.
         for array, line, staged, tensor in zip(
             arrays, self._paddings, self._staged, self._inputs, strict=True
         ):

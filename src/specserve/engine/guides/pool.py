@@ -80,7 +80,7 @@ class Guides:
         tickets = list(self._working.values())
         for ticket in tickets:
             grammar, was_compiled = ticket.grammar, ticket.grammar.is_compiled
-            grammar.refresh(may_wait=bool(ticket.sequence.blocks))
+            grammar.refresh(may_wait=bool(ticket.sequence.block_table))
             if grammar.death:
                 self._after_death(ticket)
             elif not (was_compiled or ticket.lane) and grammar.size > _SMALL_BYTES and not self._has_room():

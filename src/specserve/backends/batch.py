@@ -1,0 +1,62 @@
+"""Segments flattened into arrays, with an entry for each row, for either backend."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from specserve.backends.base import Segment, blocks_for, physical_slot
+from specserve.core.arrays import Ints
+
+
+class Batch(NamedTuple):
+    token_ids: Ints
+    positions: Ints
+    slot_mapping: Ints  # the row's physical slot
+    parent_slots: Ints  # the physical slot of a tree node's parent, and -1 for a row of the text
+    segments: Ints  # which segment the row belongs to
+    slots: Ints  # the row's slot within its request
+    context_lens: Ints  # The row sees every slot below this.
+    ancestors: NDArray[np.bool_]  # [rows, largest tree]. It also sees slot `context_len + i` if i is set.
+    block_tables: Ints  # [segments, most blocks]
+    logits_indices: Ints  # the rows that need logits
+
+
+def flatten(segments: Sequence[Segment]) -> Batch:
+    """The columns are gathered as lists, since numpy's calls would cost a small pass more."""
+    columns: list[list[int]] = [[] for _ in range(7)]
+    token_ids, positions, slot_mapping, parent_slots, owners, slots, context_lens = columns
+    ancestors = np.zeros((sum(len(s.tokens) for s in segments), max(len(s.tree) for s in segments)), np.bool_)
+    block_tables = np.zeros((len(segments), blocks_for(max(each.end for each in segments))), np.int64)
+    logits_indices: list[int] = []
+    for index, segment in enumerate(segments):
+        own, table, tree = range(segment.start, segment.end), segment.block_table, segment.tree
+        block_tables[index, : blocks_for(own.stop)] = table[: blocks_for(own.stop)]
+        first_node = own.stop - len(tree)
+        parents = tree[max(0, own.start - first_node) :]  # An earlier pass may have cached the first nodes.
+        token_ids += segment.tokens
+        positions += own
+        slot_mapping += [physical_slot(table, slot) for slot in own]
+        parent_slots += [-1] * (len(own) - len(parents))
+        parent_slots += [physical_slot(table, first_node + parent) for parent in parents]
+        owners += [index] * len(own)
+        slots += own
+        context_lens += range(own.start + 1, own.stop + 1)
+        logits_indices += range(len(slots) - segment.num_logits, len(slots))
+        if tuple(tree) != tuple(range(-1, len(tree) - 1)):  # A chain attends just as more text would.
+            nodes, lineage = slice(len(slots) - len(parents), len(slots)), _lineage(tree)[-len(parents) :]
+            context_lens[nodes] = [first_node] * len(parents)
+            positions[nodes] = (first_node + lineage.sum(axis=1) - 1).tolist()
+            ancestors[nodes, : len(tree)] = lineage
+    arrays = (*np.array(columns, np.int64), ancestors, block_tables, np.array(logits_indices, np.int64))
+    return Batch._make(arrays)
+
+
+def _lineage(parents: Sequence[int]) -> NDArray[np.bool_]:
+    """[nodes, nodes]: whether the column is the row's node or one of its ancestors."""
+    lineage = np.eye(len(parents), dtype=np.bool_)
+    for node, parent in enumerate(parents):
+        if parent >= 0:
+            lineage[node] |= lineage[parent]
+    return lineage

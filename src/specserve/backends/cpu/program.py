@@ -1,0 +1,127 @@
+"""Compiles a graph to a table of phases. Each kind of op has a function in `ops` that adds its own."""
+
+import operator
+from collections import Counter, defaultdict
+from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from functools import cache, partial
+from typing import Any, NamedTuple, get_type_hints
+
+import numba
+import numpy as np
+from numba import types
+
+from specserve.backends.base import LoadOptions, Segment
+from specserve.backends.cpu.cache import KVCache
+from specserve.backends.cpu.executor import ALWAYS, IF_LOGITS, IF_TEXT, SELECTED, Phase, Tasks
+from specserve.backends.cpu.jit import cacheable, entry_point, kernel
+from specserve.backends.cpu.packing import pack
+from specserve.backends.cpu.simd import index
+from specserve.backends.cpu.step import Buffer, Workspace, padded
+from specserve.core.arrays import Array, Floats
+from specserve.models.graph import Linear, Op, Param, Recurrent, Select, SelfAttention, schedule
+from specserve.models.network import Network
+
+LOGITS = 0  # This tensor is made anew for each pass.
+_PER_ROW = Tasks(per_row=1)
+
+
+class Value(NamedTuple):
+    """Where an op's result lies."""
+
+    tensor: int
+    rows: int  # as `Phase.rows`
+    repeat: int = 1
+
+
+class Program:
+    def __init__(self, network: Network, options: LoadOptions, target_states: Mapping[int, Floats]) -> None:
+        self.graph = graph = network.graph
+        self.options, self.cache, self.target_states = options, KVCache(graph, options), target_states
+        self.tensors: list[Buffer | Floats] = [np.empty((0, 0), np.float32)]
+        self.values: dict[Op, Value] = {}
+        self.constants: dict[Any, Any] = {}  # The table holds their addresses, so they must live with it.
+        self._weights = network.weights()
+        self._phases: list[tuple[Callable[..., None], Any, tuple[int, int, Tasks]]] = []
+        self._free: dict[Buffer, list[int]] = defaultdict(list)
+        self._readers = Counter(each for op in graph.ops for each in op.inputs)
+        # The middle of a prompt needs only what is cached, and a tree's level nothing of the target's.
+        cached = [op.x for op in graph.find(SelfAttention)]
+        self._always = set(schedule(cached + [graph.hidden_states[layer] for layer in options.aux_layers]))
+        self._if_text = set(schedule(op.first for op in graph.find(Recurrent)))
+
+    def output(self, op: Op, repeat: int = 1, reusable: bool = True) -> Value:
+        """Finds a buffer for `op`, and decides on which rows it runs."""
+        inputs = [self.values[each] for each in op.inputs]
+        if isinstance(op, Select) or any(each.rows == SELECTED for each in inputs):
+            rows = SELECTED
+        else:
+            rows = IF_TEXT if op in self._if_text else ALWAYS if op in self._always else IF_LOGITS
+        repeat *= inputs[0].repeat if inputs else 1
+        buffer = Buffer(padded(op.width), repeat)
+        self._readers[op] += not reusable
+        tensor = LOGITS if op is self.graph.logits else self.take(buffer) if reusable else self.add(buffer)
+        self.values[op] = Value(tensor, rows, repeat)
+        return self.values[op]
+
+    def add(self, tensor: Buffer | Floats) -> int:
+        self.tensors.append(tensor)
+        return len(self.tensors) - 1
+
+    def take(self, buffer: Buffer) -> int:
+        return self._free[buffer].pop() if self._free[buffer] else self.add(buffer)
+
+    def give_back(self, tensor: int) -> None:
+        if isinstance(buffer := self.tensors[tensor], Buffer):
+            self._free[buffer].append(tensor)
+
+    def retire_inputs(self, op: Op) -> None:
+        for each in op.inputs:
+            self._readers[each] -= 1
+            if not self._readers[each]:
+                self.give_back(self.values[each].tensor)
+
+    def vector(self, *params: Param) -> int:
+        """The address of the params as rows of fp32, each padded to whole panels."""
+        array = self.constants[params] = np.zeros((len(params), padded(params[0].size)), np.float32)
+        array[:, : params[0].size] = [self._weights[param.name].dequantize() for param in params]
+        return array.ctypes.data
+
+    def matrix(self, parts: Sequence[Linear], group: int = 0) -> Any:
+        """Stands for a `Matrix` in a kernel's params, until `link` packs it."""
+        return partial(pack, parts, self._weights, self.options.precision.weight_format, group)
+
+    def run(self, function: Callable[..., None], params: Any, on: Value, tasks: Tasks = _PER_ROW) -> None:
+        """Adds a phase: `function(params, step, rows, task, thread)`. `params` is a NamedTuple of numbers."""
+        self._phases.append((function, params, (on.rows, on.repeat, tasks)))
+
+    def link(self, threads: int) -> Array:
+        """The table, whose addresses are good for as long as this object lives."""
+        # The output layer goes first, while there is room for the copies that packing makes of it.
+        jobs = {job: 0 for _, params, _ in self._phases[::-1] for job in params if isinstance(job, partial)}
+        with ThreadPoolExecutor(min(threads, 4)) as pool:
+            self.constants |= zip(jobs, pool.map(operator.call, jobs), strict=True)
+        phases = []
+        for number, (function, params, counts) in enumerate(self._phases):
+            fields = tuple(self.constants[n].describe() if isinstance(n, partial) else n for n in params)
+            record = self.constants[number] = np.array(fields, _dtype(type(params)))
+            phases.append((_compile(function, record.dtype).address, record.ctypes.data, *counts))
+        return np.array(phases, _dtype(Phase))
+
+
+def _dtype(kind: Any) -> np.dtype[Any]:
+    """A NamedTuple's fields as a record, which kernels read by the same names."""
+    if kind in (int, float):
+        return np.dtype(kind)
+    return np.dtype([(name, _dtype(hint)) for name, hint in get_type_hints(kind).items()])
+
+
+def _run_task(params: Any, step: Any, rows: int, task: int, thread: int) -> None:
+    run(params, step[0], rows, task, thread)  # type: ignore[name-defined]  # noqa: F821 (given below)
+
+
+@cache
+def _compile(function: Callable[..., None], params: np.dtype[Any]) -> Any:
+    step = numba.typeof(Workspace([Buffer(1)], [], 1, 1, 1).begin([Segment([0], 0, [0], 1)]))
+    arguments = numba.from_dtype(params), types.CPointer(step), index, index, index
+    return entry_point(cacheable(_run_task, function.__name__, run=kernel(function)), *arguments)

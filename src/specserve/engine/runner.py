@@ -1,0 +1,67 @@
+"""The target's side of a step: one call takes the batch with its drafts, and returns the accepted tokens.
+
+No logits cross this seam, so a runner for a GPU may verify where they are. The one here verifies on the host,
+and is the oracle for any other.
+"""
+
+from collections.abc import Collection, Sequence
+from typing import NamedTuple, Protocol
+
+from specserve.backends.base import Model, Segment
+from specserve.core.arrays import Floats
+from specserve.core.draft import Draft
+from specserve.core.errors import SpecserveError
+from specserve.core.runtime import Likeliest, Request
+from specserve.core.sampling import Sampler, likeliest, log_prob
+from specserve.core.verify import verify
+
+
+class RunnerInput(NamedTuple):
+    request: Request
+    segment: Segment  # It ends with the draft's nodes.
+    draft: Draft
+    sampler: Sampler
+
+
+class RunnerOutput(NamedTuple):
+    tokens: Sequence[int] = ()  # The middle of a prompt gives none.
+    num_accepted: int = 0  # So many of them are draft tokens, whose keys and values now follow the text's.
+    log_probs: tuple[float, ...] = ()
+    top_log_probs: tuple[Likeliest, ...] = ()
+
+
+class ModelRunner(Protocol):
+    def execute(self, batch: Sequence[RunnerInput]) -> list[RunnerOutput | SpecserveError]:
+        """Runs one pass. An error that is returned ends only its own request."""
+
+    def release_cache(self, kept: Collection[int]) -> None: ...
+
+
+class HostRunner:
+    def __init__(self, model: Model) -> None:
+        self._model = model
+
+    def execute(self, batch: Sequence[RunnerInput]) -> list[RunnerOutput | SpecserveError]:
+        logits = self._model.forward([each.segment for each in batch])
+        outputs: list[RunnerOutput | SpecserveError] = []
+        for each in batch:
+            own, logits = logits[: each.segment.num_logits], logits[each.segment.num_logits :]
+            try:
+                outputs.append(self._verify(each, own) if len(own) else RunnerOutput())
+            except SpecserveError as error:
+                outputs.append(error)
+        return outputs
+
+    def release_cache(self, kept: Collection[int]) -> None:
+        self._model.release_cache(kept)
+
+    def _verify(self, job: RunnerInput, logits: Floats) -> RunnerOutput:
+        (tokens, path), request = verify(logits, job.draft, job.sampler), job.request
+        if path != list(range(len(path))):
+            start = job.segment.end - len(job.draft)
+            self._model.move_slots(job.segment.block_table, [start + node for node in path], start)
+        if not request.return_log_probs:
+            return RunnerOutput(tokens, len(path))
+        rows = [logits[0], *(logits[node + 1] for node in path)][: len(tokens)]
+        top = tuple(likeliest(row, request.top_log_probs) for row in rows if request.top_log_probs)
+        return RunnerOutput(tokens, len(path), tuple(map(log_prob, rows, tokens)), top)

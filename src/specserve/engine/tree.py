@@ -1,0 +1,125 @@
+"""A request's candidate tokens in one step, from which the budget takes the draft.
+
+This is EAGLE-2's dynamic tree, for any drafter: the likeliest nodes of a level are expanded by their
+likeliest children, and in the end the likeliest nodes of all are kept.
+"""
+
+from collections.abc import Sequence
+from functools import cache
+from typing import NamedTuple
+
+from specserve.core.arrays import Doubles
+from specserve.core.draft import ROOT, Draft
+from specserve.core.methods import MAX_DRAFT_TOKENS, MAX_TREE_WIDTH, Choices
+from specserve.drafters.base import Branch, Candidate, DraftRequest, Query
+from specserve.policy.acceptance import Acceptance
+from specserve.policy.budget import LEAST_SURVIVAL, Offer
+from specserve.policy.controller import DraftLimits
+
+
+class Node(NamedTuple):
+    branch: Branch
+    parent: int
+    confidence: float  # the drafter's own, given the parent
+    survival: float  # the chance that it is emitted, which is never above its parent's
+    is_pinned: bool  # It is submitted whatever it costs, as is its parent.
+    ranks: tuple[int, ...] = ()  # its name in `Choices`
+
+
+_ROOT = Node(branch=(), parent=ROOT, confidence=1.0, survival=1.0, is_pinned=True)
+
+
+class Tree:
+    """A node comes after its parent, and siblings come best first."""
+
+    def __init__(self, limits: DraftLimits, acceptance: Acceptance, free_slots: int) -> None:
+        self.limits, self.acceptance = limits, acceptance
+        self.nodes: list[Node] = []
+        self.frontier = [ROOT]  # These nodes may be expanded next.
+        self.is_predicted = False
+        self.seconds = 0.0  # this request's share of the drafter's time
+        self._probs: list[Doubles] = []
+        self._free_slots = free_slots  # Each node that is expanded takes one in the drafter's cache.
+        self._max_nodes = min(free_slots, limits.max_nodes or MAX_DRAFT_TOKENS)
+        # With a quota, the `max_nodes` that the drafter is surest of are submitted, whatever they cost.
+        self._has_quota = limits.is_fixed and limits.max_nodes is not None
+        self._is_shaped = self._has_quota or bool(limits.choices)
+
+    def __getitem__(self, index: int) -> Node:
+        return _ROOT if index == ROOT else self.nodes[index]
+
+    def expandable(self) -> tuple[list[int], list[tuple[float, int]]]:
+        """The nodes that must be expanded, and those that may, each with its best child's likely survival."""
+        room = self._free_slots
+        if choices := self.limits.choices:
+            return [at for at in self.frontier if self[at].ranks in _children(choices)][:room], []
+        best = sorted(self.frontier, key=lambda at: (not self[at].is_pinned, -self[at].survival))
+        best = best[: min(MAX_TREE_WIDTH, room)]
+        if self._has_quota:
+            # A child is no likelier than its parent, so only a node among the best can have one that is.
+            survivals = sorted((node.survival for node in self.nodes), reverse=True)
+            cut = survivals[self._max_nodes - 1] if len(survivals) >= self._max_nodes > 0 else -1
+            return [at for at in best if self[at].survival > cut], []
+        required = [at for at in best if self._must_grow(at)]
+        usual = self.acceptance.optimistic
+        prospects = [(self[at].survival * usual, at) for at in best if at not in required]
+        return required, [each for each in prospects if each[0] >= LEAST_SURVIVAL]
+
+    def query(self, request: DraftRequest, parents: Sequence[int]) -> Query:
+        limits, self.frontier = self.limits, []
+        self._free_slots -= sum(parent != ROOT for parent in parents)
+        is_chain = limits.is_fixed and not self._is_shaped
+        width = 1 if is_chain else min(MAX_TREE_WIDTH, limits.max_nodes or MAX_TREE_WIDTH)
+        return Query(request, [self[at].branch for at in parents], limits.depth, width, self._is_shaped)
+
+    def add(self, parent: int, candidates: Sequence[Candidate]) -> None:
+        above, choices = self[parent], self.limits.choices
+        for rank, candidate in enumerate(candidates if len(above.branch) < self.limits.depth else ()):
+            is_pinned = bool(choices) or (rank == 0 and not self._is_shaped and self._must_grow(parent))
+            is_chosen = not choices or rank in _children(choices).get(above.ranks, ())
+            if not is_chosen or (choices and len(self.nodes) >= self._max_nodes):
+                continue
+            if candidate.probs is not None:
+                self._probs.append(candidate.probs)
+                is_pinned = True
+            chance = candidate.confidence if self._has_quota else self.acceptance.chance(candidate.confidence)
+            branch, ranks, index = (*above.branch, candidate.token), (*above.ranks, rank), len(self.nodes)
+            survival = above.survival * chance
+            self.nodes.append(Node(branch, parent, candidate.confidence, survival, is_pinned, ranks))
+            self.is_predicted |= candidate.is_predicted
+            if candidate.children:
+                self.add(index, candidate.children)
+            elif len(branch) < self.limits.depth:
+                self.frontier.append(index)
+
+    def offer(self) -> Offer:
+        if self._has_quota:
+            return Offer(min(len(self.nodes), self._max_nodes), ())
+        optional = [node.survival for node in self.nodes if not node.is_pinned]
+        pinned = len(self.nodes) - len(optional)
+        likely = sorted((value for value in optional if value >= LEAST_SURVIVAL), reverse=True)
+        return Offer(pinned, likely[: max(0, self._max_nodes - pinned)])
+
+    def prune(self, count: int) -> Draft:
+        """The `count` best nodes, the pinned ones first. Ties go to the earlier node, so parents are kept."""
+        ranked = sorted(range(len(self.nodes)), key=lambda at: (not self[at].is_pinned, -self[at].survival))
+        kept = {index: at for at, index in enumerate(sorted(ranked[:count]))}
+        parents = tuple(kept.get(self[at].parent, ROOT) for at in kept)
+        return Draft(tuple(self[at].branch[-1] for at in kept), parents, tuple(self._probs))
+
+    def learn(self, emitted: Sequence[int]) -> None:
+        """Tells `acceptance` of every node whose parent was emitted, whether it was submitted or not."""
+        for node in self.nodes:
+            *before, token = node.branch
+            if len(before) < len(emitted) and before == emitted[: len(before)]:
+                self.acceptance.observe(node.confidence, not node.ranks[-1], token == emitted[len(before)])
+
+    def _must_grow(self, index: int) -> bool:
+        return self[index].is_pinned and len(self[index].branch) < self.limits.min_depth
+
+
+@cache
+def _children(choices: Choices) -> dict[tuple[int, ...], list[int]]:
+    return {
+        parent: [node[-1] for node in choices if node[:-1] == parent] for parent in {n[:-1] for n in choices}
+    }

@@ -1,0 +1,1 @@
+"""Draft heads: small models that read their target's hidden states."""

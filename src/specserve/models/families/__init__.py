@@ -1,0 +1,85 @@
+"""The model families that are served, and how config.json becomes a spec and a graph."""
+
+from collections.abc import Mapping
+from importlib import import_module
+from typing import Any
+
+from specserve.core.errors import ConfigError
+from specserve.models.checkpoint import ADAPTER, Checkpoint
+from specserve.models.families.llama import Llama
+from specserve.models.spec import ModelSpec
+
+# A family's class, by config.json's model_type, which is also the name of its module here.
+FAMILIES = {
+    "llama": "Llama",
+    "mistral": "Mistral",
+    "qwen2": "Qwen2",
+    "qwen3": "Qwen3",
+}
+# transformers, vLLM or TensorRT-LLM change the layers by these keys, unless they have these values.
+UNSUPPORTED_KEYS: dict[str, tuple[Any, ...]] = {
+    "attention_chunk_size": (),
+    "attention_multiplier": (),
+    "attn_logit_softcapping": (),
+    "clip_qkv": (),
+    "embedding_multiplier": (1,),
+    "final_logit_softcapping": (),
+    "is_causal": (True,),
+    "logit_scale": (1,),
+    "logits_scaling": (1,),
+    "no_rope_layers": ([],),
+    "num_experts": (0,),
+    "num_local_experts": (0,),
+    "parallel_attn_mlp_res": (False,),
+    "per_layer_config": ({},),
+    "query_pre_attn_scalar": (),
+    "residual_multiplier": (1,),
+    "rope_interleaved": (False,),
+    "transformers_weights": ("model.safetensors", "model.safetensors.index.json"),
+}
+
+
+def family_class(model_type: str) -> type[Llama]:
+    found: type[Llama] = getattr(import_module(f"{__name__}.{model_type}"), FAMILIES[model_type])
+    return found
+
+
+def read_spec(checkpoint: Checkpoint, **overrides: Any) -> ModelSpec:
+    config = checkpoint.read_json("config.json") | overrides
+    if (checkpoint.folder / ADAPTER).exists():  # transformers would apply it.
+        raise ConfigError(
+            f"model {checkpoint.name!r} has an adapter ({ADAPTER}), which is not supported; merge it, "
+            "and serve a folder without that file"
+        )
+    try:
+        model_type = _model_type(config)
+        family = family_class(model_type)(config | {"model_type": model_type})
+        spec = family.spec()
+    except KeyError as error:
+        raise ConfigError(f"model {checkpoint.name!r}: config.json lacks {error}") from None
+    except (ValueError, TypeError, AttributeError, ZeroDivisionError) as error:
+        raise ConfigError(f"model {checkpoint.name!r}: {error}") from None
+    unread = {key: value for key, value in config.items() if key not in family.defaults}
+    refuse_keys(checkpoint.name, unread, UNSUPPORTED_KEYS)
+    return spec
+
+
+def refuse_keys(model: str, config: Mapping[str, Any], idle_values: Mapping[str, tuple[Any, ...]]) -> None:
+    """A key of `idle_values` may be absent, null, or one of its values there."""
+    for key, idle in idle_values.items():
+        if config.get(key) not in (None, *idle):
+            raise ConfigError(f"model {model!r}: {key} {config[key]!r:.60} is not supported")
+
+
+def _model_type(config: dict[str, Any]) -> str:
+    """Both names must be known. Where they differ, transformers goes by model_type."""
+    served = f"these are: {', '.join(FAMILIES.values())}"
+    architecture = (config.get("architectures") or [config["model_type"]])[0]
+    named = architecture.lower().removesuffix("forcausallm")
+    known = {name.lower(): model_type for model_type, name in FAMILIES.items()}
+    if named not in known and named not in FAMILIES:
+        raise ValueError(f"architecture {architecture} is not supported; {served}")
+    model_type: str = config.get("model_type") or known.get(named, named)
+    if model_type not in FAMILIES:
+        raise ValueError(f"model_type {model_type} is not supported; {served}")
+    return model_type

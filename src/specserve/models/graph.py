@@ -1,0 +1,181 @@
+"""A model's forward pass as data: ops that name their inputs and their tensors. Each backend runs these.
+
+Every op gives [rows, width]. A pass has a row for each of its tokens, until a `Select`.
+"""
+
+from collections.abc import Collection, Iterable
+from dataclasses import dataclass
+from functools import cached_property
+from graphlib import TopologicalSorter
+from math import prod
+from typing import Any, TypeVar
+
+from specserve.models.spec import Attention
+
+Kind = TypeVar("Kind")
+
+
+@dataclass(frozen=True)
+class Param:
+    """A tensor that the checkpoint must have."""
+
+    name: str
+    shape: tuple[int, ...]
+
+    @property
+    def size(self) -> int:
+        return prod(self.shape)
+
+
+@dataclass(frozen=True)
+class Linear:
+    name: str
+    inputs: int
+    outputs: int
+    has_bias: bool = False
+
+    @cached_property
+    def weight(self) -> Param:
+        return Param(f"{self.name}.weight", (self.outputs, self.inputs))
+
+    @property
+    def bias(self) -> Param | None:
+        return Param(f"{self.name}.bias", (self.outputs,)) if self.has_bias else None
+
+
+@dataclass(frozen=True, eq=False)
+class Op:
+    width: int
+
+    @cached_property
+    def inputs(self) -> list["Op"]:
+        return self._fields(Op)
+
+    @property
+    def params(self) -> list[Param]:
+        pairs = ((linear.weight, linear.bias) for linear in self._fields(Linear))
+        return [*self._fields(Param), *(param for pair in pairs for param in pair if param)]
+
+    def _fields(self, kind: type[Kind]) -> list[Kind]:
+        groups = (value if isinstance(value, tuple) else (value,) for value in vars(self).values())
+        return [value for group in groups for value in group if isinstance(value, kind)]
+
+
+@dataclass(frozen=True, eq=False)
+class Embedding(Op):
+    """The table's row for each token."""
+
+    table: Param
+
+
+@dataclass(frozen=True, eq=False)
+class TargetState(Op):
+    """For a draft head, the target's hidden state in the row's slot: see `Graph.hidden_states`."""
+
+    layer: int
+
+
+@dataclass(frozen=True, eq=False)
+class Recurrent(Op):
+    """For a committed token, `first`. For a tree node, `Graph.carry` at its parent, from an earlier pass."""
+
+    first: Op
+
+
+@dataclass(frozen=True, eq=False)
+class RMSNorm(Op):
+    x: Op
+    weight: Param
+    eps: float
+
+
+@dataclass(frozen=True, eq=False)
+class MatMul(Op):
+    """linear(x), then SiLU if it is asked for, plus the residual if there is one."""
+
+    x: Op
+    linear: Linear
+    residual: Op | None = None
+    silu: bool = False
+
+
+@dataclass(frozen=True, eq=False)
+class GatedMatMul(Op):
+    """silu(gate(x)) * up(x)."""
+
+    x: Op
+    gate: Linear
+    up: Linear
+
+
+@dataclass(frozen=True, eq=False)
+class SelfAttention(Op):
+    """Projects, norms and rotates, caches the keys and values, and attends."""
+
+    x: Op
+    spec: Attention
+    layer: int  # of the KV cache
+    qkv: tuple[Linear, ...]
+    qk_norm: tuple[Param, ...]  # for the queries and for the keys, or none
+    eps: float
+
+
+@dataclass(frozen=True, eq=False)
+class Concat(Op):
+    """The parts side by side."""
+
+    parts: tuple[Op, ...]
+
+
+@dataclass(frozen=True, eq=False)
+class Select(Op):
+    """Keeps only the rows that need logits. A graph has one."""
+
+    x: Op
+
+
+@dataclass(frozen=True, eq=False)
+class Stack(Op):
+    """Turns each selected row into a row for each of the parts."""
+
+    parts: tuple[Op, ...]
+
+
+@dataclass(frozen=True, eq=False)
+class Graph:
+    logits: Op
+    hidden_states: tuple[Op, ...] = ()  # A draft head may read these: each layer's input, then the last norm.
+    carry: Op | None = None  # see `Recurrent`
+
+    @cached_property
+    def ops(self) -> list[Op]:
+        return schedule([self.logits])
+
+    @cached_property
+    def params(self) -> list[Param]:
+        return [param for op in self.ops for param in op.params]
+
+    @property
+    def kv_shape(self) -> tuple[int, int, int]:
+        """The KV cache's layers, heads and head_dim. All of its layers must be alike."""
+        layers = [(op.spec.num_kv_heads, op.spec.head_dim) for op in self.find(SelfAttention)]
+        (shape,) = set(layers) or {(0, 0)}
+        return len(layers), *shape
+
+    def find(self, kind: type[Kind]) -> list[Kind]:
+        return [op for op in self.ops if isinstance(op, kind)]
+
+    def kept_states(self, aux_layers: Iterable[int]) -> list[Op]:
+        """The values that each slot of the cache keeps beside its keys and values."""
+        return [*(self.hidden_states[layer] for layer in aux_layers), *filter(None, [self.carry])]
+
+
+def schedule(outputs: Iterable[Op], known: Collection[Any] = ()) -> list[Op]:
+    """The ops that `outputs` need beyond the `known` ones, each after its inputs."""
+    needs: dict[Op, list[Op]] = {}
+    waiting = [op for op in outputs if op not in known]
+    while waiting:
+        if (op := waiting.pop()) not in needs:
+            needs[op] = [each for each in op.inputs if each not in known]
+            waiting += needs[op]
+    return list(TopologicalSorter(needs).static_order())

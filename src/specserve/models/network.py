@@ -1,0 +1,80 @@
+"""A graph with the weights that it names: all that a backend needs to load a model."""
+
+from collections.abc import Callable, Collection, Iterable, Mapping
+from dataclasses import dataclass, field
+from functools import cache
+
+from specserve.core.arrays import Ints
+from specserve.core.errors import ConfigError
+from specserve.models.checkpoint import Checkpoint
+from specserve.models.decoder import EMBEDDING, LM_HEAD
+from specserve.models.families import family_class, read_spec
+from specserve.models.graph import Graph, Param
+from specserve.models.loaders import open_weights
+from specserve.models.spec import ModelSpec
+from specserve.models.weight import Weight
+
+MEDUSA_PREFIXES = ("medusa_head.", "medusa_heads.")  # These name heads that share a file with their model.
+# Older libraries stored these tables, which follow from config.json.
+_DERIVED = ("rotary_emb.inv_freq", "rotary_emb.cos_cached", "rotary_emb.sin_cached")
+
+Weights = Mapping[str, Weight]
+
+
+@dataclass(frozen=True)
+class Network:
+    checkpoint: Checkpoint
+    spec: ModelSpec
+    graph: Graph = field(compare=False)
+    weights: Callable[[], Weights] = field(compare=False)  # The first call downloads and checks them.
+    borrowed: Collection[str] = ()  # These weights of a draft head are its target's own.
+    # If the vocabulary is trimmed, this has the target's id for each logit.
+    token_ids: Ints | None = field(default=None, compare=False)
+
+    @property
+    def name(self) -> str:
+        return self.checkpoint.name
+
+
+def open_network(checkpoint: Checkpoint, dtype: str = "auto") -> Network:
+    """Reads only config.json. With `dtype` "auto", each weight keeps the format that it is stored in."""
+    spec = read_spec(checkpoint)
+    graph = family_class(spec.family).graph(spec)
+
+    @cache
+    def weights() -> Weights:
+        stored = _read_weights(checkpoint, spec, graph)
+        return stored if dtype == "auto" else {name: weight.cast(dtype) for name, weight in stored.items()}
+
+    return Network(checkpoint, spec, graph, weights)
+
+
+def check_weights(subject: str, source: Checkpoint, params: Iterable[Param], stored: Weights) -> Weights:
+    """The weights of `params`. Each must be stored in its shape, and each stored one must have a use."""
+    shapes = {param.name: param.shape for param in params}
+    for name, shape in shapes.items():
+        if name not in stored:
+            keys = [key for key, value in source.read_json("config.json").items() if value is True]
+            asking = " or ".join(key for key in keys if key.endswith("_bias") and name.endswith("_proj.bias"))
+            raise ConfigError(f"{subject} lacks the tensor {name}{asking and f', which {asking} asks for'}")
+        if stored[name].shape != shape:
+            raise ConfigError(f"{subject}: {name} is {stored[name].shape}, but config.json implies {shape}")
+        if not stored[name].is_real:
+            raise ConfigError(f"{subject}: {name} is {stored[name].format}, not a 16-bit or 32-bit float")
+    if unused := sorted(name for name in stored if name not in shapes and not name.endswith(_DERIVED)):
+        more = f" and {len(unused) - 1} more" if len(unused) > 1 else ""
+        raise ConfigError(
+            f"{subject} holds the tensor {unused[0]}{more}, for which the layers that its config.json "
+            "describes have no use"
+        )
+    return {name: stored[name] for name in shapes}
+
+
+def _read_weights(checkpoint: Checkpoint, spec: ModelSpec, graph: Graph) -> Weights:
+    """As in transformers, either of a tied pair stands in for the other, unless the two differ."""
+    stored = open_weights(checkpoint.name, checkpoint.weight_files())
+    stored = {name: weight for name, weight in stored.items() if not name.startswith(MEDUSA_PREFIXES)}
+    pair = [stored[name] for name in (EMBEDDING, LM_HEAD) if name in stored and spec.tied_embeddings]
+    if len(pair) == 1 or (pair and pair[0].has_same_data(pair[1])):
+        stored[EMBEDDING] = stored[LM_HEAD] = pair[0]
+    return check_weights(f"model {checkpoint.name!r}", checkpoint, graph.params, stored)

@@ -101,7 +101,7 @@ class Client:
     ) -> None:
         key = os.environ.get("SPECSERVE_API_KEY", "") if api_key is None else api_key
         if not (key.isascii() and key.isprintable()):
-            raise InvalidRequest("api_key: should be printable ASCII")
+            raise InvalidRequest("api_key", "should be printable ASCII")
         headers = {"authorization": f"Bearer {key}"} if key else {}
         is_http = url.startswith(("http://", "https://"))
         self._transport: Transport = (
@@ -141,5 +141,5 @@ class Client:
     def _send(self, inputs: Tensors, timeout: float | None) -> _Exchange:
         timeout = self._timeout if timeout is None else timeout
         if timeout is not None and not 0 < timeout < threading.TIMEOUT_MAX:
-            raise InvalidRequest(f"timeout: should be a number of seconds above 0, not {timeout}")
+            raise InvalidRequest("timeout", f"should be a number of seconds above 0, not {timeout}")
         return _Exchange(self._transport.send(inputs, timeout), timeout)

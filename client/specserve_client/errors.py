@@ -13,7 +13,14 @@ class ClientError(Exception):
 
 
 class InvalidRequest(ClientError, ValueError):
-    """A value is bad. The message names the input."""
+    """A value is bad. `field` names it as the caller did, and is empty if no single field is at fault."""
+
+    def __init__(self, field: str, cause: str) -> None:
+        super().__init__(field, cause)
+        self.field, self.cause = field, cause
+
+    def __str__(self) -> str:
+        return f"{self.field}: {self.cause}" if self.field else self.cause
 
 
 class Unavailable(ClientError):
@@ -33,10 +40,8 @@ def from_message(message: str) -> ClientError:
     if _NOT_LOADED.search(message):
         return Unavailable(message)
     label, _, cause = message.partition(": ")
-    kinds = {
-        "invalid request": InvalidRequest,
-        "unavailable": Unavailable,
-        "timeout": RequestTimeout,
-        "server error": ServerError,
-    }
+    if label == "invalid request":
+        field, _, rest = cause.partition(": ")
+        return InvalidRequest(field, rest) if rest and " " not in field else InvalidRequest("", cause)
+    kinds = {"unavailable": Unavailable, "timeout": RequestTimeout, "server error": ServerError}
     return kinds[label](cause) if label in kinds else ServerError(message)

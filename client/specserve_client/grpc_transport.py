@@ -68,7 +68,7 @@ class _Call:
             if error.code() == grpc.StatusCode.UNAUTHENTICATED:
                 raise from_message(error.details()) from None
             if error.code() == grpc.StatusCode.RESOURCE_EXHAUSTED:
-                raise InvalidRequest(f"the request is too large: {error.details()}") from None
+                raise InvalidRequest("", f"the request is too large: {error.details()}") from None
             raise ServerError(f"{error.code().name}: {error.details()}") from None
 
     def cancel(self) -> None:

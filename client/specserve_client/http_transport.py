@@ -61,8 +61,9 @@ class _Call:
         try:
             event: dict[str, Any] = json.loads(data)
         except ValueError:
-            kind = {413: InvalidRequest, 502: Unavailable, 503: Unavailable}.get(status, ServerError)
-            raise kind(f"{self._url} answered with status {status} and no JSON") from None
+            cause = f"{self._url} answered with status {status} and no JSON"
+            kind = Unavailable if status in (502, 503) else ServerError
+            raise InvalidRequest("", cause) if status == 413 else kind(cause) from None
         if "error" in event or status != 200:  # after a stream's first event, an error comes under status 200
             raise from_message(str(event.get("error", event)))
         # Triton writes a tensor of one element as a scalar.

@@ -78,7 +78,7 @@ Tensors = Mapping[str, list[Any]]  # flat lists by name, in both directions
 def to_tensors(prompt: Prompt, options: Options) -> dict[str, list[Any]]:
     """Checks only that each value fits its tensor, which would wrap or cut it. The server does the rest."""
     if unknown := set(options) - set(Options.__annotations__):
-        raise InvalidRequest(f"{min(unknown)}: unknown option")
+        raise InvalidRequest(min(unknown), "unknown option")
     values: dict[str, Any] = {name: value for name, value in options.items() if value is not None}
     if values.get("seed") == -1:  # vLLM's and llama.cpp's way to ask for none, which the tensor cannot hold
         del values["seed"]
@@ -86,11 +86,11 @@ def to_tensors(prompt: Prompt, options: Options) -> dict[str, list[Any]]:
         prompt, values["conversation"] = _to_json("text_input", prompt), True
     bias = values.pop("logit_bias", {})
     if not isinstance(bias, Mapping):
-        raise InvalidRequest(f"logit_bias: should map token ids to numbers, not {bias!r:.60}")
+        raise InvalidRequest("logit_bias", f"should map token ids to numbers, not {bias!r:.60}")
     values |= {"text_input": prompt, "logit_bias_ids": list(bias), "logit_bias_weights": list(bias.values())}
     for kind in sorted({"json_schema", "regex"} & set(values)):
         if "guided_decoding_guide_type" in values or "guided_decoding_guide" in values:
-            raise InvalidRequest(f"{kind}: cannot be given with another guide")
+            raise InvalidRequest(kind, "cannot be given with another guide")
         guide, values["guided_decoding_guide_type"] = values.pop(kind), kind
         values["guided_decoding_guide"] = _to_json(kind, guide) if isinstance(guide, Mapping) else guide
     lists = {
@@ -104,7 +104,7 @@ def _to_json(name: str, value: Any) -> str:
     try:
         return json.dumps(value, ensure_ascii=False)
     except (TypeError, ValueError) as error:
-        raise InvalidRequest(f"{name}: {error}") from None
+        raise InvalidRequest(name, str(error)) from None
 
 
 def _fit(name: str, value: Any) -> Any:
@@ -119,7 +119,7 @@ def _fit(name: str, value: Any) -> Any:
         return int(value)
     kind = {"BYTES": "UTF-8 text", "BOOL": "True or False", "FP32": "a finite number"}
     raise InvalidRequest(
-        f"{name}: should be {kind.get(datatype, f'a whole number that fits {datatype}')}, not {value!r:.60}"
+        name, f"should be {kind.get(datatype, f'a whole number that fits {datatype}')}, not {value!r:.60}"
     )
 
 

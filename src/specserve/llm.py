@@ -107,7 +107,7 @@ class LLM:
         params = sampling_params or SamplingParams()
         each = [params] * len(texts) if isinstance(params, SamplingParams) else list(params)
         if len(each) != len(texts):
-            raise InvalidRequest(f"sampling_params: there are {len(each)} for {len(texts)} prompts")
+            raise InvalidRequest("sampling_params", f"there are {len(each)} for {len(texts)} prompts")
         inputs = [self._inputs(text, options, chat) for text, options in zip(texts, each, strict=True)]
 
         console = Console(stderr=True)
@@ -145,7 +145,7 @@ class LLM:
         bias = values.pop("logit_bias", {})
         guides = {kind: values.pop(kind) for kind in ("json_schema", "regex") if kind in values}
         if len(guides) > 1:
-            raise InvalidRequest("regex: cannot be given with json_schema")
+            raise InvalidRequest("regex", "cannot be given with json_schema")
         for kind, guide in guides.items():
             values["guided_decoding_guide_type"] = kind
             values["guided_decoding_guide"] = guide if isinstance(guide, str) else json.dumps(guide)

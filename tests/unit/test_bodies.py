@@ -6,10 +6,9 @@ import re
 import time
 
 import pytest
-from pydantic import ValidationError
 
+from specserve.core import errors
 from specserve.core.config import MAX_REQUEST_BYTES
-from specserve.core.errors import explain
 from specserve.core.json_size import MAX_STRUCTURE_BYTES, check_structure
 from specserve.gateway.bodies import ChatBody, CompletionBody
 from specserve.gateway.replies import Replies
@@ -32,11 +31,9 @@ def schema(definition):
 def refusal(raw, kind=ChatBody):
     """The gateway's work on a body. Any other error than these two would be a 500."""
     try:
-        body = kind.model_validate_json(raw)
+        body = kind.parse(raw)
         to_tensors(body.text, body.options())
-    except ValidationError as error:
-        return explain(error.errors()[0], kind.model_fields)
-    except InvalidRequest as error:
+    except (errors.InvalidRequest, InvalidRequest) as error:
         return str(error)
     return ""
 
@@ -110,9 +107,9 @@ def test_only_what_is_outside_strings_counts_as_structure():
     for _ in range(100):
         texts = ["".join(rng.choices('\\"[, a', k=rng.randrange(6))) for _ in range(20)]
         start = json.dumps(texts) + "0" * (MAX_STRUCTURE_BYTES - 3 * len(texts) - 1)
-        check_structure(start)
+        check_structure("body", start)
         with pytest.raises(ValueError, match="too many values"):
-            check_structure(start + "0")
+            check_structure("body", start + "0")
 
 
 def test_sentinels_and_scope():

@@ -26,6 +26,6 @@ def interleave(prompts: Sequence[Prompt], runners: Mapping[str, Runner], rounds:
                 try:
                     timing = runners[method](prompt.text)
                 except InvalidRequest as error:
-                    raise InvalidRequest(f"prompt {prompt.id}: {error}") from None
+                    raise InvalidRequest(f"prompt {prompt.id}", str(error)) from None
                 yield Run(prompt, method, number, timing)
             methods.append(methods.pop(0))  # and no method is always first

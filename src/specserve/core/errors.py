@@ -14,7 +14,14 @@ class ConfigError(SpecserveError, ValueError):
 
 
 class InvalidRequest(SpecserveError, ValueError):
-    """One request has a bad value."""
+    """A request has a bad value. `field` names it, and is empty if no single field is at fault."""
+
+    def __init__(self, field: str, cause: str) -> None:
+        super().__init__(field, cause)
+        self.field, self.cause = field, cause
+
+    def __str__(self) -> str:
+        return f"{self.field}: {self.cause}" if self.field else self.cause
 
 
 class Unavailable(SpecserveError):
@@ -36,14 +43,20 @@ def did_you_mean(name: str, known: Iterable[str]) -> str:
 
 
 def explain(problem: Mapping[str, Any], known: Iterable[str]) -> str:
-    """One of pydantic's error records as `key: cause`. `known` holds the keys that a typo may have meant."""
+    return str(invalid_request(problem, known))
+
+
+def invalid_request(problem: Mapping[str, Any], known: Iterable[str] = ()) -> InvalidRequest:
+    """Converts one of pydantic's error records. `known` holds the keys that a typo may have meant."""
     key = "".join(f"[{part}]" if isinstance(part, int) else f".{part}" for part in problem["loc"]).lstrip(".")
+    if isinstance(inner := problem.get("ctx", {}).get("error"), InvalidRequest):
+        return InvalidRequest(f"{key}.{inner.field}".strip("."), inner.cause)
     if problem["type"] == "extra_forbidden":
         cause = "unknown key" + did_you_mean(str(problem["loc"][-1]), known)
     elif problem["type"] == "value_error":
-        cause = str(problem["ctx"]["error"])
+        cause = str(inner)
     elif problem["type"] == "missing":
         cause = "is required"
     else:
         cause = f"{problem['msg'].removeprefix('Input ')}, not {problem['input']!r:.60}"
-    return f"{key}: {cause}" if key else cause
+    return InvalidRequest(key, cause)

@@ -206,4 +206,4 @@ class Grammar:
 
 
 def refusal(cause: str) -> InvalidRequest:
-    return InvalidRequest(f"guided_decoding_guide: {cause}")
+    return InvalidRequest("guided_decoding_guide", cause)

@@ -1,11 +1,13 @@
 """A bound on the work that a client's JSON can cause, checked before it is parsed."""
 
+from specserve.core.errors import InvalidRequest
+
 MAX_STRUCTURE_BYTES = 2**17
 MAX_KEY_LENGTH = 256
 
 
-def check_structure(data: str | bytes | bytearray) -> None:
-    """Raises ValueError. A parser holds the GIL, for a time that goes by the number of values."""
+def check_structure(field: str, data: str | bytes | bytearray) -> None:
+    """Refuses JSON with many values, since a parser holds the GIL for a time that grows with their number."""
     if len(data) <= MAX_STRUCTURE_BYTES:
         return
     raw = data.encode(errors="replace") if isinstance(data, str) else bytes(data)
@@ -15,9 +17,8 @@ def check_structure(data: str | bytes | bytearray) -> None:
     if size <= MAX_STRUCTURE_BYTES:
         size += len(b"".join(raw.split(b'"')[::2]).translate(None, b" \t\r\n"))
     if size > MAX_STRUCTURE_BYTES:
-        raise ValueError(
-            f"the JSON has too many values: over {MAX_STRUCTURE_BYTES} bytes of it are outside its strings"
-        )
+        cause = f"over {MAX_STRUCTURE_BYTES} bytes of it are outside its strings"
+        raise InvalidRequest(field, f"the JSON has too many values: {cause}")
 
 
 def check_keys(values: dict[str, object]) -> None:

@@ -121,8 +121,9 @@ class Capabilities:
     def check(self, request: Request) -> None:
         if len(request.prompt) >= self.max_model_len:
             raise InvalidRequest(
-                f"text_input: {len(request.prompt)} tokens leave no room for an answer in the context of "
-                f"{self.max_model_len} (max_model_len)"
+                "text_input",
+                f"{len(request.prompt)} tokens leave no room for an answer in the context of "
+                f"{self.max_model_len} (max_model_len)",
             )
         named: dict[str, Iterable[int]] = {
             "text_input": request.prompt,
@@ -133,9 +134,7 @@ class Capabilities:
         }
         for name, ids in named.items():
             if outside := [token for token in ids if not 0 <= token < self.vocab_size]:
-                raise InvalidRequest(
-                    f"{name}: id {outside[0]} is outside the vocabulary of {self.vocab_size}"
-                )
+                raise InvalidRequest(name, f"id {outside[0]} is outside the vocabulary of {self.vocab_size}")
 
 
 @dataclass(frozen=True)

@@ -106,8 +106,8 @@ class Sampler:
                 "bad_words": self._banned_after,
                 "min_tokens": self.options.min_tokens,
             }
-            names = [name for name, value in used.items() if value] or ["text_input"]
-            raise InvalidRequest(f"{names[0]}: no token is left to choose under {' and '.join(names)}")
+            first, *others = [name for name, value in used.items() if value] or ["text_input"]
+            raise InvalidRequest(first, " and ".join(["no token is left to choose under it", *others]))
         return scores
 
     def probs(self, logits: Floats, branch: Sequence[int]) -> Doubles:

@@ -86,7 +86,7 @@ class Frontend:
             overrides=decision.overrides,
         )
         if request.guide and not request.stop_ids:
-            raise InvalidRequest("end_id: a guided answer needs an EOS to end with")
+            raise InvalidRequest("end_id", "a guided answer needs an EOS to end with")
         if inputs.top_log_probs is not None:
             self._tokenizer.spelling("top_log_probs")  # which may refuse
         self.limits.check(request)
@@ -98,32 +98,27 @@ class Frontend:
 
     def _encode(self, inputs: Inputs) -> list[int]:
         text, context = inputs.text_input, self.limits.max_model_len
-        try:
-            if inputs.conversation or inputs.chat:
-                prompt = self._tokenizer.encode_chat(
-                    inputs.messages() if inputs.conversation else text, context
-                )
-            else:
-                prompt = self._tokenizer.encode(text, limit=context)
-        except TooLong as error:
-            raise InvalidRequest(f"text_input: {error}") from None
+        if inputs.conversation or inputs.chat:
+            prompt = self._tokenizer.encode_chat(inputs.messages() if inputs.conversation else text, context)
+        else:
+            prompt = self._tokenizer.encode(text, limit=context)
         if not prompt:
-            raise InvalidRequest("text_input: is empty, or encodes to no tokens")
+            raise InvalidRequest("text_input", "is empty, or encodes to no tokens")
         return prompt
 
     def _predict(self, inputs: Inputs) -> tuple[int, ...]:
         if not inputs.prediction:
             return ()
         if "ngram" not in self.config.drafters:
-            raise InvalidRequest("prediction: only prompt lookup (ngram) reads it, and that is not loaded")
+            raise InvalidRequest("prediction", "only prompt lookup (ngram) reads it, and that is not loaded")
         context = self.limits.max_model_len
         try:
             ids = self._tokenizer.encode(inputs.prediction, add_special_tokens=False, limit=context)
         except TooLong as error:
-            raise InvalidRequest(f"prediction: {error}") from None
+            raise InvalidRequest("prediction", error.cause) from None
         if len(ids) > context:
             raise InvalidRequest(
-                f"prediction: {len(ids)} tokens cannot fit the context of {context} (max_model_len)"
+                "prediction", f"{len(ids)} tokens cannot fit the context of {context} (max_model_len)"
             )
         return tuple(ids)
 

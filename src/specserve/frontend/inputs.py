@@ -15,7 +15,7 @@ from pydantic import (
 )
 
 from specserve.core.config import INTERACTIVE, MAX_DRAFT_TOKENS
-from specserve.core.errors import InvalidRequest, explain
+from specserve.core.errors import InvalidRequest, explain, invalid_request
 from specserve.core.json_size import check_keys, check_structure
 from specserve.core.runtime import MAX_TOP_LOG_PROBS, Guide, GuideKind, Sampling
 
@@ -109,19 +109,19 @@ class Inputs(Sampling):
     @model_validator(mode="after")
     def _check_together(self) -> Self:
         if self.min_tokens > self.max_tokens:
-            raise ValueError(f"min_tokens: {self.min_tokens} is above max_tokens ({self.max_tokens})")
+            raise InvalidRequest("min_tokens", f"{self.min_tokens} is above max_tokens ({self.max_tokens})")
         for keys, weights in (
             ("embedding_bias_words", "embedding_bias_weights"),
             ("logit_bias_ids", "logit_bias_weights"),
         ):
             if len(getattr(self, keys)) != len(getattr(self, weights)):
-                raise ValueError(f"{weights}: should have one weight for each of {keys} that is not empty")
+                raise InvalidRequest(weights, f"should have one weight for each of {keys} that is not empty")
         kind, guide = self.guided_decoding_guide_type, self.guided_decoding_guide
         if (kind in ("", "json")) == bool(guide):
             needs = "is required by" if not guide else "needs json_schema, regex or ebnf_grammar as"
-            raise ValueError(f"guided_decoding_guide: {needs} guided_decoding_guide_type")
+            raise InvalidRequest("guided_decoding_guide", f"{needs} guided_decoding_guide_type")
         if self.conversation and not self.exclude_input_in_output:
-            raise ValueError("exclude_input_in_output: must be true for a conversation")
+            raise InvalidRequest("exclude_input_in_output", "must be true for a conversation")
         return self
 
     @property
@@ -138,17 +138,15 @@ class Inputs(Sampling):
         return self.return_log_probs or self.top_log_probs is not None
 
     def messages(self) -> list[dict[str, str]]:
+        check_structure("text_input", self.text_input)
         try:
-            check_structure(self.text_input)
             messages = _CONVERSATION.validate_json(self.text_input)
         except ValidationError as error:
             cause = explain(error.errors()[0], _Message.model_fields)
-            raise InvalidRequest(f"text_input: not a conversation: {cause}") from None
-        except ValueError as error:
-            raise InvalidRequest(f"text_input: {error}") from None
+            raise InvalidRequest("text_input", f"not a conversation: {cause}") from None
         if len(messages) > MAX_MESSAGES:
             raise InvalidRequest(
-                f"text_input: should have at most {MAX_MESSAGES} messages, not {len(messages)}"
+                "text_input", f"should have at most {MAX_MESSAGES} messages, not {len(messages)}"
             )
         return [message.model_dump() for message in messages]
 
@@ -164,7 +162,7 @@ def parse_inputs(values: Mapping[str, Any], defaults: Mapping[str, Any]) -> Inpu
         value = _decode(name, value)
         if name in NEUTRAL:
             if value != NEUTRAL[name]:
-                raise InvalidRequest(f"{name}: not served; only {NEUTRAL[name]!r} is accepted")
+                raise InvalidRequest(name, f"not served; only {NEUTRAL[name]!r} is accepted")
         elif name in _MINUS_ONE and value == -1:
             served[name] = _MINUS_ONE[name]
         elif name not in _ALWAYS_MET:
@@ -172,11 +170,11 @@ def parse_inputs(values: Mapping[str, Any], defaults: Mapping[str, Any]) -> Inpu
     if "min_length" in served:
         alias = served.pop("min_length")
         if served.setdefault("min_tokens", alias) != alias:
-            raise InvalidRequest("min_length: is another name for min_tokens, and they differ")
+            raise InvalidRequest("min_length", "is another name for min_tokens, and they differ")
     try:
         return Inputs.model_validate(served)
     except ValidationError as error:
-        raise InvalidRequest(explain(error.errors()[0], Inputs.model_fields)) from None
+        raise invalid_request(error.errors()[0], Inputs.model_fields) from None
 
 
 def _decode(name: str, value: Any) -> Any:
@@ -187,4 +185,4 @@ def _decode(name: str, value: Any) -> Any:
             value.encode()  # raises on a lone surrogate, which the tokenizer cannot take
         return value.decode() if isinstance(value, bytes) else value
     except (UnicodeDecodeError, UnicodeEncodeError) as error:
-        raise InvalidRequest(f"{name}: not UTF-8 text, at byte {error.start}") from None
+        raise InvalidRequest(name, f"not UTF-8 text, at byte {error.start}") from None

@@ -36,4 +36,4 @@ def logit_bias(inputs: Inputs, tokenizer: Tokenizer) -> dict[int, float]:
 def _encode(name: str, word: str, tokenizer: Tokenizer) -> tuple[int, ...]:
     if ids := tokenizer.encode(word, add_special_tokens=False):
         return tuple(ids)
-    raise InvalidRequest(f"{name}: {word[:40]!r} encodes to no tokens")
+    raise InvalidRequest(name, f"{word[:40]!r} encodes to no tokens")

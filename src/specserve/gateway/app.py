@@ -11,15 +11,14 @@ from functools import partial
 
 from aiohttp import web
 from aiohttp.typedefs import Handler
-from pydantic import ValidationError
 
 from specserve.core import errors
 from specserve.gateway.bodies import Body, ChatBody, CompletionBody
 from specserve.gateway.replies import Json, Replies, describe_error, error_body
-from specserve.proxy.access import NO_KEY, has_key, why_a_web_page
+from specserve.proxy.access import NO_KEY, has_key, web_page_refusal
 from specserve.proxy.intake import STALL_SECONDS, Budget, Share, read_body, status_of
 from specserve.triton.wire import SPARE_PLACES
-from specserve_client import AsyncClient, AsyncStream, ClientError, InvalidRequest, Response, ServerInfo
+from specserve_client import AsyncClient, AsyncStream, ClientError, Response, ServerInfo
 
 _INFO_SECONDS = 10
 _HEALTH_SECONDS = 0.3  # If the server is too busy to answer by then, its last answer stands.
@@ -50,10 +49,12 @@ class Gateway:
     async def _guard(self, request: web.Request, handler: Handler) -> web.StreamResponse:
         if request.path != "/health" and not has_key(request.headers.get("Authorization", ""), self._api_key):
             return _error(401, NO_KEY, code="invalid_api_key")
-        if not self._api_key and (cause := why_a_web_page(request)):
-            return _error(403, cause)
+        if not self._api_key and (refusal := web_page_refusal(request)):
+            return _error(403, str(refusal))
         try:
             return await handler(request)
+        except errors.InvalidRequest as error:
+            return _error(status_of(error), str(error), None if error.field in ("", "body") else error.field)
         except errors.SpecserveError as error:
             return _error(status_of(error), str(error))
         except web.HTTPException as error:
@@ -87,7 +88,7 @@ class Gateway:
             try:
                 async with self._turnstile:  # A crowd enters one by one, and the streams get turns between.
                     await asyncio.sleep(0)
-                return await self._complete(request, _parse(kind, data))
+                return await self._complete(request, kind.parse(data))
             finally:
                 self._in_flight -= 1
 
@@ -132,13 +133,6 @@ class Gateway:
             self._asking = asyncio.create_task(self._client.info(timeout=_INFO_SECONDS))
             self._asking.add_done_callback(note)
         return self._asking
-
-
-def _parse(kind: type[Body], data: bytes) -> Body:
-    try:
-        return kind.model_validate_json(data)
-    except ValidationError as error:
-        raise InvalidRequest(errors.explain(error.errors()[0], kind.model_fields)) from None
 
 
 def _unknown_model(name: str, served: str) -> web.Response:

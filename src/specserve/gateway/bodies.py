@@ -5,6 +5,7 @@ from typing import Annotated, Any, Literal, Self, cast
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
 
+from specserve.core.errors import InvalidRequest, invalid_request
 from specserve.core.json_size import check_keys, check_structure
 from specserve_client import Message, Options
 
@@ -29,7 +30,7 @@ class _Object(BaseModel):
             if isinstance(value, dict) and key != "schema":
                 check_keys(value)
             if isinstance(value, list | dict) and len(value) > _MOST_ENTRIES:
-                raise ValueError(f"{key:.80}: " * bool(key) + f"should have at most {_MOST_ENTRIES} entries")
+                raise InvalidRequest(key[:80], f"should have at most {_MOST_ENTRIES} entries")
         return {key: value for key, value in values.items() if value not in (None, []) or key == "messages"}
 
 
@@ -124,20 +125,17 @@ class Body(_Shared):
     store: Literal[False] = False
 
     @classmethod
-    def model_validate_json(cls, json_data: str | bytes | bytearray, **options: Any) -> Self:
-        """Refuses a body that would take long to parse, since all streams wait meanwhile."""
+    def parse(cls, data: bytes) -> Self:
+        check_structure("", data)
         try:
-            check_structure(json_data)
-        except ValueError as error:
-            raise ValidationError.from_exception_data(
-                cls.__name__, [{"type": "value_error", "input": None, "ctx": {"error": error}}]
-            ) from None
-        return super().model_validate_json(json_data, **options)
+            return cls.model_validate_json(data)
+        except ValidationError as error:
+            raise invalid_request(error.errors()[0], cls.model_fields) from None
 
     @model_validator(mode="after")
     def _check_guides(self) -> "Body":
         if self.guided_regex is not None and self.response_format.type != "text":
-            raise ValueError("guided_regex: cannot be given with response_format")
+            raise InvalidRequest("guided_regex", "cannot be given with response_format")
         return self
 
     @property
@@ -148,6 +146,14 @@ class Body(_Shared):
     @property
     def text(self) -> str | list[Message]:
         raise NotImplementedError
+
+    @property
+    def field_names(self) -> dict[str, str]:
+        """Maps the names in the client's errors to this body's fields, where they differ."""
+        names = {"stop_words": "stop", "end_id": "ignore_eos", "regex": "guided_regex"}
+        names |= {"text_input": "prompt", "top_log_probs": "logprobs", "return_log_probs": "logprobs"}
+        guides = ["json_schema", "guided_decoding_guide", "guided_decoding_guide_type"]
+        return names | dict.fromkeys(guides, "response_format")
 
     def options(self) -> Options:
         options = cast(Options, self.model_dump(include=set(_Shared.model_fields)))
@@ -194,9 +200,9 @@ class ChatBody(Body):
     @model_validator(mode="after")
     def _check_together(self) -> "ChatBody":
         if self.top_logprobs and not self.logprobs:
-            raise ValueError("top_logprobs: needs logprobs to be true")
+            raise InvalidRequest("top_logprobs", "needs logprobs to be true")
         if len({self.max_tokens, self.max_completion_tokens} - {None}) > 1:
-            raise ValueError("max_tokens: is another name for max_completion_tokens, and they differ")
+            raise InvalidRequest("max_tokens", "is another name for max_completion_tokens, and they differ")
         return self
 
     @property
@@ -205,6 +211,12 @@ class ChatBody(Body):
             Message(role="system" if each.role == "developer" else each.role, content=each.content)
             for each in self.messages
         ]
+
+    @property
+    def field_names(self) -> dict[str, str]:
+        limit = "max_tokens" if self.max_completion_tokens is None else "max_completion_tokens"
+        own = {"text_input": "messages", "chat": "messages", "top_log_probs": "top_logprobs"}
+        return super().field_names | own | {"max_tokens": limit}
 
     def options(self) -> Options:
         limits = (self.max_completion_tokens, self.max_tokens, _TO_THE_CONTEXTS_END)

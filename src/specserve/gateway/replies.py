@@ -10,19 +10,7 @@ from specserve_client import ClientError, InvalidRequest, RequestTimeout, Respon
 
 Json = dict[str, Any]
 
-_STATUSES: dict[type[ClientError], int] = {InvalidRequest: 400, Unavailable: 503, RequestTimeout: 504}
-_FIELDS = {
-    "stop_words": "stop",
-    "logit_bias_ids": "logit_bias",
-    "end_id": "ignore_eos",
-}  # by the server's name
-_DRAFT_FIGURES = [
-    "draft_method",
-    "gate_reason",
-    "num_target_passes",
-    "total_draft_tokens",
-    "total_accepted_draft_tokens",
-]
+_DRAFT_FIGURES = "draft_method gate_reason num_target_passes total_draft_tokens total_accepted_draft_tokens"
 
 
 class Replies:
@@ -75,7 +63,7 @@ class Replies:
             choice["message"] = {"role": "assistant", "content": response.text, "refusal": None}
         reply = self._head | {"choices": [choice]}
         if response.finish_reason:
-            reply["speculation"] = {name: getattr(response, name) for name in _DRAFT_FIGURES}
+            reply["speculation"] = {name: getattr(response, name) for name in _DRAFT_FIGURES.split()}
         return reply
 
     def _log_probs(self, response: Response) -> Json:
@@ -122,28 +110,13 @@ def error_body(status: int, message: str, param: str | None = None, code: str | 
 
 
 def describe_error(error: ClientError, body: Body | None) -> tuple[int, Json]:
-    """The status and the body. The input that the server names becomes the field that the caller wrote."""
-    status = _STATUSES.get(type(error), 500)
-    if status != 400:
+    """Returns the status and the body of the reply, which names a bad field as the caller wrote it."""
+    if not isinstance(error, InvalidRequest):
+        status = {Unavailable: 503, RequestTimeout: 504}.get(type(error), 500)
         return status, error_body(status, str(error))
-    is_chat, is_regex = isinstance(body, ChatBody), body is not None and body.guided_regex is not None
-    fields = _FIELDS | {
-        **dict.fromkeys(["text_input", "chat"], "messages" if is_chat else "prompt"),
-        **dict.fromkeys(
-            ["guided_decoding_guide", "guided_decoding_guide_type"],
-            "guided_regex" if is_regex else "response_format",
-        ),
-        "top_log_probs": "top_logprobs" if is_chat else "logprobs",
-        "return_log_probs": "logprobs",
-    }
-    if isinstance(body, ChatBody) and body.max_completion_tokens is not None:
-        fields["max_tokens"] = "max_completion_tokens"
-    name, _, cause = str(error).partition(": ")
-    if not cause or " " in name:
-        return status, error_body(status, str(error))
-    name = fields.get(name.partition("[")[0], name)
-    code = "context_length_exceeded" if "(max_model_len)" in cause else None
-    return status, error_body(status, f"{name}: {cause}", name, code)
+    field = (body.field_names if body else {}).get(error.field.partition("[")[0], error.field)
+    code = "context_length_exceeded" if "(max_model_len)" in error.cause else None
+    return 400, error_body(400, str(InvalidRequest(field, error.cause)), field or None, code)
 
 
 def _usage(response: Response) -> Json:

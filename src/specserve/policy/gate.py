@@ -32,10 +32,12 @@ def decide(config: Config, wishes: Wishes) -> Decision:
     loaded, speculation = config.drafters, wishes.speculation
     if speculation not in ("auto", "off", *loaded):
         choices = ", ".join(["auto", "off", *loaded])
-        raise InvalidRequest(f"speculation: {speculation[:40]!r} is not loaded; this server has {choices}")
+        raise InvalidRequest("speculation", f"{speculation[:40]!r} is not loaded; this server has {choices}")
     if wishes.workload not in config.workloads:
         choices = ", ".join(config.workloads)
-        raise InvalidRequest(f"workload: {wishes.workload[:40]!r} is not a class; this server has {choices}")
+        raise InvalidRequest(
+            "workload", f"{wishes.workload[:40]!r} is not a class; this server has {choices}"
+        )
     if speculation == "off" or wishes.num_draft_tokens == 0:
         return Decision((), "requested")
     if not loaded:

@@ -9,7 +9,7 @@ from aiohttp import web
 from yarl import URL
 
 from specserve.core.config import API_KEY_VARIABLE
-from specserve.core.errors import ConfigError
+from specserve.core.errors import ConfigError, InvalidRequest
 
 NO_KEY = "the API key is missing or wrong"
 
@@ -30,8 +30,8 @@ def has_key(authorization: str, api_key: str) -> bool:
     return not api_key or (is_right and scheme.lower() == "bearer")
 
 
-def why_a_web_page(request: web.Request) -> str:
-    """Empty unless a page seems to have sent it.
+def web_page_refusal(request: web.Request) -> InvalidRequest | None:
+    """Returns an error if a web page seems to have sent the request.
 
     A browser names the page in `Origin` on every POST. A page whose own name resolves to a loopback address
     needs no `Origin` to GET, but then that name is in `Host`.
@@ -40,11 +40,14 @@ def why_a_web_page(request: web.Request) -> str:
     origin = request.headers.get("Origin", "")
     is_own = _is_private(host) and origin == f"http://{host}"
     if origin.lower().startswith(("http:", "https:", "file:", "null")) and not is_own:
-        return f"Origin: a web page ({origin:.100}) may not use a server that has no API key"
+        return InvalidRequest(
+            "Origin", f"a web page ({origin:.100}) may not use a server that has no API key"
+        )
     local = request.transport.get_extra_info("sockname") if request.transport else None
     if local and ip_address(local[0]).is_loopback and not _is_private(host):
-        return f"Host: {host:.100} is not a name of this loopback server; use localhost, or set an API key"
-    return ""
+        cause = f"{host:.100} is not a name of this loopback server; use localhost, or set an API key"
+        return InvalidRequest("Host", cause)
+    return None
 
 
 def _is_private(host: str) -> bool:

@@ -7,13 +7,13 @@ is too large. So it gets only tensors that fit our models, and only JSON that wa
 import re
 from collections import Counter
 from collections.abc import Collection, Iterable, Iterator, Sequence
-from typing import Annotated, Any
+from typing import Annotated, Any, Self
 
 from pydantic import BaseModel, ConfigDict, Field, TypeAdapter, ValidationError, field_validator
 from pydantic_core import from_json, to_json
 from tritonclient.grpc import service_pb2
 
-from specserve.core.errors import InvalidRequest, did_you_mean, explain
+from specserve.core.errors import InvalidRequest, did_you_mean, explain, invalid_request
 from specserve.core.json_size import check_structure
 from specserve.frontend.inputs import MAX_WORDS
 from specserve.triton.tensors import ENSEMBLE, INPUTS, OUTPUTS, SPEC_DECODE
@@ -50,6 +50,13 @@ class _Object(BaseModel):
                 raise ValueError(f"{name} should be a whole number from 0")
         return parameters
 
+    @classmethod
+    def parse(cls, body: bytes) -> Self:
+        try:
+            return cls.model_validate(_parse(body))
+        except ValidationError as error:
+            raise invalid_request(error.errors()[0]) from None
+
 
 class _Input(_Object):
     name: str
@@ -70,7 +77,7 @@ class _Infer(_Object):
 
 def check_model(name: str) -> None:
     if name not in (SPEC_DECODE, ENSEMBLE):
-        raise InvalidRequest(f"model: {name[:80]!r} takes no requests; call {SPEC_DECODE} or {ENSEMBLE}")
+        raise InvalidRequest("model", f"{name[:80]!r} takes no requests; call {SPEC_DECODE} or {ENSEMBLE}")
 
 
 def rewrite_generate(body: bytes, ticket: str) -> bytes:
@@ -78,9 +85,9 @@ def rewrite_generate(body: bytes, ticket: str) -> bytes:
     given = _parse(body)
     nested = given.pop("parameters", None) or {}
     if not isinstance(nested, dict):
-        raise InvalidRequest("parameters: should be an object")
+        raise InvalidRequest("parameters", "should be an object")
     if twice := given.keys() & nested.keys():
-        raise InvalidRequest(f"{min(twice):.80}: is given twice")
+        raise InvalidRequest(min(twice)[:80], "is given twice")
     values: dict[str, Any] = {}
     for name, value in (given | nested).items():
         _check_names([name], [*INPUTS, *_PARAMETERS], "input")
@@ -94,12 +101,9 @@ def rewrite_generate(body: bytes, ticket: str) -> bytes:
 def rewrite_infer(body: bytes, header_length: str | None, ticket: str) -> tuple[bytes, int]:
     """An /infer body, and the length of its JSON, which binary tensors may follow."""
     if header_length is not None and not re.fullmatch("[0-9]{1,9}", header_length):
-        raise InvalidRequest("Inference-Header-Content-Length: should be a number of bytes")
+        raise InvalidRequest("Inference-Header-Content-Length", "should be a number of bytes")
     start = end = len(body) if header_length is None else int(header_length)
-    try:
-        request = _Infer.model_validate(_parse(body[:start]))
-    except ValidationError as error:
-        raise InvalidRequest(explain(error.errors()[0], ())) from None
+    request = _Infer.parse(body[:start])
     _check_names(request.parameters, [*_PARAMETERS, "binary_data_output"], "input")
     _check_outputs(request.id or "", request.outputs or [], ["binary_data"])
     for tensor in request.inputs:
@@ -113,7 +117,7 @@ def rewrite_infer(body: bytes, header_length: str | None, ticket: str) -> tuple[
             _check_raw(tensor.name, body[end : (end := end + int(size))], count)
     _check_present([tensor.name for tensor in request.inputs])
     if end != len(body):
-        raise InvalidRequest(f"body: has {len(body)} bytes, and its JSON and tensors take {end}")
+        raise InvalidRequest("body", f"has {len(body)} bytes, and its JSON and tensors take {end}")
     request.parameters[TICKET_PARAMETER] = ticket
     header = request.model_dump_json(exclude_none=True, exclude_defaults=True).encode()
     return header + body[start:], len(header)
@@ -121,10 +125,7 @@ def rewrite_infer(body: bytes, header_length: str | None, ticket: str) -> tuple[
 
 def rewrite_control(body: bytes) -> bytes:
     """The body of a load or an unload."""
-    try:
-        parameters = _Object.model_validate(_parse(body or b"{}")).parameters
-    except ValidationError as error:
-        raise InvalidRequest(explain(error.errors()[0], ())) from None
+    parameters = _Object.parse(body or b"{}").parameters
     check_control(parameters)
     return to_json({"parameters": parameters})
 
@@ -141,7 +142,7 @@ def check_message(request: service_pb2.ModelInferRequest) -> None:
     _check_outputs(request.id, request.outputs, [])
     raws = request.raw_input_contents
     if len(request.inputs) > len(INPUTS) or len(raws) not in (0, len(request.inputs)):
-        raise InvalidRequest("inputs: should name each input once, and give each its contents")
+        raise InvalidRequest("inputs", "should name each input once, and give each its contents")
     for index, tensor in enumerate(request.inputs):
         count = _check_tensor(tensor, [])
         if raws:
@@ -152,16 +153,13 @@ def check_message(request: service_pb2.ModelInferRequest) -> None:
 
 
 def _parse(body: bytes) -> dict[str, Any]:
-    try:
-        check_structure(body)
-    except ValueError as error:
-        raise InvalidRequest(f"body: {error}") from None
+    check_structure("body", body)
     try:
         values = from_json(body)
     except ValueError as error:
-        raise InvalidRequest(f"body: not valid JSON: {error}") from None
+        raise InvalidRequest("body", f"not valid JSON: {error}") from None
     if not isinstance(values, dict):
-        raise InvalidRequest("body: should be a JSON object")
+        raise InvalidRequest("body", "should be a JSON object")
     return values
 
 
@@ -170,7 +168,7 @@ def _fit(name: str, value: Any) -> list[Any]:
     try:
         return [adapter.validate_python(item, strict=True) for item in _flatten(value)]
     except ValidationError as error:
-        raise InvalidRequest(f"{name}: {explain(error.errors()[0], ())}") from None
+        raise InvalidRequest(name, explain(error.errors()[0], ())) from None
 
 
 def _flatten(value: Any) -> Iterator[Any]:
@@ -182,21 +180,21 @@ def _check_names(names: Iterable[str], known: Collection[str], kind: str) -> Non
     for name in names:
         if name not in known:
             hint = did_you_mean(name[:80], INPUTS if kind == "input" else known)
-            raise InvalidRequest(f"{name:.80}: unknown {kind}{hint}")
+            raise InvalidRequest(name[:80], f"unknown {kind}{hint}")
 
 
 def _check_present(inputs: list[str]) -> None:
     if "text_input" not in inputs:
-        raise InvalidRequest("text_input: is required")
+        raise InvalidRequest("text_input", "is required")
     if len(set(inputs)) < len(inputs):
-        raise InvalidRequest(f"{Counter(inputs).most_common(1)[0][0]}: is given twice")
+        raise InvalidRequest(Counter(inputs).most_common(1)[0][0], "is given twice")
 
 
 def _check_outputs(request_id: str, outputs: Sequence[Any], parameters: Collection[str]) -> None:
     if len(request_id) > MAX_ID_LENGTH:
-        raise InvalidRequest(f"id: should have at most {MAX_ID_LENGTH} characters")
+        raise InvalidRequest("id", f"should have at most {MAX_ID_LENGTH} characters")
     if len(outputs) > len(OUTPUTS):
-        raise InvalidRequest("outputs: should name each output once")
+        raise InvalidRequest("outputs", "should name each output once")
     for output in outputs:
         _check_names([output.name], OUTPUTS, "output")
         _check_names(output.parameters, parameters, "parameter of an output")
@@ -208,7 +206,7 @@ def _check_tensor(tensor: Any, parameters: Collection[str]) -> int:
     _check_names(tensor.parameters, parameters, "parameter of an input")
     datatype = INPUTS[tensor.name].dtype.replace("STRING", "BYTES")
     if tensor.datatype != datatype:
-        raise InvalidRequest(f"{tensor.name}: should have the datatype {datatype}, not {tensor.datatype:.20}")
+        raise InvalidRequest(tensor.name, f"should have the datatype {datatype}, not {tensor.datatype:.20}")
     _check_shape(tensor.name, tensor.shape[:3])
     return int(tensor.shape[1])
 
@@ -216,11 +214,11 @@ def _check_tensor(tensor: Any, parameters: Collection[str]) -> int:
 def _check_shape(name: str, shape: list[int]) -> None:
     if INPUTS[name].dims == (1,):
         if shape != [1, 1]:
-            raise InvalidRequest(f"{name}: should be one value, of the shape [1, 1], not {shape!s:.60}")
+            raise InvalidRequest(name, f"should be one value, of the shape [1, 1], not {shape!s:.60}")
     elif len(shape) != 2 or shape[0] != 1 or shape[1] < 0:
-        raise InvalidRequest(f"{name}: should have the shape [1, n], not {shape!s:.60}")
+        raise InvalidRequest(name, f"should have the shape [1, n], not {shape!s:.60}")
     elif shape[1] > MAX_WORDS:
-        raise InvalidRequest(f"{name}: should have at most {MAX_WORDS} entries, not {shape[1]!s:.20}")
+        raise InvalidRequest(name, f"should have at most {MAX_WORDS} entries, not {shape[1]!s:.20}")
 
 
 def _check_raw(name: str, raw: bytes, count: int) -> None:
@@ -232,4 +230,4 @@ def _check_raw(name: str, raw: bytes, count: int) -> None:
 
 def _check_count(name: str, is_right: bool) -> None:
     if not is_right:
-        raise InvalidRequest(f"{name}: its data does not match its shape")
+        raise InvalidRequest(name, "its data does not match its shape")

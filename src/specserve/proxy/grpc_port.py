@@ -65,7 +65,7 @@ class GrpcPort(grpc.GenericRpcHandler):  # type: ignore[misc]
         async def guarded(_: object, context: ServicerContext) -> None:
             authorization = dict(call.invocation_metadata).get("authorization", "")
             if not (path in _HEALTH or has_key(authorization, self._api_key)):
-                refusal = InvalidRequest(f"api_key: {NO_KEY}")
+                refusal = InvalidRequest("api_key", NO_KEY)
                 await context.abort(grpc.StatusCode.UNAUTHENTICATED, encode_error(refusal))
             try:
                 return await handler(context)
@@ -82,7 +82,7 @@ class GrpcPort(grpc.GenericRpcHandler):  # type: ignore[misc]
         if kind := _CONTROL.get(path.removeprefix(_SERVICE)):
             checks.check_control(decode(kind, question).parameters)
         if len(question) > _MOST_QUESTION_BYTES:
-            raise InvalidRequest(f"request: should have at most {_MOST_QUESTION_BYTES} bytes")
+            raise InvalidRequest("request", f"should have at most {_MOST_QUESTION_BYTES} bytes")
         await write(context, await self._triton.unary_unary(path)(question))
 
     async def _infer(self, context: ServicerContext) -> None:
@@ -104,10 +104,9 @@ async def _read(context: ServicerContext) -> bytes:
     try:
         return bytes(await asyncio.wait_for(context.read(), STALL_SECONDS) or b"")
     except TimeoutError:
-        raise InvalidRequest(f"request: did not arrive within {STALL_SECONDS} s") from None
+        raise InvalidRequest("request", f"did not arrive within {STALL_SECONDS} s") from None
 
 
 async def _refuse(name: str, context: ServicerContext) -> None:
-    await context.abort(
-        grpc.StatusCode.PERMISSION_DENIED, encode_error(InvalidRequest(f"{name:.80}: not served"))
-    )
+    refusal = InvalidRequest(name[:80], "not served")
+    await context.abort(grpc.StatusCode.PERMISSION_DENIED, encode_error(refusal))

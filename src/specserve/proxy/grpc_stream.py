@@ -122,7 +122,7 @@ def decode(kind: Any, message: bytes) -> Any:
     try:
         return kind.FromString(message)
     except DecodeError:
-        raise InvalidRequest(f"request: not a {kind.__name__}") from None
+        raise InvalidRequest("request", f"not a {kind.__name__}") from None
 
 
 def admit(request: service_pb2.ModelInferRequest, share: Share, ticket: Ticket) -> bytes:

@@ -9,7 +9,7 @@ from aiohttp.typedefs import Handler
 
 from specserve.core.errors import InvalidRequest, SpecserveError, Unavailable
 from specserve.proxy import checks
-from specserve.proxy.access import NO_KEY, has_key, why_a_web_page
+from specserve.proxy.access import NO_KEY, has_key, web_page_refusal
 from specserve.proxy.intake import STALL_SECONDS, Budget, Share, read_body, status_of
 from specserve.proxy.ticket import Ticket
 from specserve.triton.wire import encode_error
@@ -62,15 +62,15 @@ class HttpPort:
     async def _guard(self, request: web.Request, handler: Handler) -> web.StreamResponse:
         is_open = request.path.rstrip("/") in ("/v2/health/live", "/v2/health/ready", "/metrics")
         if not (is_open or has_key(request.headers.get("Authorization", ""), self._api_key)):
-            return _error(401, InvalidRequest(f"api_key: {NO_KEY}"))
-        if not self._api_key and (cause := why_a_web_page(request)):
-            return _error(403, InvalidRequest(cause))
+            return _error(401, InvalidRequest("api_key", NO_KEY))
+        if not self._api_key and (refusal := web_page_refusal(request)):
+            return _error(403, refusal)
         try:
             return await handler(request)
         except SpecserveError as error:
             return _error(status_of(error), error)
         except web.HTTPException as error:
-            return _error(error.status, InvalidRequest(f"{request.method} {request.path:.100}: not served"))
+            return _error(error.status, InvalidRequest(f"{request.method} {request.path:.100}", "not served"))
 
     async def _ask(self, request: web.Request) -> web.StreamResponse:
         return await self._forward(request, None, {})

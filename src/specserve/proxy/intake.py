@@ -19,7 +19,7 @@ _GZIP_OR_DEFLATE = zlib.MAX_WBITS | 32
 
 class TooLarge(InvalidRequest):
     def __init__(self) -> None:
-        super().__init__(f"body: a request holds at most {MAX_REQUEST_BYTES} bytes")
+        super().__init__("body", f"a request holds at most {MAX_REQUEST_BYTES} bytes")
 
 
 class TooSlow(InvalidRequest):
@@ -73,18 +73,18 @@ async def read_body(request: web.Request, share: Share) -> bytes:
                 body += chunk
                 _admit(len(body), share)
     except TimeoutError:
-        raise TooSlow(f"body: did not arrive within {STALL_SECONDS} s") from None
+        raise TooSlow("body", f"did not arrive within {STALL_SECONDS} s") from None
     except (web.RequestPayloadError, HttpProcessingError):
-        raise InvalidRequest("body: is cut short, or its chunks are broken") from None
+        raise InvalidRequest("body", "is cut short, or its chunks are broken") from None
     encoding = request.headers.get("Content-Encoding", "identity").lower()
     if encoding == "identity":
         return bytes(body)
     if encoding not in ("gzip", "deflate"):
-        raise InvalidRequest(f"Content-Encoding: should be gzip or deflate, not {encoding:.40}")
+        raise InvalidRequest("Content-Encoding", f"should be gzip or deflate, not {encoding:.40}")
     try:
         plain = zlib.decompressobj(_GZIP_OR_DEFLATE).decompress(body, MAX_REQUEST_BYTES + 1)
     except zlib.error as error:
-        raise InvalidRequest(f"body: not {encoding} data: {error}") from None
+        raise InvalidRequest("body", f"not {encoding} data: {error}") from None
     _admit(len(plain), share)
     return plain
 

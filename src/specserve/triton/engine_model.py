@@ -6,8 +6,6 @@ BLS call for each step would take the GIL from the engine's thread.
 
 import os
 import threading
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -37,30 +35,33 @@ class TritonPythonModel:
     def execute(self, requests: list[Any]) -> None:
         for request in requests:
             responder = Responder(request)
-            with _answering(responder):
-                self._run(Command.model_validate_json(read_inputs(request)["command"].item()), responder)
+            try:
+                reply = self._run(Command.model_validate_json(read_inputs(request)["command"].item()))
+                responder.send({"reply": text_array(reply.model_dump_json())[None]}, last=True)
+            except ValidationError as error:
+                responder.fail(InvalidRequest("command", explain(error.errors()[0], ())))
+            except Exception as error:
+                responder.fail(error)
 
     def finalize(self) -> None:
         self._runtime.close()
 
-    def _run(self, command: Command, responder: Responder) -> None:
+    def _run(self, command: Command) -> Reply:
         if command.action == "submit" and command.request:
             self._submit(command.request, command.pipe)
-            _send(responder, Reply())
         elif command.action == "stop":
             self._runtime.cancel(command.id)
-            _send(responder, Reply())
         elif command.action == "configure" and command.policy:
             self._runtime.update_policy(command.policy)
-            _send(responder, Reply())
         elif command.action == "inspect":
-            _send(responder, Reply(capabilities=self._runtime.capabilities(), status=self._runtime.status()))
+            return Reply(capabilities=self._runtime.capabilities(), status=self._runtime.status())
         else:
-            raise InvalidRequest(f"command: there is no request to {command.action}")
+            raise InvalidRequest("command", f"there is no request to {command.action}")
+        return Reply()
 
     def _submit(self, request: Request, path: str) -> None:
         if not Path(path).is_fifo():
-            raise InvalidRequest("command: a request needs a pipe for its events")
+            raise InvalidRequest("command", "a request needs a pipe for its events")
         pipe = Path(path).open("wb")  # noqa: SIM115  It outlives this call.
 
         def deliver(result: StepEvent | SpecserveError | None) -> None:
@@ -72,17 +73,3 @@ class TritonPythonModel:
             pipe.close() if outcome.is_last else pipe.flush()
 
         self._runtime.submit_to(request, deliver)
-
-
-@contextmanager
-def _answering(responder: Responder) -> Iterator[None]:
-    try:
-        yield
-    except ValidationError as error:
-        responder.fail(InvalidRequest(f"command: {explain(error.errors()[0], ())}"))
-    except Exception as error:
-        responder.fail(error)
-
-
-def _send(responder: Responder, reply: Reply) -> None:
-    responder.send({"reply": text_array(reply.model_dump_json())[None]}, last=True)

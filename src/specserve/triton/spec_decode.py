@@ -70,7 +70,7 @@ class TritonPythonModel:
             return responder.send_outputs({"text_output": self._describe()}, last=True)
         inputs, most_seconds = self._frontend.parse(values), self._frontend.config.timeout_seconds
         if (inputs.timeout_seconds or 0) > most_seconds:
-            raise InvalidRequest(f"timeout_seconds: this server allows at most {most_seconds:g}")
+            raise InvalidRequest("timeout_seconds", f"this server allows at most {most_seconds:g}")
         self._warden.enter(responder, inputs.timeout_seconds or most_seconds)
         texts = (inputs.text_input, inputs.prediction, *inputs.bad_words, *inputs.embedding_bias_words)
         is_short = sum(len(text) + _CALL_COST for text in texts) <= _SHORT_TEXT

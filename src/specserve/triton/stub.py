@@ -147,7 +147,7 @@ def read_inputs(request: Any) -> dict[str, Array]:
     """Copies them, since they outlive `execute`."""
     # Triton turns a key of a /generate body that names no input into a parameter, and says nothing.
     if unknown := sorted(_parameters(request).keys() - {TICKET_PARAMETER}):
-        raise InvalidRequest(f"{unknown[0][:80]}: unknown input{did_you_mean(unknown[0], INPUTS)}")
+        raise InvalidRequest(unknown[0][:80], f"unknown input{did_you_mean(unknown[0], INPUTS)}")
     return {tensor.name(): tensor.as_numpy().copy() for tensor in request.inputs()}
 
 

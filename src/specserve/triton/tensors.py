@@ -63,12 +63,12 @@ def to_values(arrays: Mapping[str, Array]) -> dict[str, Any]:
     }
     if sum(sizes.values()) > MAX_REQUEST_BYTES:
         raise InvalidRequest(
-            f"{max(sizes, key=sizes.__getitem__)}: a request holds at most {MAX_REQUEST_BYTES} bytes"
+            max(sizes, key=sizes.__getitem__), f"a request holds at most {MAX_REQUEST_BYTES} bytes"
         )
     values = {}
     for name, array in arrays.items():
         if array.size > MAX_WORDS:
-            raise InvalidRequest(f"{name}: should have at most {MAX_WORDS} entries, not {array.size}")
+            raise InvalidRequest(name, f"should have at most {MAX_WORDS} entries, not {array.size}")
         # Through its shortest decimal form, an fp32 0.7 is 0.7 again and not just under a limit of 0.7.
         items = (
             [float(str(item)) for item in array.flat] if array.dtype == np.float32 else array.ravel().tolist()

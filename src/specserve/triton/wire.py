@@ -80,6 +80,9 @@ def encode_error(error: Exception) -> str:
 
 def decode_error(message: str) -> SpecserveError:
     found = re.search(f"({'|'.join(_LABELS)}): (.*)", message, re.DOTALL)
+    if found and _LABELS[found[1]] is InvalidRequest:
+        field, _, cause = found[2].partition(": ")
+        return InvalidRequest(field, cause) if cause else InvalidRequest("", field)
     return _LABELS[found[1]](found[2]) if found else SpecserveError(message)
 
 

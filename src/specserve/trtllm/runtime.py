@@ -73,24 +73,27 @@ class TensorRtRuntime:
         options, longest = request.sampling, self._manifest.engines[TARGET].max_draft_len
         if options.min_p:
             raise InvalidRequest(
-                "min_p: TensorRT-LLM's Triton backend has no such input; use the native runtime, or send 0 "
-                "if the value is the checkpoint's default"
+                "min_p",
+                "TensorRT-LLM's Triton backend has no such input; use the native runtime, or send 0 "
+                "if the value is the checkpoint's default",
             )
         if request.guide:
             raise InvalidRequest(
-                "guided_decoding_guide_type: the TensorRT-LLM engines are loaded without a grammar backend; "
-                "use the native runtime"
+                "guided_decoding_guide_type",
+                "the TensorRT-LLM engines are loaded without a grammar backend; use the native runtime",
             )
         if request.top_log_probs:
-            raise InvalidRequest("top_log_probs: TensorRT-LLM reports only the chosen token's, so at most 0")
+            raise InvalidRequest(
+                "top_log_probs", "TensorRT-LLM reports only the chosen token's, so at most 0"
+            )
         if request.return_log_probs and not self._has_log_probs:
             raise InvalidRequest(
-                "return_log_probs: the TensorRT-LLM engine reports none; use the native runtime"
+                "return_log_probs", "the TensorRT-LLM engine reports none; use the native runtime"
             )
         if options.top_k > MAX_TOP_K:
-            raise InvalidRequest(f"top_k: at most {MAX_TOP_K} on TensorRT-LLM, or 0 for no limit")
+            raise InvalidRequest("top_k", f"at most {MAX_TOP_K} on TensorRT-LLM, or 0 for no limit")
         if set(request.methods) - set(HEADS) and (request.num_draft_tokens or 0) > longest:
-            raise InvalidRequest(f"num_draft_tokens: the target engine was built for at most {longest}")
+            raise InvalidRequest("num_draft_tokens", f"the target engine was built for at most {longest}")
 
     @cached_property
     def _has_log_probs(self) -> bool:

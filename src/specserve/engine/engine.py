@@ -47,7 +47,7 @@ class Engine:
         """Refuses what would fail in a pass that it shares with others. Safe to call from any thread."""
         self.limits.check(request)
         if unknown := set(request.methods) - set(self._speculator.drafters):
-            raise InvalidRequest(f"speculation: {min(unknown)!r} is not loaded")
+            raise InvalidRequest("speculation", f"{min(unknown)!r} is not loaded")
         grammar = None
         if request.guide:
             assert self._guides

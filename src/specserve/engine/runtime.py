@@ -72,7 +72,7 @@ class NativeRuntime:
             if self._closed:
                 raise Unavailable("the engine has shut down")
             if request.id in self._in_flight:
-                raise InvalidRequest(f"id: {request.id!r} is in use")
+                raise InvalidRequest("id", f"{request.id!r} is in use")
             check_room(request, len(self._in_flight) - len(self._leaving), self._max_in_flight)
             self._in_flight[request.id] = forward
             self._commands.put(partial(self._engine.add, sequence))

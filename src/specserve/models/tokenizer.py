@@ -94,7 +94,7 @@ class Tokenizer:
                     self._spelling = LLTokenizer(description, eos_token=eos_id)
                 except ValueError as error:
                     raise InvalidRequest(
-                        f"{option}: the bytes of this model's tokens are unknown: {one_line(error):.120}"
+                        option, f"the bytes of this model's tokens are unknown: {one_line(error):.120}"
                     ) from None
             return self._spelling
 
@@ -105,12 +105,12 @@ class Tokenizer:
     def encode_chat(self, chat: Chat, limit: int | None = None) -> list[int]:
         """What a message holds stays text: only the template writes control tokens."""
         if not self.has_chat_template:
-            raise InvalidRequest(f"chat: model {self.name!r} has no chat template; configure chat_template")
+            raise InvalidRequest("chat", f"model {self.name!r} has no chat template; configure chat_template")
         messages = [{"role": "user", "content": chat}] if isinstance(chat, str) else list(chat)
         try:
             return self._control_tokens.encode(messages, self._render, partial(self._encode, limit=limit))
         except TemplateError as error:
-            raise InvalidRequest(f"chat: the chat template failed: {one_line(error):.300}") from None
+            raise InvalidRequest("chat", f"the chat template failed: {one_line(error):.300}") from None
 
     def decode(self, ids: Sequence[int]) -> str:
         return str(self._backend.decode(list(ids), skip_special_tokens=True))
@@ -148,15 +148,15 @@ class Tokenizer:
         """Tokenising takes over 100 bytes for each character, so a long text is first counted in slices."""
         problem = f"{len(text)} characters cannot fit the context of {limit} (max_model_len)"
         if len(text) > max(limit * self._longest_token, _ALWAYS_COUNTED):
-            raise TooLong(problem)
+            raise TooLong("text_input", problem)
         most_words = limit * self._most_words_in_a_token  # This settles most texts without tokenising.
         if next(islice(_WORD_START.finditer(text), most_words, None), None):
-            raise TooLong(problem)
+            raise TooLong("text_input", problem)
         count = 0
         for start in range(0, len(text), _SLICE):
             count += len(self._encode(backend, text[start : start + _SLICE], None)) - _TOKENS_PER_CUT
             if count > 1.1 * limit:  # a cut may also shift the merges all along a repetitive word
-                raise TooLong(problem)
+                raise TooLong("text_input", problem)
 
     def _render(self, messages: Messages) -> str:
         return str(

@@ -8,10 +8,11 @@ from collections.abc import Iterator
 from contextlib import closing
 from typing import Self, Unpack
 
+from specserve_client import messages
 from specserve_client.errors import ClientError, InvalidRequest, RequestTimeout, Unavailable
 from specserve_client.grpc_transport import GrpcTransport
 from specserve_client.http_transport import HttpTransport
-from specserve_client.messages import Options, Prompt, Response, ServerInfo, Tensors, to_response, to_tensors
+from specserve_client.messages import Options, Prompt, Response, ServerInfo, Tensors
 from specserve_client.transport import Call, Transport
 
 
@@ -56,8 +57,8 @@ class _Exchange:
 class Stream:
     """An answer's chunks, one for each step. Leaving its `with` block, or dropping it, cancels the rest."""
 
-    def __init__(self, exchange: _Exchange) -> None:
-        self._exchange = exchange
+    def __init__(self, exchange: _Exchange, options: Options) -> None:
+        self._exchange, self._options = exchange, options
         self._outputs = iter(exchange)
 
     def __iter__(self) -> Self:
@@ -65,9 +66,11 @@ class Stream:
 
     def __next__(self) -> Response:
         try:
-            chunk = to_response(next(self._outputs))
-        except BaseException:
+            chunk = messages.to_response(next(self._outputs))
+        except BaseException as error:
             self.cancel()
+            if isinstance(error, InvalidRequest):
+                raise InvalidRequest(messages.callers_name(error.field, self._options), error.cause) from None
             raise
         if chunk.finish_reason:
             self._outputs = iter(())
@@ -120,7 +123,9 @@ class Client:
     def stream(self, prompt: Prompt, *, timeout: float | None = None, **options: Unpack[Options]) -> Stream:
         """Sends the request at once. The server's errors are raised while iterating."""
         options["cache_salt"] = options.get("cache_salt") or self._salt
-        return Stream(self._send({**to_tensors(prompt, options), "stream": [True]}, timeout))
+        return Stream(
+            self._send({**messages.to_tensors(prompt, options), "stream": [True]}, timeout), options
+        )
 
     def info(self, *, timeout: float | None = None) -> ServerInfo:
         with closing(self._send({"text_input": [""], "describe": [True]}, timeout)) as exchange:

@@ -4,9 +4,10 @@ import json
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from numbers import Integral, Real
-from typing import Any, TypedDict
+from typing import Any, TypedDict, get_args
 
 from specserve_client.errors import InvalidRequest
+from specserve_client.inputs import InputOptions
 
 
 class Message(TypedDict):
@@ -17,87 +18,63 @@ class Message(TypedDict):
 Prompt = str | Sequence[Message]  # a text, or a conversation for the model's chat template
 
 
-class Options(TypedDict, total=False):
-    """The server's inputs of the same names. None leaves the server's default."""
+class Options(InputOptions, total=False):
+    """Adds three shorthands to the server's inputs. An option of None leaves the server's default."""
 
-    chat: bool | None
-    max_tokens: int | None
-    min_tokens: int | None
-    temperature: float | None
-    top_k: int | None
-    top_p: float | None
-    min_p: float | None
-    seed: int | None
-    repetition_penalty: float | None
-    presence_penalty: float | None
-    frequency_penalty: float | None
-    stop_words: str | Sequence[str] | None
-    bad_words: str | Sequence[str] | None
-    embedding_bias_words: Sequence[str] | None
-    embedding_bias_weights: Sequence[float] | None
-    guided_decoding_guide_type: str | None
-    guided_decoding_guide: str | None
-    prediction: str | None
-    cache_salt: str | None
-    top_log_probs: int | None
-    timeout_seconds: float | None
-    end_id: int | None
-    exclude_input_in_output: bool | None
-    return_log_probs: bool | None
-    speculation: str | None
-    num_draft_tokens: int | None
-    workload: str | None
-    # Shorthands.
-    logit_bias: Mapping[int, float] | None  # for logit_bias_ids and logit_bias_weights
-    json_schema: str | Mapping[str, Any] | None  # for the two guided_decoding inputs, as is `regex`
+    logit_bias: Mapping[int, float] | None
+    json_schema: str | Mapping[str, Any] | None
     regex: str | None
 
 
-DATATYPES = {
-    **dict.fromkeys(["text_input", "stop_words", "speculation", "workload"], "BYTES"),
-    **dict.fromkeys(["chat", "exclude_input_in_output", "return_log_probs", "stream", "describe"], "BOOL"),
-    **dict.fromkeys(["max_tokens", "min_tokens", "top_k", "end_id", "num_draft_tokens"], "INT32"),
-    **dict.fromkeys(["temperature", "top_p", "min_p"], "FP32"),
-    **dict.fromkeys(["repetition_penalty", "presence_penalty", "frequency_penalty"], "FP32"),
-    **dict.fromkeys(["bad_words", "embedding_bias_words", "prediction", "cache_salt"], "BYTES"),
-    **dict.fromkeys(["guided_decoding_guide_type", "guided_decoding_guide"], "BYTES"),
-    **dict.fromkeys(["embedding_bias_weights", "logit_bias_weights", "timeout_seconds"], "FP32"),
-    **dict.fromkeys(["logit_bias_ids", "top_log_probs"], "INT32"),
-    "conversation": "BOOL",
-    "seed": "UINT64",
-}
-LISTS = {
-    *("stop_words", "bad_words", "embedding_bias_words", "embedding_bias_weights"),
-    *("logit_bias_ids", "logit_bias_weights"),
-}
+_GUIDE = ("guided_decoding_guide_type", "guided_decoding_guide")
+_SHORTHANDS = {"logit_bias": ("logit_bias_ids", "logit_bias_weights"), "json_schema": _GUIDE, "regex": _GUIDE}
+_DECLARED = {name: get_args(hint)[1] for name, hint in InputOptions.__annotations__.items()}
+LISTS = {name for name, datatype in _DECLARED.items() if datatype.endswith("[]")}
+DATATYPES = {name: datatype.removesuffix("[]") for name, datatype in _DECLARED.items()}
+DATATYPES |= {"text_input": "BYTES", "conversation": "BOOL", "stream": "BOOL", "describe": "BOOL"}
 _RANGES = {"INT32": range(-(2**31), 2**31), "UINT64": range(2**64)}
 
 Tensors = Mapping[str, list[Any]]  # flat lists by name, in both directions
+
+
+def expand_shorthands(options: Mapping[str, Any]) -> dict[str, Any]:
+    """Replaces each shorthand with its two inputs, and drops the options that are None."""
+    values = {name: value for name, value in options.items() if value is not None}
+    for name, (first, second) in _SHORTHANDS.items():
+        if (value := values.pop(name, None)) is None:
+            continue
+        if given := values.keys() & {first, second}:
+            other = "another guide" if first in _GUIDE else min(given)
+            raise InvalidRequest(name, f"cannot be given with {other}")
+        if first in _GUIDE:
+            values |= {first: name, second: _to_json(name, value) if isinstance(value, Mapping) else value}
+        elif isinstance(value, Mapping):
+            values |= {first: list(value), second: list(value.values())}
+        else:
+            raise InvalidRequest(name, f"should map token ids to numbers, not {value!r:.60}")
+    return values
+
+
+def callers_name(field: str, options: Mapping[str, Any]) -> str:
+    """Returns the shorthand in `options` that the input `field` came from, or else `field` itself."""
+    used = (name for name in _SHORTHANDS if options.get(name) is not None)
+    return next((name for name in used if field.partition("[")[0] in _SHORTHANDS[name]), field)
 
 
 def to_tensors(prompt: Prompt, options: Options) -> dict[str, list[Any]]:
     """Checks only that each value fits its tensor, which would wrap or cut it. The server does the rest."""
     if unknown := set(options) - set(Options.__annotations__):
         raise InvalidRequest(min(unknown), "unknown option")
-    values: dict[str, Any] = {name: value for name, value in options.items() if value is not None}
+    values = expand_shorthands(options)
     if values.get("seed") == -1:  # vLLM's and llama.cpp's way to ask for none, which the tensor cannot hold
         del values["seed"]
     if isinstance(prompt, list | tuple):
         prompt, values["conversation"] = _to_json("text_input", prompt), True
-    bias = values.pop("logit_bias", {})
-    if not isinstance(bias, Mapping):
-        raise InvalidRequest("logit_bias", f"should map token ids to numbers, not {bias!r:.60}")
-    values |= {"text_input": prompt, "logit_bias_ids": list(bias), "logit_bias_weights": list(bias.values())}
-    for kind in sorted({"json_schema", "regex"} & set(values)):
-        if "guided_decoding_guide_type" in values or "guided_decoding_guide" in values:
-            raise InvalidRequest(kind, "cannot be given with another guide")
-        guide, values["guided_decoding_guide_type"] = values.pop(kind), kind
-        values["guided_decoding_guide"] = _to_json(kind, guide) if isinstance(guide, Mapping) else guide
     lists = {
         name: value if name in LISTS and isinstance(value, list | tuple) else [value]
-        for name, value in values.items()
+        for name, value in (values | {"text_input": prompt}).items()
     }
-    return {name: [_fit(name, item) for item in items] for name, items in lists.items() if items}
+    return {name: [_fit(name, item, options) for item in items] for name, items in lists.items() if items}
 
 
 def _to_json(name: str, value: Any) -> str:
@@ -107,7 +84,7 @@ def _to_json(name: str, value: Any) -> str:
         raise InvalidRequest(name, str(error)) from None
 
 
-def _fit(name: str, value: Any) -> Any:
+def _fit(name: str, value: Any, options: Options) -> Any:
     datatype = DATATYPES[name]
     if datatype == "BYTES" and isinstance(value, str) and value.encode(errors="replace").decode() == value:
         return value
@@ -118,9 +95,8 @@ def _fit(name: str, value: Any) -> Any:
     if datatype in _RANGES and isinstance(value, Integral) and int(value) in _RANGES[datatype]:
         return int(value)
     kind = {"BYTES": "UTF-8 text", "BOOL": "True or False", "FP32": "a finite number"}
-    raise InvalidRequest(
-        name, f"should be {kind.get(datatype, f'a whole number that fits {datatype}')}, not {value!r:.60}"
-    )
+    expected = kind.get(datatype, f"a whole number that fits {datatype}")
+    raise InvalidRequest(callers_name(name, options), f"should be {expected}, not {value!r:.60}")
 
 
 @dataclass(frozen=True)

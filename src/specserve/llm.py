@@ -1,18 +1,18 @@
 """The engine in process, with vLLM's spelling."""
 
-import json
 import sys
 import weakref
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import asdict, dataclass
+from contextlib import contextmanager
+from dataclasses import dataclass, field
 from os import PathLike, fspath
 from typing import Any, Self
 
 from rich.console import Console
 from rich.progress import track
 
-from specserve.core.config import INTERACTIVE, SERVER_KEYS, parse_config
+from specserve.core.config import SERVER_KEYS, parse_config
 from specserve.core.errors import ConfigError, InvalidRequest, SpecserveError
 from specserve.core.runtime import FinishReason
 from specserve.engine.load import load_engine
@@ -20,33 +20,22 @@ from specserve.engine.runtime import NativeRuntime
 from specserve.frontend.frontend import Frontend
 from specserve.frontend.generation import Generation, join
 from specserve.frontend.inputs import Inputs
+from specserve.frontend.params import DeclaredParams
+from specserve_client import errors as client_errors
+from specserve_client import messages
 
 
 @dataclass(frozen=True, kw_only=True)
-class SamplingParams:
-    """docs/api.md explains each. A sampling option of None is the configuration's, or the checkpoint's."""
+class SamplingParams(DeclaredParams):
+    """docs/api.md explains each field. A sampling option of None takes the configured default."""
 
-    temperature: float | None = None
-    top_k: int | None = None
-    top_p: float | None = None
-    min_p: float | None = None
-    seed: int | None = None
-    repetition_penalty: float | None = None
-    presence_penalty: float | None = None
-    frequency_penalty: float | None = None
-    max_tokens: int | None = 256  # None is up to the context's limit
+    max_tokens: int | None = 256  # None goes on to the context's limit.
     min_tokens: int = 0
     stop: str | Sequence[str] | None = None
     ignore_eos: bool = False
-    bad_words: Sequence[str] | None = None
     logit_bias: Mapping[int, float] | None = None
     json_schema: str | Mapping[str, Any] | None = None
     regex: str | None = None
-    prediction: str | None = None
-    return_log_probs: bool = False
-    speculation: str = "auto"
-    num_draft_tokens: int | None = None
-    workload: str = INTERACTIVE
 
 
 @dataclass(frozen=True)
@@ -54,7 +43,8 @@ class CompletionOutput:
     text: str
     token_ids: list[int]
     finish_reason: FinishReason
-    log_probs: list[float]  # empty without `return_log_probs`
+    log_probs: list[float]  # It is empty without `return_log_probs` or `top_log_probs`.
+    top_log_probs: list[dict[str, Any]] = field(default_factory=list)
 
 
 @dataclass(frozen=True)
@@ -115,8 +105,8 @@ class LLM:
         # A reader for each running request, so that a stop string ends its work as soon as it appears.
         with ThreadPoolExecutor(self._frontend.config.max_num_seqs) as readers:
             try:
-                generations.extend(map(self._frontend.start, inputs))
-                answers = readers.map(_read, generations)
+                generations.extend(map(self._start, inputs, each))
+                answers = readers.map(_read, generations, each)
                 hidden = not (use_tqdm and console.is_terminal)
                 return list(
                     track(answers, "Generating", len(texts), console=console, transient=True, disable=hidden)
@@ -137,40 +127,38 @@ class LLM:
         self.close()
 
     def _inputs(self, text: str, params: SamplingParams, chat: bool) -> Inputs:
-        values = {name: value for name, value in asdict(params).items() if value is not None}
-        values.setdefault("max_tokens", self._frontend.limits.max_model_len)
-        stop = values.pop("stop", [])
-        if values.pop("ignore_eos"):
-            values["end_id"] = -1
-        bias = values.pop("logit_bias", {})
-        guides = {kind: values.pop(kind) for kind in ("json_schema", "regex") if kind in values}
-        if len(guides) > 1:
-            raise InvalidRequest("regex", "cannot be given with json_schema")
-        for kind, guide in guides.items():
-            values["guided_decoding_guide_type"] = kind
-            values["guided_decoding_guide"] = guide if isinstance(guide, str) else json.dumps(guide)
-        values |= {
-            "logit_bias_ids": list(bias),
-            "logit_bias_weights": list(bias.values()),
-            "text_input": text,
-            "chat": chat,
-            "stop_words": [stop] if isinstance(stop, str) else list(stop),
-        }
-        return self._frontend.parse(values)
+        with _naming_fields_of(params):
+            values = {"max_tokens": -1, **messages.expand_shorthands(vars(params))}
+            stop = values.pop("stop", [])
+            values["stop_words"] = [stop] if isinstance(stop, str) else list(stop)
+            values["end_id"] = -1 if values.pop("ignore_eos") else None
+            return self._frontend.parse(values | {"text_input": text, "chat": chat})
+
+    def _start(self, inputs: Inputs, params: SamplingParams) -> Generation:
+        with _naming_fields_of(params):
+            return self._frontend.start(inputs)
 
 
-def _read(generation: Generation) -> RequestOutput:
-    answer = join(generation)
+@contextmanager
+def _naming_fields_of(params: SamplingParams) -> Iterator[None]:
+    """Makes an error name the field of `params`, not the input that the field was translated to."""
+    try:
+        yield
+    except (InvalidRequest, client_errors.InvalidRequest) as error:
+        own = {"stop_words": "stop", "end_id": "ignore_eos"}.get(error.field.partition("[")[0])
+        raise InvalidRequest(own or messages.callers_name(error.field, vars(params)), error.cause) from None
+
+
+def _read(generation: Generation, params: SamplingParams) -> RequestOutput:
+    with _naming_fields_of(params):
+        answer = join(generation)
     if answer is None:
         raise SpecserveError("the request was cancelled")
+    ids, log_probs, top = list(answer.token_ids), list(answer.log_probs), list(answer.top_log_probs)
     return RequestOutput(
         prompt=generation.inputs.text_input,
         prompt_token_ids=generation.request.prompt,
-        outputs=[
-            CompletionOutput(
-                answer.text, list(answer.token_ids), answer.finish_reason, list(answer.log_probs)
-            )
-        ],
+        outputs=[CompletionOutput(answer.text, ids, answer.finish_reason, log_probs, top)],
         draft_method=answer.draft_method,
         gate_reason=answer.gate_reason,
         num_target_passes=answer.counts.passes,

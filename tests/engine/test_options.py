@@ -78,10 +78,15 @@ def test_min_p_and_min_tokens(small_llm, options):
 
 
 def test_log_probs_of_accepted_corrected_and_bonus_tokens(small_llm):
-    result = with_every_method(small_llm, "Once upon a time", max_tokens=24, return_log_probs=True)
+    result = with_every_method(
+        small_llm, "Once upon a time", max_tokens=24, return_log_probs=True, top_log_probs=2
+    )
     (answer,) = result.outputs
     rows = log_softmax(reference_logits(SMALL, result.prompt_token_ids + answer.token_ids)[-25:-1], axis=1)
     assert answer.log_probs == pytest.approx(rows[range(24), answer.token_ids], abs=1e-2)
+    assert [entry["id"] for entry in answer.top_log_probs] == answer.token_ids
+    top = [[other["logprob"] for other in entry["top_logprobs"]] for entry in answer.top_log_probs]
+    assert top == pytest.approx(np.sort(rows)[:, :-3:-1], abs=1e-2)
 
 
 @pytest.mark.parametrize("options", [{}, {"temperature": 0.9, "seed": 4}])
@@ -122,7 +127,7 @@ def test_a_slow_guide_stops_drafting_and_then_fails(small_llm, monkeypatch):
     (slow,) = small_llm.generate("Hi", params)
     assert (slow.outputs, slow.gate_reason, usual.gate_reason) == (usual.outputs, "options", "")
     monkeypatch.setattr(grammar, "_TOO_SLOW_SECONDS", -1)
-    with pytest.raises(InvalidRequest, match="guided_decoding_guide: too complex"):
+    with pytest.raises(InvalidRequest, match=r"^regex: too complex"):
         small_llm.generate("Hi", params)
 
 
@@ -135,23 +140,28 @@ def test_rejection_sampling_keeps_to_the_guide(small_llm):
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"regex": "(a"}, "guided_decoding_guide: "),
-        ({"json_schema": "{"}, "guided_decoding_guide: "),
-        ({"json_schema": {"type": "colour"}}, "guided_decoding_guide: "),
-        ({"json_schema": {"$ref": "other.json"}}, "guided_decoding_guide: "),
-        ({"regex": "a" * 70_000}, "guided_decoding_guide: .*65536"),
-        ({"regex": "a", "ignore_eos": True}, "end_id: "),
-        ({"regex": "ab", "min_tokens": 5}, "guided_decoding_guide: no token .* and min_tokens"),
+        ({"regex": "(a"}, "regex: "),
+        ({"json_schema": "{"}, "json_schema: "),
+        ({"json_schema": {"type": "colour"}}, "json_schema: "),
+        ({"json_schema": {"$ref": "other.json"}}, "json_schema: "),
+        ({"regex": "a" * 70_000}, "regex: .*65536"),
+        ({"regex": "a", "ignore_eos": True}, "ignore_eos: "),
+        ({"regex": "ab", "min_tokens": 5}, "regex: no token .* and min_tokens"),
         ({"bad_words": ["\x04"]}, "bad_words: .* no tokens"),
         ({"bad_words": ["a"] * 1025}, "bad_words: "),
-        ({"logit_bias": {49152: 1}}, "logit_bias_ids: id 49152"),
-        ({"logit_bias": {1: float("nan")}}, "logit_bias_weights"),
+        ({"logit_bias": {49152: 1}}, "logit_bias: id 49152"),
+        ({"logit_bias": {1: float("nan")}}, "logit_bias: "),
+        ({"regex": "a", "json_schema": {}}, "regex: cannot be given with another guide"),
+        ({"stop": ["a" * 1025]}, "stop: "),
+        ({"cache_salt": "a" * 129}, "cache_salt: "),
+        ({"top_log_probs": 21}, "top_log_probs: "),
         ({"prediction": "\ud800"}, "prediction: not UTF-8"),
     ],
 )
 def test_a_bad_option_is_refused_by_name(small_llm, options, message):
-    with pytest.raises(InvalidRequest, match=message):
+    with pytest.raises(InvalidRequest, match=f"^{message}") as caught:
         small_llm.generate("Hi", SamplingParams(speculation="draft_model", **options))
+    assert caught.value.field == message.partition(":")[0]
 
 
 def test_a_prediction_saves_passes_and_changes_nothing(small_llm):

@@ -64,11 +64,18 @@ def test_info(client):
         ("stop_words", ["\ud800"]),
         ("temprature", 1),
         ("timeout", 0),
+        ("logit_bias", {10**6: 1}),
+        ("logit_bias", {1: 1e7}),
+        ("logit_bias", {1.5: 1}),
+        ("json_schema", "{"),
+        ("regex", "(a"),
+        ("regex", 5),
     ],
 )
 def test_a_bad_option_is_named(client, name, value):
-    with pytest.raises(InvalidRequest, match=f"^{name}: "):
+    with pytest.raises(InvalidRequest, match=f"^{name}: ") as caught:
         client.generate("Hi", **{name: value})
+    assert caught.value.field == name
 
 
 @pytest.mark.parametrize("how", ["cancel", "leave the block", "drop it", "from another thread"])

@@ -12,7 +12,8 @@ from tritonclient.grpc import model_config_pb2
 
 from specserve import ConfigError, InvalidRequest, SamplingParams, SpecserveError, Unavailable
 from specserve.core.files import load_config
-from specserve.core.runtime import Request, Sampling
+from specserve.core.options import Sampling
+from specserve.core.runtime import Request
 from specserve.policy.gate import Wishes, decide
 from specserve.trtllm import tensors
 from specserve.trtllm.manifest import REPOSITORY, read_manifest

@@ -2,7 +2,7 @@ import pytest
 
 from specserve import InvalidRequest
 from specserve.core.config import parse_config
-from specserve.core.runtime import Sampling
+from specserve.core.options import Sampling
 from specserve.policy.gate import Wishes, decide
 
 

@@ -9,25 +9,9 @@ import pytest
 
 from specserve import ConfigError
 from specserve.core.config import Config, DrafterConfig
-from specserve.frontend import inputs
-from specserve.triton import install, libpython, repository
+from specserve.triton import install, libpython
 from specserve.triton.tensors import INPUTS, OUTPUTS
-from specserve_client.messages import DATATYPES
 from support import ROOT
-
-
-def test_the_committed_model_repository_is_current():
-    folder = ROOT / "model_repo"
-    files = [path for path in folder.rglob("*") if path.is_file() and "__pycache__" not in path.parts]
-    assert {
-        str(path.relative_to(folder)): path.read_text(encoding="utf-8") for path in files
-    } == repository.files()
-
-
-def test_every_input_is_handled_and_the_client_knows_its_type():
-    handled = {*inputs.Inputs.model_fields, *inputs.NEUTRAL, *inputs._ALWAYS_MET, "min_length", "describe"}
-    assert handled == set(INPUTS)
-    assert {name: INPUTS[name].dtype.replace("STRING", "BYTES") for name in DATATYPES} == DATATYPES
 
 
 @pytest.mark.parametrize(

@@ -5,7 +5,8 @@ import transformers
 
 from specserve.core.draft import Draft
 from specserve.core.lookup import Match, look_up
-from specserve.core.runtime import Request, Sampling
+from specserve.core.options import Sampling
+from specserve.core.runtime import Request
 from specserve.core.sampling import Sampler, draw
 from specserve.core.verify import verify
 

@@ -13,8 +13,8 @@ from rich.console import Console
 
 from specserve.core.config import API_KEY_VARIABLE, Config
 from specserve.core.files import load_config, read_settings
+from specserve.core.options import Sampling
 from specserve.core.reload import Source
-from specserve.core.runtime import Sampling
 from specserve.models.tuning import tuning_notice
 from specserve.policy.gate import Wishes, decide
 from specserve.proxy.access import read_api_key

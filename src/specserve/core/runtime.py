@@ -9,32 +9,10 @@ from pydantic import BaseModel, ConfigDict, Field
 
 from specserve.core.config import INTERACTIVE, MAX_DRAFT_TOKENS, Policy
 from specserve.core.errors import InvalidRequest, Unavailable
-
-MAX_TOP_LOG_PROBS = 20
+from specserve.core.options import MAX_TOP_LOG_PROBS, GuideKind, Sampling
 
 FinishReason = Literal["", "stop", "length"]
-GuideKind = Literal["json", "json_schema", "regex", "ebnf_grammar"]
 Likeliest = tuple[tuple[int, float], ...]  # ids with their log-probabilities, best first
-
-
-class Sampling(BaseModel):
-    """How the next token is chosen from the target's logits."""
-
-    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
-
-    temperature: Annotated[float, Field(ge=0)] = 0.0
-    top_k: Annotated[int, Field(ge=0)] = 0
-    top_p: Annotated[float, Field(gt=0, le=1)] = 1.0
-    min_p: Annotated[float, Field(ge=0, le=1)] = 0.0
-    seed: Annotated[int, Field(ge=0, lt=2**64)] | None = None
-    repetition_penalty: Annotated[float, Field(ge=0.01, le=100)] = 1.0
-    presence_penalty: Annotated[float, Field(ge=-100, le=100)] = 0.0
-    frequency_penalty: Annotated[float, Field(ge=-100, le=100)] = 0.0
-    min_tokens: Annotated[int, Field(ge=0)] = 0
-
-    @property
-    def is_penalised(self) -> bool:
-        return bool(self.repetition_penalty != 1 or self.presence_penalty or self.frequency_penalty)
 
 
 class Guide(NamedTuple):

@@ -1,29 +1,16 @@
-"""A request as a client writes it. The fields are named after the Triton inputs."""
+"""Validates a request as a client writes it. The fields are Triton's inputs."""
 
 import re
 from collections.abc import Mapping
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import (
-    BaseModel,
-    ConfigDict,
-    Field,
-    TypeAdapter,
-    ValidationError,
-    field_validator,
-    model_validator,
-)
+from pydantic import BaseModel, ConfigDict, Field, TypeAdapter, ValidationError, model_validator
 
-from specserve.core.config import INTERACTIVE, MAX_DRAFT_TOKENS
 from specserve.core.errors import InvalidRequest, explain, invalid_request
 from specserve.core.json_size import check_keys, check_structure
-from specserve.core.runtime import MAX_TOP_LOG_PROBS, Guide, GuideKind, Sampling
+from specserve.core.options import ClientOptions, Sampling
+from specserve.core.runtime import Guide
 
-MAX_STOP_WORDS = 64
-MAX_STOP_LENGTH = 1024
-MAX_WORDS = 1024  # that are banned or biased
-MAX_WORD_LENGTH = 128
-MAX_GUIDE_LENGTH = 65536
 MAX_SALT_LENGTH = 128
 MAX_MESSAGES = 4096  # a chat template holds the GIL while it runs
 
@@ -42,16 +29,9 @@ NEUTRAL: dict[str, Any] = {
     "return_generation_logits": False,
     "use_draft_logits": False,
 }
-# Inputs that every value satisfies: there is never any padding, and the counts are always returned.
-_ALWAYS_MET = ("pad_id", "return_num_input_tokens", "return_num_output_tokens")
+_WEIGHTS = {"embedding_bias_words": "embedding_bias_weights", "logit_bias_ids": "logit_bias_weights"}
 # What -1 stands for, as in vLLM and llama.cpp: fresh randomness, no limit, and up to the context's end.
 _MINUS_ONE = {"seed": None, "top_k": 0, "max_tokens": 2**31 - 1}
-
-_StopWord = Annotated[str, Field(min_length=1, max_length=MAX_STOP_LENGTH)]
-_Words = Annotated[
-    tuple[Annotated[str, Field(min_length=1, max_length=MAX_WORD_LENGTH)], ...], Field(max_length=MAX_WORDS)
-]
-_Weights = Annotated[tuple[Annotated[float, Field(ge=-1e6, le=1e6)], ...], Field(max_length=MAX_WORDS)]
 
 
 class _Message(BaseModel):
@@ -73,47 +53,29 @@ class _Message(BaseModel):
 _CONVERSATION = TypeAdapter[list[_Message]](Annotated[list[_Message], Field(min_length=1, fail_fast=True)])
 
 
-class Inputs(Sampling):
-    text_input: str
-    chat: bool = False
-    conversation: bool = False  # `text_input` is a JSON list of messages
-    max_tokens: Annotated[int, Field(ge=1)] = 256
-    stream: bool = False
-    stop_words: Annotated[tuple[_StopWord, ...], Field(max_length=MAX_STOP_WORDS)] = ()
-    bad_words: _Words = ()
-    embedding_bias_words: _Words = ()
-    embedding_bias_weights: _Weights = ()
-    logit_bias_ids: Annotated[tuple[int, ...], Field(max_length=MAX_WORDS)] = ()
-    logit_bias_weights: _Weights = ()
-    guided_decoding_guide_type: Literal[GuideKind, ""] = ""
-    guided_decoding_guide: Annotated[str, Field(max_length=MAX_GUIDE_LENGTH)] = ""
-    prediction: str = ""
-    cache_salt: str = ""
-    timeout_seconds: Annotated[float, Field(gt=0)] | None = None
-    end_id: Annotated[int, Field(ge=-1)] | None = None  # replaces the model's EOS ids; -1 is none at all
-    exclude_input_in_output: bool = True
-    return_log_probs: bool = False
-    top_log_probs: Annotated[int, Field(ge=0, le=MAX_TOP_LOG_PROBS)] | None = None
-    return_perf_metrics: bool = False
-    speculation: str = "auto"
-    workload: str = INTERACTIVE
-    num_draft_tokens: Annotated[int, Field(ge=0, le=MAX_DRAFT_TOKENS)] | None = None
+class Inputs(ClientOptions):
+    """Adds the inputs that only the wire has."""
 
-    @field_validator("cache_salt")
-    @classmethod
-    def _check_salt(cls, salt: str) -> str:
-        if (length := len(_AUTOMATIC_SALT.sub("", salt))) > MAX_SALT_LENGTH:
-            raise ValueError(f"should have at most {MAX_SALT_LENGTH} characters, not {length}")
-        return salt
+    text_input: str
+    conversation: bool = False  # With it, `text_input` is a JSON list of messages.
+    stream: bool = False
+    describe: bool = False
+    return_perf_metrics: bool = False
+    min_length: int | None = None  # `parse_inputs` moves it to `min_tokens`.
+    # NVIDIA's clients send these. Any value is met, as nothing is padded and counts are always returned.
+    pad_id: int = 0
+    return_num_input_tokens: bool = True
+    return_num_output_tokens: bool = True
 
     @model_validator(mode="after")
     def _check_together(self) -> Self:
+        if (length := len(self.own_salt)) > MAX_SALT_LENGTH:
+            raise InvalidRequest(
+                "cache_salt", f"should have at most {MAX_SALT_LENGTH} characters, not {length}"
+            )
         if self.min_tokens > self.max_tokens:
             raise InvalidRequest("min_tokens", f"{self.min_tokens} is above max_tokens ({self.max_tokens})")
-        for keys, weights in (
-            ("embedding_bias_words", "embedding_bias_weights"),
-            ("logit_bias_ids", "logit_bias_weights"),
-        ):
+        for keys, weights in _WEIGHTS.items():
             if len(getattr(self, keys)) != len(getattr(self, weights)):
                 raise InvalidRequest(weights, f"should have one weight for each of {keys} that is not empty")
         kind, guide = self.guided_decoding_guide_type, self.guided_decoding_guide
@@ -165,7 +127,7 @@ def parse_inputs(values: Mapping[str, Any], defaults: Mapping[str, Any]) -> Inpu
                 raise InvalidRequest(name, f"not served; only {NEUTRAL[name]!r} is accepted")
         elif name in _MINUS_ONE and value == -1:
             served[name] = _MINUS_ONE[name]
-        elif name not in _ALWAYS_MET:
+        else:
             served[name] = value
     if "min_length" in served:
         alias = served.pop("min_length")

@@ -3,13 +3,21 @@
 import json
 from typing import Annotated, Any, Literal, Self, cast
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
+from pydantic import (
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    ValidationError,
+    create_model,
+    model_validator,
+)
 
 from specserve.core.errors import InvalidRequest, invalid_request
 from specserve.core.json_size import check_keys, check_structure
+from specserve.core.options import CommonOptions, value_types
 from specserve_client import Message, Options
 
-_TO_THE_CONTEXTS_END = 2**31 - 1
 _MOST_ENTRIES = 1024
 _FRESH_SEEDS = (-1, 2**32 - 1)  # llama.cpp's clients also send -1 as it reports it, unsigned
 
@@ -84,26 +92,14 @@ class _StreamOptions(_Object):
     include_obfuscation: Literal[False] = False
 
 
-class _Shared(_Object):
-    """Passed on under the same names."""
-
-    temperature: float | None = None
-    top_p: float | None = None
-    presence_penalty: float | None = None
-    frequency_penalty: float | None = None
-    top_k: int | None = None
-    min_p: float | None = None
-    repetition_penalty: float | None = None
-    min_tokens: int | None = None
-    bad_words: list[str] | None = None
-    speculation: str | None = None
-    num_draft_tokens: int | None = None
-    workload: str | None = None
-    cache_salt: str | None = None
-    timeout_seconds: float | None = None
+# These fields are passed on under their own names, and the server checks their ranges.
+_COMMON: dict[str, Any] = {
+    name: ((list[item] if is_list else item) | None, None)  # type: ignore[valid-type]
+    for name, (item, is_list, _) in value_types(CommonOptions).items()
+}
 
 
-class Body(_Shared):
+class Body(_Object, create_model("_Common", **_COMMON)):  # type: ignore[misc]
     model: str
     stream: bool = False
     stream_options: _StreamOptions = _StreamOptions()
@@ -115,6 +111,7 @@ class Body(_Shared):
     guided_regex: str | None = None
     prediction: _Prediction | None = None
     ignore_eos: bool = False
+    timeout_seconds: float | None = None
     n: Literal[1] = 1
     # These cannot change an answer.
     user: str = ""
@@ -156,7 +153,7 @@ class Body(_Shared):
         return names | dict.fromkeys(guides, "response_format")
 
     def options(self) -> Options:
-        options = cast(Options, self.model_dump(include=set(_Shared.model_fields)))
+        options = cast(Options, self.model_dump(include={*_COMMON, "timeout_seconds"}))
         if self.top_p == 0:  # which OpenAI allows: only the best token is left
             options["top_p"], options["top_k"] = None, 1
         options["stop_words"] = self.stop
@@ -219,7 +216,7 @@ class ChatBody(Body):
         return super().field_names | own | {"max_tokens": limit}
 
     def options(self) -> Options:
-        limits = (self.max_completion_tokens, self.max_tokens, _TO_THE_CONTEXTS_END)
+        limits = (self.max_completion_tokens, self.max_tokens, -1)
         return {
             **super().options(),
             "max_tokens": next(limit for limit in limits if limit is not None),

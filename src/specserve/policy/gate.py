@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from specserve.core.config import HEADS, INTERACTIVE, Config, DrafterConfig
 from specserve.core.errors import InvalidRequest
-from specserve.core.runtime import Sampling
+from specserve.core.options import Sampling
 
 
 class Decision(NamedTuple):

@@ -15,7 +15,7 @@ from tritonclient.grpc import service_pb2
 
 from specserve.core.errors import InvalidRequest, did_you_mean, explain, invalid_request
 from specserve.core.json_size import check_structure
-from specserve.frontend.inputs import MAX_WORDS
+from specserve.core.options import MAX_WORDS
 from specserve.triton.tensors import ENSEMBLE, INPUTS, OUTPUTS, SPEC_DECODE
 from specserve.triton.wire import TICKET_PARAMETER
 

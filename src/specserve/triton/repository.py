@@ -1,9 +1,5 @@
-"""Writes the model repository, so that its three lists of tensors cannot drift apart.
+"""Derives the model repository from `tensors.py`. `scripts/generate.py` writes it to model_repo/."""
 
-After a change to `tensors.py`: python -m specserve.triton.repository model_repo
-"""
-
-import sys
 from collections.abc import Mapping
 from pathlib import Path
 
@@ -71,7 +67,3 @@ def write(folder: Path, texts: Mapping[str, str]) -> None:
     for relative, text in texts.items():
         (folder / relative).parent.mkdir(parents=True, exist_ok=True)
         (folder / relative).write_text(text, encoding="utf-8")
-
-
-if __name__ == "__main__":
-    write(Path(sys.argv[1]), files())

@@ -9,7 +9,8 @@ import numpy as np
 from specserve.core.arrays import Array
 from specserve.core.config import MAX_REQUEST_BYTES
 from specserve.core.errors import InvalidRequest
-from specserve.frontend.inputs import MAX_WORDS, Inputs
+from specserve.core.options import MAX_WORDS, ValueType, value_types
+from specserve.frontend.inputs import NEUTRAL, Inputs
 
 if TYPE_CHECKING:  # The proxy needs no tokenizer.
     from specserve.frontend.generation import Chunk
@@ -26,21 +27,15 @@ def _each(tensor: Tensor, names: str) -> dict[str, Tensor]:
     return dict.fromkeys(names.split(), tensor)
 
 
+def _input(kind: ValueType) -> Tensor:
+    dtype = {bool: "BOOL", int: "INT32", float: "FP32", str: "STRING"}[kind.item]
+    return Tensor("UINT64" if kind.is_uint64 else dtype, (-1,) if kind.is_list else (1,))
+
+
 INPUTS = {
-    **_each(Tensor("STRING"), "text_input speculation workload prediction decoder_text_input"),
-    **_each(Tensor("STRING"), "guided_decoding_guide_type guided_decoding_guide cache_salt"),
-    **_each(Tensor("STRING", (-1,)), "stop_words bad_words embedding_bias_words"),
-    **_each(Tensor("BOOL"), "chat stream describe exclude_input_in_output use_draft_logits return_log_probs"),
-    **_each(Tensor("BOOL"), "conversation"),
-    **_each(Tensor("BOOL"), "return_perf_metrics return_num_input_tokens return_num_output_tokens"),
-    **_each(Tensor("BOOL"), "return_context_logits return_generation_logits"),
-    **_each(Tensor("INT32"), "max_tokens min_tokens min_length top_k num_draft_tokens end_id pad_id"),
-    **_each(Tensor("INT32"), "beam_width num_return_sequences prompt_vocab_size top_log_probs"),
-    **_each(Tensor("INT32", (-1,)), "logit_bias_ids"),
-    **_each(Tensor("UINT64"), "seed prompt_table_extra_id"),
-    **_each(Tensor("FP32"), "temperature top_p min_p length_penalty timeout_seconds"),
-    **_each(Tensor("FP32"), "repetition_penalty presence_penalty frequency_penalty"),
-    **_each(Tensor("FP32", (-1,)), "embedding_bias_weights logit_bias_weights"),
+    **{name: _input(kind) for name, kind in value_types(Inputs).items()},
+    **{name: _input(ValueType(type(value))) for name, value in NEUTRAL.items()},
+    "prompt_table_extra_id": Tensor("UINT64"),
 }
 OUTPUTS = {
     **_each(Tensor("STRING", (-1,)), "text_output"),

@@ -6,7 +6,7 @@ draft length is fixed, a lookup must be convincing to be worth one.
 
 from specserve.core.errors import SpecserveError
 from specserve.core.lookup import CONVINCING_MATCH, Match, Predicted, look_up
-from specserve.core.runtime import Sampling
+from specserve.core.options import Sampling
 from specserve.policy.controller import Controller, Permit
 from specserve.trtllm import tensors
 from specserve.trtllm.answer import Answer

@@ -7,7 +7,8 @@ from functools import cached_property
 
 from specserve.core.config import HEADS, Config, Policy
 from specserve.core.errors import ConfigError, InvalidRequest
-from specserve.core.runtime import Capabilities, DraftCounts, Request, Sampling, Status, StepEvent
+from specserve.core.options import Sampling
+from specserve.core.runtime import Capabilities, DraftCounts, Request, Status, StepEvent
 from specserve.policy.controller import Clock, Controller
 from specserve.policy.health import Pass
 from specserve.trtllm import decoding

@@ -7,7 +7,7 @@ from itertools import accumulate, chain
 import numpy as np
 
 from specserve.core.arrays import Array
-from specserve.core.runtime import Sampling
+from specserve.core.options import Sampling
 
 Tensors = dict[str, Array]
 

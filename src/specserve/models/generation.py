@@ -8,7 +8,7 @@ from pydantic import ValidationError
 
 from specserve.core.errors import ConfigError, explain, one_line
 from specserve.core.files import read_text
-from specserve.core.runtime import Sampling
+from specserve.core.options import Sampling
 
 if TYPE_CHECKING:
     from specserve.models.checkpoint import Checkpoint

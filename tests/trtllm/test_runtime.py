@@ -14,7 +14,7 @@ from specserve import ConfigError, InvalidRequest, SamplingParams, SpecserveErro
 from specserve.core.files import load_config
 from specserve.core.options import Sampling
 from specserve.core.runtime import Request
-from specserve.policy.gate import Wishes, decide
+from specserve.policy.gate import decide
 from specserve.trtllm import tensors
 from specserve.trtllm.manifest import REPOSITORY, read_manifest
 from specserve.trtllm.runtime import TensorRtRuntime
@@ -79,28 +79,22 @@ class Stack:
         fields=None,
         **options,
     ):
-        wishes = Wishes(
-            method, length, Sampling(**options), log_probs, workload, "bad_words" in (fields or {})
-        )
-        self.decision, self.id = decide(self.config, wishes), uuid4().hex
-        fields = {
-            "sampling": wishes.sampling,
-            "num_draft_tokens": length,
-            "return_log_probs": log_probs,
-            **(fields or {}),
-        }
+        self.id = uuid4().hex
         request = Request(
             id=self.id,
             prompt=prompt,
             max_tokens=max_tokens,
+            sampling=Sampling(**options),
             stop_ids=stop_ids,
-            methods=self.decision.methods,
-            overrides=self.decision.overrides,
+            num_draft_tokens=length,
+            return_log_probs=log_probs,
             workload=workload,
             is_background=workload == "batch",
-            **fields,
+            **(fields or {}),
         )
-        return self.runtime.submit(request)
+        self.decision = decide(self.config, request, self.runtime.capabilities().drafting, method, length)
+        gated = {"methods": self.decision.methods, "overrides": self.decision.overrides}
+        return self.runtime.submit(request.model_copy(update=gated))
 
     def run(self, *arguments, **options):
         self.sent.clear()

@@ -3,7 +3,14 @@ import pytest
 from specserve import InvalidRequest
 from specserve.core.config import parse_config
 from specserve.core.options import Sampling
-from specserve.policy.gate import Wishes, decide
+from specserve.core.runtime import Capabilities, Guide, Request
+from specserve.policy.gate import decide
+from specserve.trtllm.support import DRAFTING, capabilities
+
+
+def request(**options):
+    sampling = {name: options.pop(name) for name in Sampling.model_fields if name in options}
+    return Request(id="", prompt=[0], max_tokens=9, sampling=Sampling(**sampling), **options)
 
 
 def config(ngram=None, **settings):
@@ -27,7 +34,7 @@ def config(ngram=None, **settings):
     ],
 )
 def test_gate(settings, speculation, length, temperature, label, reason):
-    decision = decide(settings, Wishes(speculation, length, Sampling(temperature=temperature)))
+    decision = decide(settings, request(temperature=temperature), None, speculation, length)
     assert (decision.label, decision.reason) == (label, reason)
 
 
@@ -48,9 +55,7 @@ CLASSES = {"rag": {"methods": ["ngram"], "max_temperature": 0.9}, "paused": {"en
 )
 def test_gate_by_class(workload, speculation, temperature, may_override, label, reason):
     settings = config(workloads=CLASSES, allow_request_override=may_override)
-    decision = decide(
-        settings, Wishes(speculation, sampling=Sampling(temperature=temperature), workload=workload)
-    )
+    decision = decide(settings, request(temperature=temperature, workload=workload), None, speculation)
     assert (decision.label, decision.reason) == (label, reason)
 
 
@@ -64,7 +69,7 @@ ROUNDS = "ngram+draft_model"
 
 
 @pytest.mark.parametrize(
-    ("speculation", "wishes", "label", "reason"),
+    ("speculation", "options", "label", "reason"),
     [
         ("auto", {}, "eagle", ""),
         ("auto", {"seed": 1, "top_p": 0.5}, "eagle", ""),  # neither means anything to a greedy request
@@ -78,18 +83,36 @@ ROUNDS = "ngram+draft_model"
         ("ngram", {"temperature": 0.5, "top_p": 0.9}, "off", "options"),
         ("auto", {"repetition_penalty": 1.1}, "off", "options"),
         ("auto", {"presence_penalty": -1}, "off", "options"),
+        ("auto", {"bad_words": [(1,)]}, "off", "options"),
+        ("auto", {"logit_bias": {1: 1}}, "off", "options"),
         ("auto", {"min_tokens": 1}, "off", "options"),
         ("auto", {"return_log_probs": True}, "off", "options"),
     ],
 )
-def test_gate_on_tensorrt_llm(speculation, wishes, label, reason):
-    own = {name: value for name, value in wishes.items() if name in Wishes._fields}
-    sampling = Sampling(**{name: value for name, value in wishes.items() if name not in own})
+def test_gate_on_tensorrt_llm(speculation, options, label, reason):
     settings = config(runtime="tensorrt_llm", speculative_config=ALL)
-    assert (decision := decide(settings, Wishes(speculation, sampling=sampling, **own))).label == label
-    assert decision.reason == reason
+    decision = decide(settings, request(**options), DRAFTING, speculation, options.get("num_draft_tokens"))
+    assert (decision.label, decision.reason) == (label, reason)
+
+
+def test_a_method_that_the_runtime_does_not_list_never_drafts():
+    assert decide(config(), request(), {"ngram": DRAFTING["ngram"]})[:2] == (("ngram",), "options")
+
+
+@pytest.mark.parametrize(
+    ("options", "field"),
+    [
+        ({"min_p": 0.1}, "min_p"),
+        ({"guide": Guide("json", "")}, "guided_decoding_guide_type"),
+        ({"top_log_probs": 1}, "top_log_probs"),
+    ],
+)
+def test_an_option_that_the_runtime_does_not_list_is_refused_by_name(options, field):
+    Capabilities(9, 9).check(request(**options))
+    with pytest.raises(InvalidRequest, match=f"^{field}: this runtime does not support it"):
+        capabilities(9, 9).check(request(**options))
 
 
 def test_a_method_that_is_not_loaded_lists_those_that_are():
     with pytest.raises(InvalidRequest, match=r"speculation: 'eagle' is not loaded.*ngram, draft_model"):
-        decide(config(), Wishes("eagle"))
+        decide(config(), request(), speculation="eagle")

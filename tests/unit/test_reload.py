@@ -3,7 +3,8 @@ import pytest
 from specserve import ConfigError, Unavailable
 from specserve.core.files import load_config, read_settings
 from specserve.core.reload import Reloader, Source
-from specserve.policy.gate import Wishes, decide
+from specserve.core.runtime import Request
+from specserve.policy.gate import decide
 from specserve.triton.wire import decode_error, encode_error
 
 START = "model: big\nspeculative_config:\n  - method: ngram\n  - model: small\n"
@@ -58,7 +59,10 @@ def test_an_unlisted_drafter_is_disabled_and_may_come_back(watched):
         watched.edit("model: big\nspeculative_config: {method: off}\nworkloads: {a: {methods: [eagle]}}")
         == ""
     )
-    assert decide(watched.applied[-1], Wishes(workload="a")).reason == "operator"
+    assert (
+        decide(watched.applied[-1], Request(id="", prompt=[0], max_tokens=1, workload="a")).reason
+        == "operator"
+    )
 
 
 @pytest.mark.parametrize(

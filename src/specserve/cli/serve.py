@@ -7,6 +7,7 @@ import sys
 import time
 from argparse import Namespace
 from contextlib import suppress
+from functools import partial
 from typing import NoReturn
 
 from rich.console import Console
@@ -15,8 +16,9 @@ from specserve.core.config import API_KEY_VARIABLE, Config
 from specserve.core.files import load_config, read_settings
 from specserve.core.options import Sampling
 from specserve.core.reload import Source
+from specserve.core.runtime import Request
 from specserve.models.tuning import tuning_notice
-from specserve.policy.gate import Wishes, decide
+from specserve.policy.gate import decide
 from specserve.proxy.access import read_api_key
 from specserve.triton.deployment import Deployment, prepare
 from specserve.triton.install import find_install
@@ -87,8 +89,10 @@ def _serve(options: Namespace) -> None:
 def _sampling_notice(config: Config, deployment: Deployment) -> str:
     """Nobody would guess that a checkpoint's own defaults are why nothing is drafted."""
     stated = deployment.target.sampling_defaults()
-    decision = decide(config, Wishes(sampling=Sampling.model_validate(stated)))
-    if config.default_temperature is not None or decision.methods or not decide(config, Wishes()).methods:
+    greedy = Request(id="", prompt=[0], max_tokens=1)
+    usual = greedy.model_copy(update={"sampling": Sampling.model_validate(stated)})
+    gate = partial(decide, config, drafting=deployment.drafting)
+    if config.default_temperature is not None or gate(usual).methods or not gate(greedy).methods:
         return ""
     listed = ", ".join(f"{name} {value:g}" for name, value in stated.items())
     return (

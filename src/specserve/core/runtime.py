@@ -1,6 +1,6 @@
 """The seam between the frontend and a runtime: token ids go in, step events come out."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import chain
 from typing import Annotated, Literal, NamedTuple, Protocol
@@ -30,30 +30,46 @@ class Lane(NamedTuple):
     sampling: Literal["greedy", "sampled"]
 
 
-class Request(BaseModel):
-    """Validated on construction, since it crosses from the BLS to the engine model as JSON."""
+class _RuntimeOptions(BaseModel):
+    """A runtime may lack any of these options, or of `Sampling`'s. `Capabilities` lists those that it has."""
 
     model_config = ConfigDict(extra="forbid", frozen=True)
+
+    bad_words: tuple[Annotated[tuple[int, ...], Field(min_length=1)], ...] = ()
+    logit_bias: dict[int, Annotated[float, Field(allow_inf_nan=False)]] = {}
+    guide: Guide | None = None
+    prediction: tuple[int, ...] = ()
+    return_log_probs: bool = False
+    top_log_probs: Annotated[int, Field(ge=0, le=MAX_TOP_LOG_PROBS)] = 0
+
+
+_DEFAULTS = dict(Sampling()) | dict(_RuntimeOptions())
+_INPUT_NAMES = {"guide": "guided_decoding_guide_type", "logit_bias": "logit_bias_ids"}
+
+
+class Request(_RuntimeOptions):
+    """A request is validated on construction, since it crosses from the BLS to the engine model as JSON."""
 
     id: str
     prompt: Annotated[list[int], Field(min_length=1)]
     max_tokens: Annotated[int, Field(ge=1)]
     sampling: Sampling = Sampling()
     stop_ids: tuple[int, ...] = ()
-    bad_words: tuple[Annotated[tuple[int, ...], Field(min_length=1)], ...] = ()  # never completed
-    logit_bias: dict[int, Annotated[float, Field(allow_inf_nan=False)]] = {}
-    guide: Guide | None = None
-    prediction: tuple[int, ...] = ()  # for prompt lookup to search too
-    cache_salt: str | None = ""  # it shares cached prefixes with requests of the same, and with None none
-    methods: tuple[str, ...] = ()  # the drafters that the gate allowed
+    cache_salt: str | None = ""  # Requests with equal salts share cached prefixes, and None shares nothing.
+    methods: tuple[str, ...] = ()  # The gate has allowed these drafters.
     num_draft_tokens: Annotated[int, Field(ge=1, le=MAX_DRAFT_TOKENS)] | None = None
-    # In its place, where clients may not dictate.
+    # Without `allow_request_override`, the client's `num_draft_tokens` is only this upper limit.
     most_draft_tokens: Annotated[int, Field(ge=1)] | None = None
-    return_log_probs: bool = False
-    top_log_probs: Annotated[int, Field(ge=0, le=MAX_TOP_LOG_PROBS)] = 0
     workload: str = INTERACTIVE
     is_background: bool = False
-    overrides: bool = False  # it named its method, and may therefore draft where that seems not to pay
+    overrides: bool = False  # The client named its method, so it may draft where that seems not to pay.
+
+    def options_outside(self, supported: frozenset[str]) -> list[str]:
+        """Returns the options that differ from their defaults and are not in `supported`."""
+        values = dict(self) | dict(self.sampling)
+        return [
+            name for name, default in _DEFAULTS.items() if name not in supported and values[name] != default
+        ]
 
     @property
     def is_dictated(self) -> bool:
@@ -91,18 +107,33 @@ class StepEvent:
     num_cached_tokens: int = 0  # of the prompt, that came from the prefix cache
 
 
+class MethodSupport(NamedTuple):
+    """Lists the options with which a method may draft."""
+
+    greedy: frozenset[str]
+    sampled: frozenset[str] = frozenset()  # Without "temperature", the method is for greedy requests only.
+    has_own_engine: bool = False  # Such a method excludes all others, and drafts only at its built depth.
+
+
 @dataclass(frozen=True)
 class Capabilities:
+    """Says what a runtime supports. With the defaults, which are the native runtime's, that is everything."""
+
     max_model_len: int
-    vocab_size: int  # ids from 0 up to this can be read and written
+    vocab_size: int  # Only the ids below this can be read and written.
+    options: frozenset[str] = frozenset(_DEFAULTS)
+    drafting: Mapping[str, MethodSupport] | None = None  # It is keyed by method, and None sets no limits.
 
     def check(self, request: Request) -> None:
-        if len(request.prompt) >= self.max_model_len:
-            raise InvalidRequest(
-                "text_input",
-                f"{len(request.prompt)} tokens leave no room for an answer in the context of "
-                f"{self.max_model_len} (max_model_len)",
-            )
+        """A runtime calls this once for each request that is submitted."""
+        for name in request.options_outside(self.options):
+            cause = "this runtime does not support it; use the native runtime"
+            if name in Sampling.model_fields:
+                cause += f", or send {_DEFAULTS[name]} if the value is the checkpoint's default"
+            raise InvalidRequest(_INPUT_NAMES.get(name, name), cause)
+        if (count := len(request.prompt)) >= self.max_model_len:
+            cause = f"{count} tokens leave no room for an answer in the context of {self.max_model_len}"
+            raise InvalidRequest("text_input", f"{cause} (max_model_len)")
         named: dict[str, Iterable[int]] = {
             "text_input": request.prompt,
             "end_id": request.stop_ids,

@@ -51,50 +51,36 @@ class Frontend:
     def start(self, inputs: Inputs) -> Generation:
         """The request has been admitted when this returns."""
         config = self.config  # which another thread may replace
-        bad_words, bias = (
-            words.bad_sequences(inputs, self._tokenizer),
-            words.logit_bias(inputs, self._tokenizer),
-        )
-        wishes = gate.Wishes(
-            inputs.speculation,
-            inputs.num_draft_tokens,
-            inputs.sampling,
-            inputs.wants_log_probs,
-            inputs.workload,
-            bool(bad_words or bias),
-        )
-        decision = gate.decide(config, wishes)
-        length = inputs.num_draft_tokens or None
+        length = inputs.num_draft_tokens
         request = Request(
             id=uuid.uuid4().hex,
             prompt=self._encode(inputs),
             max_tokens=inputs.max_tokens,
-            sampling=wishes.sampling,
+            sampling=inputs.sampling,
             stop_ids=self._stop_ids(inputs),
-            bad_words=bad_words,
-            logit_bias=bias,
+            bad_words=words.bad_sequences(inputs, self._tokenizer),
+            logit_bias=words.logit_bias(inputs, self._tokenizer),
             guide=inputs.guide,
             prediction=self._predict(inputs),
-            cache_salt=self._salt(inputs),
-            methods=decision.methods,
-            num_draft_tokens=length if config.allow_request_override else None,
-            most_draft_tokens=None if config.allow_request_override else length,
+            cache_salt=inputs.own_salt if config.cache_scope == "server" else inputs.cache_salt or None,
+            num_draft_tokens=length if length and config.allow_request_override else None,
+            most_draft_tokens=length if length and not config.allow_request_override else None,
             return_log_probs=inputs.wants_log_probs,
             top_log_probs=inputs.top_log_probs or 0,
             workload=inputs.workload,
-            is_background=config.workloads[inputs.workload].priority == "background",
-            overrides=decision.overrides,
         )
+        decision = gate.decide(config, request, self.limits.drafting, inputs.speculation, length)
+        is_background = config.workloads[inputs.workload].priority == "background"
+        gated = {"methods": decision.methods, "overrides": decision.overrides, "is_background": is_background}
+        request = request.model_copy(update=gated)
         if request.guide and not request.stop_ids:
             raise InvalidRequest("end_id", "a guided answer needs an EOS to end with")
         if inputs.top_log_probs is not None:
             self._tokenizer.spelling("top_log_probs")  # which may refuse
-        self.limits.check(request)
         events = self._runtime.submit(request)
         self.has_served = True
-        return Generation(
-            inputs, request, decision, self._tokenizer, events, partial(self._runtime.cancel, request.id)
-        )
+        cancel = partial(self._runtime.cancel, request.id)
+        return Generation(inputs, request, decision, self._tokenizer, events, cancel)
 
     def _encode(self, inputs: Inputs) -> list[int]:
         text, context = inputs.text_input, self.limits.max_model_len
@@ -117,15 +103,9 @@ class Frontend:
         except TooLong as error:
             raise InvalidRequest("prediction", error.cause) from None
         if len(ids) > context:
-            raise InvalidRequest(
-                "prediction", f"{len(ids)} tokens cannot fit the context of {context} (max_model_len)"
-            )
+            cause = f"{len(ids)} tokens cannot fit the context of {context} (max_model_len)"
+            raise InvalidRequest("prediction", cause)
         return tuple(ids)
-
-    def _salt(self, inputs: Inputs) -> str | None:
-        if self.config.cache_scope == "server":
-            return inputs.own_salt
-        return inputs.cache_salt or None
 
     def _stop_ids(self, inputs: Inputs) -> tuple[int, ...]:
         ends = self._eos_ids if inputs.end_id is None else (inputs.end_id,)

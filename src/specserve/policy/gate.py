@@ -1,15 +1,16 @@
-"""The gate's rules that need only the request. The runtime applies the others as it decodes."""
+"""Applies the gate's rules that need only the request. The runtime applies the others as it decodes."""
 
+from collections.abc import Mapping
 from typing import NamedTuple
 
-from specserve.core.config import HEADS, INTERACTIVE, Config, DrafterConfig
+from specserve.core.config import Config, DrafterConfig
 from specserve.core.errors import InvalidRequest
-from specserve.core.options import Sampling
+from specserve.core.runtime import MethodSupport, Request
 
 
 class Decision(NamedTuple):
     methods: tuple[str, ...]
-    reason: str  # why a method was withheld; empty if none was
+    reason: str  # It says why a method was withheld, and is empty if none was.
     overrides: bool = False
 
     @property
@@ -17,53 +18,46 @@ class Decision(NamedTuple):
         return "+".join(self.methods) or "off"
 
 
-class Wishes(NamedTuple):
-    """What the gate reads of a request."""
-
-    speculation: str = "auto"
-    num_draft_tokens: int | None = None
-    sampling: Sampling = Sampling()
-    return_log_probs: bool = False
-    workload: str = INTERACTIVE
-    steers_words: bool = False  # it bans or biases some
-
-
-def decide(config: Config, wishes: Wishes) -> Decision:
-    loaded, speculation = config.drafters, wishes.speculation
+def decide(
+    config: Config,
+    request: Request,
+    drafting: Mapping[str, MethodSupport] | None = None,
+    speculation: str = "auto",
+    num_draft_tokens: int | None = None,
+) -> Decision:
+    """`drafting` is from the runtime's `Capabilities`. The last two arguments are the client's inputs."""
+    loaded = config.drafters
     if speculation not in ("auto", "off", *loaded):
         choices = ", ".join(["auto", "off", *loaded])
         raise InvalidRequest("speculation", f"{speculation[:40]!r} is not loaded; this server has {choices}")
-    if wishes.workload not in config.workloads:
+    if (workload := request.workload) not in config.workloads:
         choices = ", ".join(config.workloads)
-        raise InvalidRequest(
-            "workload", f"{wishes.workload[:40]!r} is not a class; this server has {choices}"
-        )
-    if speculation == "off" or wishes.num_draft_tokens == 0:
+        raise InvalidRequest("workload", f"{workload[:40]!r} is not a class; this server has {choices}")
+    if speculation == "off" or num_draft_tokens == 0:
         return Decision((), "requested")
-    if not loaded:
-        return Decision((), "operator")
     overrides = speculation != "auto" and config.allow_request_override
     # A class without methods is judged on them all, which gives the reason why it has none.
-    candidates = (
-        (config.workloads[wishes.workload].methods or loaded) if speculation == "auto" else [speculation]
-    )
+    candidates = (config.workloads[workload].methods or loaded) if speculation == "auto" else [speculation]
     reasons = {
-        method: _withhold(config, loaded[method], wishes, overrides)
-        for method in candidates
-        if method in loaded
+        name: _withhold(config, loaded[name], request, overrides) for name in candidates if name in loaded
     }
     if not reasons:
         return Decision((), "operator")
-    allowed = tuple(method for method, reason in reasons.items() if not reason)
-    if config.runtime == "tensorrt_llm" and allowed:
-        # Heads live in engines of their own, so the first allowed method decides where the request goes.
-        allowed = allowed[:1] if allowed[0] in HEADS else tuple(each for each in allowed if each not in HEADS)
-    return Decision(allowed, next(filter(None, reasons.values()), ""), overrides)
+    allowed = [method for method, reason in reasons.items() if not reason]
+    if drafting is not None:
+        allowed = [
+            each for each in allowed if _supports(drafting.get(each), loaded[each], request, num_draft_tokens)
+        ]
+        reasons = {each: reason or "options" for each, reason in reasons.items() if each not in allowed}
+        # A request runs on one engine, so its first allowed method decides which others can join.
+        shared = [method for method in allowed if not drafting[method].has_own_engine]
+        allowed = shared if shared[:1] == allowed[:1] else allowed[:1]
+    return Decision(tuple(allowed), next(filter(None, reasons.values()), ""), overrides)
 
 
-def _withhold(config: Config, drafter: DrafterConfig, wishes: Wishes, overrides: bool) -> str:
-    temperature, workload = wishes.sampling.temperature, config.workloads[wishes.workload]
-    if not config.policy.is_enabled(drafter.method, wishes.workload):
+def _withhold(config: Config, drafter: DrafterConfig, request: Request, overrides: bool) -> str:
+    temperature, workload = request.sampling.temperature, config.workloads[request.workload]
+    if not config.policy.is_enabled(drafter.method, request.workload):
         return "operator"
     if workload.methods is not None and drafter.method not in workload.methods and not overrides:
         return "workload"
@@ -71,17 +65,12 @@ def _withhold(config: Config, drafter: DrafterConfig, wishes: Wishes, overrides:
         return "temperature"
     if temperature >= (workload.max_temperature or drafter.max_temperature) and not overrides:
         return "temperature"
-    if config.runtime == "tensorrt_llm" and not _tensorrt_honours(drafter, wishes):
-        return "options"
     return ""
 
 
-def _tensorrt_honours(drafter: DrafterConfig, wishes: Wishes) -> bool:
-    sampling = wishes.sampling
-    # Head engines drop these without an error. In a round of drafts they would start afresh, or be refused.
-    if sampling.is_penalised or sampling.min_tokens or wishes.return_log_probs or wishes.steers_words:
+def _supports(
+    support: MethodSupport | None, drafter: DrafterConfig, request: Request, length: int | None
+) -> bool:
+    if not support or (support.has_own_engine and length not in (None, drafter.tree_depth)):
         return False
-    if drafter.method in HEADS:  # always greedy, and always at the depth that was built
-        return sampling.temperature == 0 and wishes.num_draft_tokens in (None, drafter.tree_depth)
-    # A seed's random state restarts with each round, and top-p cuts differently in a request with drafts.
-    return sampling.temperature == 0 or (sampling.seed is None and sampling.top_p == 1)
+    return not request.options_outside(support.sampled if request.sampling.temperature else support.greedy)

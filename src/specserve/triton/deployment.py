@@ -8,11 +8,13 @@ from typing import Any
 from specserve.core.config import GIB, Config
 from specserve.core.errors import ConfigError
 from specserve.core.heap import THRIFTY
+from specserve.core.runtime import MethodSupport
 from specserve.engine.plan import make_plan
 from specserve.models.checkpoint import Checkpoint
 from specserve.models.tokenizer import Tokenizer
 from specserve.triton.wire import PLANNED_VARIABLE
 from specserve.trtllm.manifest import REPOSITORY, TARGET, check_current, engine_dir, read_manifest
+from specserve.trtllm.support import DRAFTING
 
 
 @dataclass(frozen=True)
@@ -24,6 +26,7 @@ class Deployment:
     place: str  # for the user, as is `context`
     context: str
     has_chat_template: bool
+    drafting: dict[str, MethodSupport] | None = None  # The runtime's `Capabilities` will say the same.
     wrapper: list[str] = field(default_factory=list)  # the command that Triton runs under
     flags: list[str] = field(default_factory=list)
     environment: dict[str, str] = field(default_factory=dict)
@@ -67,6 +70,7 @@ def _tensorrt_llm(config: Config) -> Deployment:
         place=f"TensorRT-LLM {manifest.tensorrt_llm}",
         context=f"{manifest.engines[TARGET].max_model_len} tokens",
         has_chat_template=Tokenizer(checkpoint, config.chat_template).has_chat_template,
+        drafting=DRAFTING,
         flags=["--model-load-thread-count=1"],  # an engine sizes its cache by the memory that it finds free
         # Each rank would set aside a gigabyte for sending its cache to other servers, which we never do.
         environment={"TRTLLM_KVCACHE_TRANSFER_BUFFER_SIZE": "1MB"},

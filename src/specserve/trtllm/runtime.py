@@ -11,7 +11,7 @@ from specserve.core.options import Sampling
 from specserve.core.runtime import Capabilities, DraftCounts, Request, Status, StepEvent
 from specserve.policy.controller import Clock, Controller
 from specserve.policy.health import Pass
-from specserve.trtllm import decoding
+from specserve.trtllm import decoding, support
 from specserve.trtllm.answer import Answer
 from specserve.trtllm.calls import Call, Calls
 from specserve.trtllm.lobby import Lobby
@@ -35,7 +35,7 @@ class TensorRtRuntime:
         self._lobby = Lobby(config.max_num_seqs, config.max_queue)
 
     def capabilities(self) -> Capabilities:
-        return Capabilities(self._manifest.engines[TARGET].max_model_len, self._manifest.vocab_size)
+        return support.capabilities(self._manifest.engines[TARGET].max_model_len, self._manifest.vocab_size)
 
     def submit(self, request: Request) -> Iterator[StepEvent]:
         self._check(request)
@@ -71,27 +71,11 @@ class TensorRtRuntime:
         self._controller.update_policy(policy)
 
     def _check(self, request: Request) -> None:
-        options, longest = request.sampling, self._manifest.engines[TARGET].max_draft_len
-        if options.min_p:
-            raise InvalidRequest(
-                "min_p",
-                "TensorRT-LLM's Triton backend has no such input; use the native runtime, or send 0 "
-                "if the value is the checkpoint's default",
-            )
-        if request.guide:
-            raise InvalidRequest(
-                "guided_decoding_guide_type",
-                "the TensorRT-LLM engines are loaded without a grammar backend; use the native runtime",
-            )
-        if request.top_log_probs:
-            raise InvalidRequest(
-                "top_log_probs", "TensorRT-LLM reports only the chosen token's, so at most 0"
-            )
+        self.capabilities().check(request)
+        longest = self._manifest.engines[TARGET].max_draft_len
         if request.return_log_probs and not self._has_log_probs:
-            raise InvalidRequest(
-                "return_log_probs", "the TensorRT-LLM engine reports none; use the native runtime"
-            )
-        if options.top_k > MAX_TOP_K:
+            raise InvalidRequest("return_log_probs", "the engine reports none; use the native runtime")
+        if request.sampling.top_k > MAX_TOP_K:
             raise InvalidRequest("top_k", f"at most {MAX_TOP_K} on TensorRT-LLM, or 0 for no limit")
         if set(request.methods) - set(HEADS) and (request.num_draft_tokens or 0) > longest:
             raise InvalidRequest("num_draft_tokens", f"the target engine was built for at most {longest}")

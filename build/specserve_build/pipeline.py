@@ -3,18 +3,18 @@
 import fcntl
 import shlex
 import shutil
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 
-from specserve.core.config import HEADS, Config
+from specserve.core.config import GIB, HEADS, Config
 from specserve.core.errors import ConfigError
 from specserve.triton.repository import write
 from specserve.trtllm.manifest import MANIFEST, REPOSITORY, EngineInfo, Manifest, build_settings
 from specserve_build import repository
 from specserve_build.heads import read_heads
-from specserve_build.machine import check_tensorrt_llm, find_gpus
+from specserve_build.machine import Gpu, check_tensorrt_llm, find_gpus
 from specserve_build.memory import place
 from specserve_build.recipes import make_recipes
 from specserve_build.sources import open_sources
@@ -28,6 +28,18 @@ def print_commands(config: Config) -> None:
         heads = f", and heads/ from {entry.model or config.model!r}" if entry and recipe.name in HEADS else ""
         print(f"# {recipe.name}: model/ is laid out from {model!r}{heads}")
         print(shlex.join(recipe.convert_command()), shlex.join(recipe.build_command()), "", sep="\n")
+
+
+def write_repository(config: Config, folder: Path, gibibytes: Sequence[int]) -> None:
+    """Writes the model repository that a build would, on GPUs with so much memory each."""
+    if folder.exists():
+        raise ConfigError(f"--repository: {folder} exists; choose a new folder")
+    recipes, gpus = make_recipes(config), [Gpu(f"of {size} GiB", 9.0, size * GIB) for size in gibibytes]
+    specs = {name: source.spec for name, source in open_sources(config, recipes)[0].items()}
+    try:
+        write(folder, repository.files(recipes, place(recipes, specs, gpus, config.gpu_memory_utilization)))
+    except OSError as error:
+        raise ConfigError(f"--repository: {error}") from None
 
 
 def build(config: Config) -> None:

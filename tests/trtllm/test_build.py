@@ -14,6 +14,7 @@ import transformers
 from safetensors.torch import load_file, save_file
 
 from specserve import ConfigError, SpecserveError
+from specserve.cli.main import main
 from specserve.core.files import load_config
 from specserve.models.checkpoint import Checkpoint
 from specserve.models.spec import read_spec
@@ -72,6 +73,28 @@ def test_a_dry_run_prints_the_commands_that_a_build_runs(machine, tiny, drafters
         call["arguments"] for call in calls
     ]
     assert ["--use_weight_only" in call["arguments"] for call in calls[::2]] == [True, False, True, True]
+
+
+def test_a_dry_run_writes_the_repository_that_a_build_writes(in_machine, monkeypatch, tiny, drafters):
+    def read(folder):
+        return {path.relative_to(folder): path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+    path, folder = (
+        in_machine.configure(model=tiny, speculative_config=drafters),
+        in_machine.folder / "example",
+    )
+    arguments = ["build", f"--config={path}", f"--repository={folder}", "--gpu-gib", "24", "24"]
+    monkeypatch.setattr(signal, "signal", lambda *_: None)
+    assert (main(arguments), folder.exists()) == (1, False)
+    assert (main([*arguments, "--dry-run"]), in_machine.calls(), in_machine.engines.exists()) == (
+        0,
+        [],
+        False,
+    )
+    assert main([*arguments, "--dry-run"]) == 1  # It writes over nothing.
+    monkeypatch.setenv("STANDIN_GPUS", "24 24")
+    build(load_config(path, {}))
+    assert read(folder) == read(in_machine.engines / "model_repo") != {}
 
 
 def test_settings_reach_the_engines(in_machine, monkeypatch, tiny, drafters):

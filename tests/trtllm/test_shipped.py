@@ -1,8 +1,6 @@
 """The shipped GPU configurations: their commands, their memory, and the repositories that they generate."""
 
 import json
-import os
-import shutil
 from dataclasses import replace
 
 import pytest
@@ -13,7 +11,6 @@ from specserve import ConfigError
 from specserve.core.files import load_config
 from specserve.models.checkpoint import Checkpoint
 from specserve.models.spec import read_spec
-from specserve.triton.repository import write
 from specserve_build import repository
 from specserve_build.machine import Gpu
 from specserve_build.memory import place
@@ -102,17 +99,6 @@ def check_against_the_contract(model):
 def test_four_vicuna_engines_do_not_fit_one_small_gpu(tmp_path):
     with pytest.raises(ConfigError, match="do not fit GPU 0"):
         generate(tmp_path, "vicuna-7b", [39])
-
-
-def test_the_committed_vicuna_repository_is_current(tmp_path):
-    """After a change, run this once with SPECSERVE_UPDATE_EXAMPLE=1."""
-    recipes, _, placements = generate(tmp_path, "vicuna-7b", [79])
-    expected, folder = repository.files(recipes, placements), ROOT / "deploy/vicuna-7b/model_repo"
-    if os.environ.get("SPECSERVE_UPDATE_EXAMPLE"):
-        shutil.rmtree(folder, ignore_errors=True)
-        write(folder, expected)
-    files = [path for path in folder.rglob("*") if path.is_file()]
-    assert {str(path.relative_to(folder)): path.read_text(encoding="utf-8") for path in files} == expected
 
 
 @pytest.mark.parametrize("depth", range(1, 11))

@@ -3,11 +3,17 @@
 import signal
 from argparse import Namespace
 
+from specserve.core.errors import ConfigError
 from specserve.core.files import load_config
-from specserve_build import build, print_commands
+from specserve_build import build, print_commands, write_repository
 
 
 def run(options: Namespace) -> int:
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that the step under way is stopped too
-    (print_commands if options.dry_run else build)(load_config(options.config, {}))
+    config = load_config(options.config, {})
+    if options.repository:
+        if not options.dry_run:
+            raise ConfigError("--repository: needs --dry-run, as a build writes its own in engine_dir")
+        write_repository(config, options.repository, options.gpu_gib)
+    (print_commands if options.dry_run else build)(config)
     return 0

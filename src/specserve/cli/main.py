@@ -95,6 +95,8 @@ def _parser() -> argparse.ArgumentParser:
         "--config", type=Path, metavar="FILE", required=True, help="the file that `serve` will read"
     )
     build.add_argument("--dry-run", action="store_true", help="only print the commands; works on any machine")
+    build.add_argument("--repository", type=Path, metavar="DIR", help="where a dry run writes the models")
+    build.add_argument("--gpu-gib", type=int, nargs="+", default=[80], help="each GPU's memory, for that")
 
     add_train_flags(command("train", "Train Medusa or EAGLE heads for a model."))
 

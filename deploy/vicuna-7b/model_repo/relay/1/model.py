@@ -1,3 +1,0 @@
-from specserve.triton.relay import TritonPythonModel
-
-__all__ = ["TritonPythonModel"]

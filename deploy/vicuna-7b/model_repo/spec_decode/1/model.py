@@ -1,3 +1,0 @@
-from specserve.triton.spec_decode import TritonPythonModel
-
-__all__ = ["TritonPythonModel"]

@@ -10,16 +10,15 @@ from typing import Self, Unpack
 
 from specserve_client import messages
 from specserve_client.errors import ClientError, InvalidRequest, RequestTimeout, Unavailable
-from specserve_client.grpc_transport import GrpcTransport
-from specserve_client.http_transport import HttpTransport
+from specserve_client.grpc_transport import GrpcCall, GrpcTransport
+from specserve_client.http_transport import HttpCall, HttpTransport
 from specserve_client.messages import Options, Prompt, Response, ServerInfo, Tensors
-from specserve_client.transport import Call, Transport
 
 
 class _Exchange:
     """A call with a deadline, which may be cancelled from any thread."""
 
-    def __init__(self, call: Call, timeout: float | None) -> None:
+    def __init__(self, call: GrpcCall | HttpCall, timeout: float | None) -> None:
         self.is_cancelled = False
         self._call = call
         self._timeout = timeout
@@ -107,7 +106,7 @@ class Client:
             raise InvalidRequest("api_key", "should be printable ASCII")
         headers = {"authorization": f"Bearer {key}"} if key else {}
         is_http = url.startswith(("http://", "https://"))
-        self._transport: Transport = (
+        self._transport = (
             HttpTransport(url, headers) if is_http else GrpcTransport(url.removeprefix("grpc://"), headers)
         )
         self._timeout = timeout

@@ -15,8 +15,7 @@ from tritonclient.grpc import InferResult, service_pb2, service_pb2_grpc
 from tritonclient.utils import serialize_byte_tensor, triton_to_np_dtype
 
 from specserve_client.errors import InvalidRequest, ServerError, Unavailable, from_message
-from specserve_client.messages import DATATYPES, Tensors
-from specserve_client.transport import MODEL
+from specserve_client.messages import DATATYPES, MODEL, Tensors
 
 # By default gRPC waits up to two minutes before it tries a server again that was down.
 _OPTIONS = [("grpc.max_receive_message_length", -1), ("grpc.max_reconnect_backoff_ms", 1000)]
@@ -31,7 +30,7 @@ class GrpcTransport:
         self._channel = grpc.insecure_channel(address, options=_OPTIONS)
         self._stub = service_pb2_grpc.GRPCInferenceServiceStub(self._channel)
 
-    def send(self, inputs: Tensors, timeout: float | None) -> "_Call":
+    def send(self, inputs: Tensors, timeout: float | None) -> "GrpcCall":
         request = service_pb2.ModelInferRequest(model_name=MODEL)
         for name, values in inputs.items():
             array = np.array([values], triton_to_np_dtype(DATATYPES[name]))
@@ -39,13 +38,13 @@ class GrpcTransport:
             request.raw_input_contents.append(
                 serialize_byte_tensor(array).item() if array.dtype == object else array.tobytes()
             )
-        return _Call(self._stub.ModelStreamInfer(iter([request]), metadata=self._metadata), self._address)
+        return GrpcCall(self._stub.ModelStreamInfer(iter([request]), metadata=self._metadata), self._address)
 
     def close(self) -> None:
         self._channel.close()
 
 
-class _Call:
+class GrpcCall:
     def __init__(self, responses: Any, address: str) -> None:
         self._responses = responses
         self._address = address
@@ -76,12 +75,12 @@ class _Call:
 
     def _read_to_end(self) -> None:
         """Triton 2.51 never frees a stream that is cancelled before it has closed it, which leaks 8 KB."""
-        patience = threading.Timer(_CLOSING_SECONDS, self.cancel)
-        patience.start()
+        timer = threading.Timer(_CLOSING_SECONDS, self.cancel)
+        timer.start()
         with suppress(grpc.RpcError):  # the answer is complete
             for _ in self._responses:
                 pass
-        patience.cancel()
+        timer.cancel()
 
 
 def _to_list(array: Any) -> list[Any]:

@@ -9,8 +9,7 @@ from typing import Any
 from urllib.parse import urlsplit
 
 from specserve_client.errors import InvalidRequest, ServerError, Unavailable, from_message
-from specserve_client.messages import LISTS, Tensors
-from specserve_client.transport import MODEL
+from specserve_client.messages import LISTS, MODEL, Tensors
 
 
 class HttpTransport:
@@ -20,7 +19,7 @@ class HttpTransport:
         self._url = url
         self._headers = {"Content-Type": "application/json", **headers}
 
-    def send(self, inputs: Tensors, timeout: float | None) -> "_Call":
+    def send(self, inputs: Tensors, timeout: float | None) -> "HttpCall":
         body = json.dumps({name: values if name in LISTS else values[0] for name, values in inputs.items()})
         try:
             url = urlsplit(self._url)
@@ -32,13 +31,13 @@ class HttpTransport:
         except (OSError, HTTPException, ValueError) as error:
             raise Unavailable(f"no HTTP server answers at {self._url}: {error}") from None
         connection.sock.settimeout(None)  # from here on the stream keeps the deadline
-        return _Call(connection, self._url)
+        return HttpCall(connection, self._url)
 
     def close(self) -> None:
         """No connection outlives its request."""
 
 
-class _Call:
+class HttpCall:
     def __init__(self, connection: HTTPConnection, url: str) -> None:
         self._connection = connection
         self._socket = connection.sock

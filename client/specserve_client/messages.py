@@ -9,6 +9,8 @@ from typing import Any, TypedDict, get_args
 from specserve_client.errors import InvalidRequest
 from specserve_client.inputs import InputOptions
 
+MODEL = "spec_decode"
+
 
 class Message(TypedDict):
     role: str  # system, user or assistant

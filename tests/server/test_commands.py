@@ -135,7 +135,7 @@ def test_nothing_is_left_behind_by_a_crash_or_by_ctrl_c(tmp_path):
     with Served(tmp_path, "--model=modèle 鬱") as served, Client(served.grpc, timeout=60) as client:
         assert "defaults (temperature 1) rule out drafting" in served.output
         family = psutil.Process(served.process.pid).children(recursive=True)
-        assert len(family) == 6  # Triton, three stubs, the proxy and the janitor
+        assert len(family) == 6  # Triton, three stubs, the proxy and the cleanup process
         folders = [served.folder]
         assert len(traces_of(folders[0])) > 1
         assert client.info().model == "modèle 鬱"

@@ -131,7 +131,7 @@ def _welcome(config: Config, deployment: Deployment, has_key: bool, seconds: flo
     return f"""
 specserve is ready, after {seconds:.0f} s. Ctrl-C stops it.
 
-  model     {config.model} on {deployment.place}
+  model     {config.model} on {deployment.device}
   drafters  {", ".join(drafters) or "none"}
   context   {deployment.context}
   HTTP      {url}

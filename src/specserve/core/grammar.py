@@ -19,7 +19,7 @@ from specserve.core.errors import InvalidRequest, SpecserveError
 from specserve.core.runtime import Guide
 
 # These are CPU time, so a busy host changes no verdict. Most masks take under a millisecond.
-_SLOW_SECONDS, _TOO_SLOW_SECONDS, _PARDONS = 0.02, 0.1, 3
+_SLOW_SECONDS, _TOO_SLOW_SECONDS, _MAX_SLOW_MASKS = 0.02, 0.1, 3
 MASK_SECONDS = 1.0  # then the worker is killed
 # A step waits so long for the masks that it starts from, and so long again for those of all its drafts.
 PATIENCE_SECONDS = 0.03
@@ -64,7 +64,7 @@ class Grammar:
     @property
     def is_slow(self) -> bool:
         """Too slow to be asked about drafts."""
-        return self._slow > _PARDONS
+        return self._slow > _MAX_SLOW_MASKS
 
     @property
     def is_ready(self) -> bool:
@@ -180,7 +180,7 @@ class Grammar:
         question, self._question = self._question, None
         if question and question.branch and ("error" in reply or reply.get("death", "crowded") != "crowded"):
             # The target may never go where a draft has failed, so the request goes on without drafts.
-            self._slow += _PARDONS + 1
+            self._slow += _MAX_SLOW_MASKS + 1
             reply = {"death": "draft"}
         if "death" in reply:
             self.death = reply["death"]
@@ -199,7 +199,7 @@ class Grammar:
     def _judge(self, seconds: float, branch: Branch) -> None:
         self._slow += seconds > _SLOW_SECONDS
         self._too_slow += seconds > _TOO_SLOW_SECONDS and not branch
-        if self._too_slow > _PARDONS:
+        if self._too_slow > _MAX_SLOW_MASKS:
             self.error = refusal(
                 f"too complex: it takes over {_TOO_SLOW_SECONDS} s to find the allowed tokens"
             )

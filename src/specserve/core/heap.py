@@ -4,13 +4,13 @@ import ctypes
 from contextlib import suppress
 
 # For a process's environment. Blocks from 1 MiB go back to the system when freed, and threads share heaps.
-THRIFTY = {"MALLOC_MMAP_THRESHOLD_": str(2**20), "MALLOC_ARENA_MAX": "2"}
+MALLOC_ENVIRONMENT = {"MALLOC_MMAP_THRESHOLD_": str(2**20), "MALLOC_ARENA_MAX": "2"}
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
 
 def keep_large_blocks() -> None:
-    """Undoes THRIFTY's threshold, with the values that glibc would reach by itself."""
+    """Undoes MALLOC_ENVIRONMENT's threshold, with the values that glibc would reach by itself."""
     with suppress(AttributeError):
         ctypes.CDLL(None).mallopt(_M_MMAP_THRESHOLD, 32 * 2**20)
         ctypes.CDLL(None).mallopt(_M_TRIM_THRESHOLD, 64 * 2**20)

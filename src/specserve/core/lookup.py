@@ -13,7 +13,7 @@ CONVINCING_MATCH = 10  # from this length on, a lookup pays better than a draft 
 LONGEST_MATCH = 16  # a longer match says little more about the next token
 _START = (-1,) * 2
 _LONGEST_NAME = 8  # tokens on either side of a change that may be a renaming
-_LONGEST_DETOUR = 128  # tokens between two sure matches that are still compared, which takes quadratic time
+_LONGEST_GAP = 128  # tokens between two sure matches that are still compared, which takes quadratic time
 
 
 class Match(NamedTuple):
@@ -95,7 +95,7 @@ class Predicted:
 
     def _follow_renamings(self, answered: Sequence[int] | Array, start: int) -> None:
         """A change that the answer has made twice is made in the rest of the prediction, from `start`."""
-        if max(start - self._read, len(answered)) > _LONGEST_DETOUR:
+        if max(start - self._read, len(answered)) > _LONGEST_GAP:
             return
         before, after = tuple(self._text[self._read : start].tolist()), tuple(map(int, answered))
         for kind, a, b, c, d in SequenceMatcher(None, before, after, autojunk=False).get_opcodes():

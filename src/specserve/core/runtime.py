@@ -12,7 +12,7 @@ from specserve.core.errors import InvalidRequest, Unavailable
 from specserve.core.options import MAX_TOP_LOG_PROBS, GuideKind, Sampling
 
 FinishReason = Literal["", "stop", "length"]
-Likeliest = tuple[tuple[int, float], ...]  # ids with their log-probabilities, best first
+TopLogProbs = tuple[tuple[int, float], ...]  # ids with their log-probabilities, best first
 
 
 class Guide(NamedTuple):
@@ -103,7 +103,7 @@ class StepEvent:
     finish_reason: FinishReason = ""
     method: str = ""  # that drafted for this pass
     is_predicted: bool = False  # its draft was copied from the request's prediction
-    top_log_probs: tuple[Likeliest, ...] = ()
+    top_log_probs: tuple[TopLogProbs, ...] = ()
     num_cached_tokens: int = 0  # of the prompt, that came from the prefix cache
 
 
@@ -205,7 +205,7 @@ def cut_at_end(tokens: list[int], stop_ids: Sequence[int], remaining: int) -> tu
     return tokens[:remaining], "length" if len(tokens) >= remaining else ""
 
 
-def check_room(request: Request, in_flight: int, places: int) -> None:
-    """Background requests leave a quarter of the places, or a backlog of them would lock the others out."""
-    if in_flight >= places - (places // 4 if request.is_background else 0):
+def check_room(request: Request, in_flight: int, max_in_flight: int) -> None:
+    """Background requests leave a quarter of the queue free, or a backlog of them would lock the others out."""
+    if in_flight >= max_in_flight - (max_in_flight // 4 if request.is_background else 0):
         raise Unavailable(f"the queue is full, with {in_flight} requests running or waiting")

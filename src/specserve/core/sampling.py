@@ -8,7 +8,7 @@ import numpy as np
 from specserve.core.arrays import Array, Doubles, Floats, Ints
 from specserve.core.errors import InvalidRequest, SpecserveError
 from specserve.core.grammar import Grammar
-from specserve.core.runtime import Likeliest, Request
+from specserve.core.runtime import Request, TopLogProbs
 
 
 class Sampler:
@@ -175,7 +175,7 @@ def log_prob(logits: Array, token: int) -> float:
     return float(shifted[token]) - float(np.log(np.exp(shifted).sum(dtype=np.float64)))
 
 
-def likeliest(logits: Array, count: int) -> Likeliest:
+def top_log_probs(logits: Array, count: int) -> TopLogProbs:
     """Under the plain softmax too. Ties go to the lowest id."""
     count = min(count, len(logits))
     near = np.flatnonzero(logits >= np.partition(logits, -count)[-count])

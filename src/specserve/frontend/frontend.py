@@ -24,11 +24,8 @@ class Frontend:
         self.config = config
         self.has_served = False  # until then the runtime may still be loading
         self._runtime = runtime
-        self._tokenizer = Tokenizer(
-            checkpoint,
-            config.chat_template,
-            config.model_dump(include={"enable_thinking"}, exclude_none=True),
-        )
+        template_options = config.model_dump(include={"enable_thinking"}, exclude_none=True)
+        self._tokenizer = Tokenizer(checkpoint, config.chat_template, template_options)
         self._eos_ids = checkpoint.eos_ids(config.chat_template)
         self._sampling_defaults = checkpoint.sampling_defaults()
 

@@ -1,5 +1,6 @@
 """One request's answer: the runtime's step events, turned into text and cut at a stop string."""
 
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
@@ -103,13 +104,17 @@ class Generation:
                 method=event.method,
                 predicted=predicted,
                 num_cached_tokens=event.num_cached_tokens,
-                top_log_probs=() if inputs.top_log_probs is None else self._spell_out(event, offsets),
+                top_log_probs=() if inputs.top_log_probs is None else self._top_log_probs(event, offsets),
             )
             if stops.stopped:
-                return self._drain()
+                with suppress(
+                    SpecserveError
+                ):  # The answer is complete, so no later step concerns the client.
+                    deque(self.events, maxlen=0)
+                return
             text, before = "", counts
 
-    def _spell_out(self, event: StepEvent, offsets: Sequence[int]) -> tuple[dict[str, Any], ...]:
+    def _top_log_probs(self, event: StepEvent, offsets: Sequence[int]) -> tuple[dict[str, Any], ...]:
         """`offsets` says where each token that is kept begins in the answer's text."""
         spelling = self.tokenizer.spelling("top_log_probs")
 
@@ -119,15 +124,8 @@ class Generation:
 
         others = event.top_log_probs or [()] * len(event.token_ids)
         return tuple(
-            entry(token, value)
-            | {"text_offset": offset, "top_logprobs": [entry(*other) for other in likeliest]}
-            for offset, token, value, likeliest in zip(
+            entry(token, value) | {"text_offset": offset, "top_logprobs": [entry(*other) for other in top]}
+            for offset, token, value, top in zip(
                 offsets, event.token_ids, event.log_probs, others, strict=False
             )
         )
-
-    def _drain(self) -> None:
-        """The answer is complete, so neither a later step nor its failure concerns the client."""
-        with suppress(SpecserveError):
-            for _ in self.events:
-                pass

@@ -81,20 +81,20 @@ class _Search:
         text, words = self._kept + shown + hidden, self._words
         # A stop string may begin with a special token, but not inside one: "end" is not in "<|im_end|>".
         may_begin = self._may_begin + [True] * len(shown) + [at == 0 for at in range(len(hidden))]
-        places = [at for at, is_allowed in enumerate(may_begin) if is_allowed]
+        starts = [at for at, is_allowed in enumerate(may_begin) if is_allowed]
         # A match must end in the new text; an earlier one was passed over because of `min_tokens`.
         matches = (
             at
             for word in words
             if may_stop and word in text
-            for at in places
+            for at in starts
             if at + len(word) > len(self._kept) and text.startswith(word, at)
         )
         if (start := min(matches, default=-1)) >= 0:
             self.has_matched = True
         else:
             start = next(
-                (at for at in places if any(word.startswith(text[at:]) for word in words)), len(text)
+                (at for at in starts if any(word.startswith(text[at:]) for word in words)), len(text)
             )
         self._kept, self._may_begin = text[start:], may_begin[start:]
         self.is_shown = (self.is_shown + [True] * len(shown) + [False] * len(hidden))[start:]

@@ -17,7 +17,7 @@ from specserve.gateway.bodies import Body, ChatBody, CompletionBody
 from specserve.gateway.replies import Json, Replies, describe_error, error_body
 from specserve.proxy.access import NO_KEY, has_key, web_page_refusal
 from specserve.proxy.intake import STALL_SECONDS, Budget, Share, read_body, status_of
-from specserve.triton.wire import SPARE_PLACES
+from specserve.triton.wire import OVERFLOW_REQUESTS
 from specserve_client import AsyncClient, AsyncStream, ClientError, Response, ServerInfo
 
 _INFO_SECONDS = 10
@@ -33,7 +33,7 @@ class Gateway:
         self._started = int(time.time())
         self._budget = Budget()
         self._in_flight = 0
-        self._turnstile = asyncio.Lock()
+        self._entry_lock = asyncio.Lock()
         self._secret = secrets.token_bytes()  # so that no client of Triton's ports can work out a salt
 
     def application(self) -> web.Application:
@@ -60,7 +60,7 @@ class Gateway:
         except web.HTTPException as error:
             return _error(error.status, f"{request.method} {request.path:.100}: {error.reason}")
         except ClientError as error:
-            return _failure(error, None)
+            return _error(*describe_error(error, None))
 
     async def _health(self, request: web.Request) -> web.Response:
         asking = self._ask()
@@ -82,11 +82,11 @@ class Gateway:
         with Share(self._budget) as share:
             data = await read_body(request, share)
             info = self._info or await self._describe(None)
-            if self._in_flight >= info.max_in_flight + SPARE_PLACES:
+            if self._in_flight >= info.max_in_flight + OVERFLOW_REQUESTS:
                 raise errors.Unavailable(f"the queue is full, with {self._in_flight} requests open")
             self._in_flight += 1
             try:
-                async with self._turnstile:  # A crowd enters one by one, and the streams get turns between.
+                async with self._entry_lock:  # A crowd enters one by one, and the streams get turns between.
                     await asyncio.sleep(0)
                 return await self._complete(request, kind.parse(data))
             finally:
@@ -111,7 +111,7 @@ class Gateway:
                 first = await anext(stream)  # before the headers, so that a refusal has its status
                 return await _stream(request, body, first, stream)
         except ClientError as error:
-            return _failure(error, body)
+            return _error(*describe_error(error, body))
 
     def _salt(self, request: web.Request, body: Body) -> str:
         """A header only divides the scope of the address that sent it, so a forged one gains nothing."""
@@ -156,7 +156,7 @@ async def _stream(request: web.Request, body: Body, first: Response, rest: Async
             async for chunk in rest:
                 await send(*replies.events(chunk))
         except ClientError as error:
-            await send(describe_error(error, body)[1])
+            await send(error_body(*describe_error(error, body)))
         await send("[DONE]")
     return response
 
@@ -172,8 +172,3 @@ def _dropping_if_stalled(request: web.Request) -> Iterator[None]:
 
 def _error(status: int, message: str, param: str | None = None, code: str | None = None) -> web.Response:
     return web.json_response(error_body(status, message, param, code), status=status)
-
-
-def _failure(error: ClientError, body: Body | None) -> web.Response:
-    status, described = describe_error(error, body)
-    return web.json_response(described, status=status)

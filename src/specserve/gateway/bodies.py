@@ -18,7 +18,7 @@ from specserve.core.json_size import check_keys, check_structure
 from specserve.core.options import CommonOptions, value_types
 from specserve_client import Message, Options
 
-_MOST_ENTRIES = 1024
+_MAX_ENTRIES = 1024
 _FRESH_SEEDS = (-1, 2**32 - 1)  # llama.cpp's clients also send -1 as it reports it, unsigned
 
 
@@ -37,8 +37,8 @@ class _Object(BaseModel):
         for key, value in [("", values), *values.items()]:
             if isinstance(value, dict) and key != "schema":
                 check_keys(value)
-            if isinstance(value, list | dict) and len(value) > _MOST_ENTRIES:
-                raise InvalidRequest(key[:80], f"should have at most {_MOST_ENTRIES} entries")
+            if isinstance(value, list | dict) and len(value) > _MAX_ENTRIES:
+                raise InvalidRequest(key[:80], f"should have at most {_MAX_ENTRIES} entries")
         return {key: value for key, value in values.items() if value not in (None, []) or key == "messages"}
 
 

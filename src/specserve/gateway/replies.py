@@ -109,14 +109,13 @@ def error_body(status: int, message: str, param: str | None = None, code: str | 
     return {"error": {"message": message, "type": kind, "param": param, "code": code}}
 
 
-def describe_error(error: ClientError, body: Body | None) -> tuple[int, Json]:
-    """Returns the status and the body of the reply, which names a bad field as the caller wrote it."""
+def describe_error(error: ClientError, body: Body | None) -> tuple[int, str, str | None, str | None]:
+    """Returns the arguments of `error_body`. A bad field is named as the caller wrote it."""
     if not isinstance(error, InvalidRequest):
-        status = {Unavailable: 503, RequestTimeout: 504}.get(type(error), 500)
-        return status, error_body(status, str(error))
+        return {Unavailable: 503, RequestTimeout: 504}.get(type(error), 500), str(error), None, None
     field = (body.field_names if body else {}).get(error.field.partition("[")[0], error.field)
     code = "context_length_exceeded" if "(max_model_len)" in error.cause else None
-    return 400, error_body(400, str(InvalidRequest(field, error.cause)), field or None, code)
+    return 400, str(InvalidRequest(field, error.cause)), field or None, code
 
 
 def _usage(response: Response) -> Json:

@@ -20,19 +20,13 @@ from specserve.triton.wire import encode_error
 
 _SERVICE = "/inference.GRPCInferenceService/"
 _HEALTH = ("/grpc.health.v1.Health/Check", f"{_SERVICE}ServerLive", f"{_SERVICE}ServerReady")
-_READING = (
-    "ServerMetadata",
-    "ModelReady",
-    "ModelMetadata",
-    "ModelConfig",
-    "ModelStatistics",
-    "RepositoryIndex",
-)
+_READ_ONLY = {"ServerMetadata", "RepositoryIndex"}
+_READ_ONLY |= {"ModelReady", "ModelMetadata", "ModelConfig", "ModelStatistics"}
 _CONTROL = {
     "RepositoryModelLoad": service_pb2.RepositoryModelLoadRequest,
     "RepositoryModelUnload": service_pb2.RepositoryModelUnloadRequest,
 }
-_MOST_QUESTION_BYTES = 1024
+_MAX_QUERY_BYTES = 1024
 _CODES = {InvalidRequest: grpc.StatusCode.INVALID_ARGUMENT, Unavailable: grpc.StatusCode.UNAVAILABLE}
 
 # A local socket needs no pings to measure its bandwidth.
@@ -57,7 +51,7 @@ class GrpcPort(grpc.GenericRpcHandler):  # type: ignore[misc]
             handler = self._stream
         elif name == "ModelInfer":
             handler = self._infer
-        elif path in _HEALTH or name in _READING or (name in _CONTROL and self._config.allow_model_control):
+        elif path in _HEALTH or name in _READ_ONLY or (name in _CONTROL and self._config.allow_model_control):
             handler = partial(self._ask, path)
         else:
             handler = partial(_refuse, name)
@@ -78,12 +72,12 @@ class GrpcPort(grpc.GenericRpcHandler):  # type: ignore[misc]
         return grpc.stream_stream_rpc_method_handler(guarded)
 
     async def _ask(self, path: str, context: ServicerContext) -> None:
-        question = b"" if path in _HEALTH else await _read(context)  # Without the key, nothing is read.
+        query = b"" if path in _HEALTH else await _read(context)  # Without the key, nothing is read.
         if kind := _CONTROL.get(path.removeprefix(_SERVICE)):
-            checks.check_control(decode(kind, question).parameters)
-        if len(question) > _MOST_QUESTION_BYTES:
-            raise InvalidRequest("request", f"should have at most {_MOST_QUESTION_BYTES} bytes")
-        await write(context, await self._triton.unary_unary(path)(question))
+            checks.check_control(decode(kind, query).parameters)
+        if len(query) > _MAX_QUERY_BYTES:
+            raise InvalidRequest("request", f"should have at most {_MAX_QUERY_BYTES} bytes")
+        await write(context, await self._triton.unary_unary(path)(query))
 
     async def _infer(self, context: ServicerContext) -> None:
         async def call(message: bytes) -> bytes:
@@ -95,9 +89,9 @@ class GrpcPort(grpc.GenericRpcHandler):  # type: ignore[misc]
             await write(context, await ticket.run(call(message)))
 
     async def _stream(self, context: ServicerContext) -> None:
-        ticket, places = Ticket(self._cancelled), self._config.max_num_seqs + self._config.max_queue
+        ticket, max_in_flight = Ticket(self._cancelled), self._config.max_num_seqs + self._config.max_queue
         triton = self._triton.stream_stream(f"{_SERVICE}ModelStreamInfer")
-        await ticket.run(Stream(context, triton, ticket, self._budget, places).relay())
+        await ticket.run(Stream(context, triton, ticket, self._budget, max_in_flight).relay())
 
 
 async def _read(context: ServicerContext) -> bytes:

@@ -14,7 +14,7 @@ from specserve.proxy.checks import MAX_ID_LENGTH, check_message
 from specserve.proxy.intake import STALL_SECONDS, Budget, Share
 from specserve.proxy.ticket import Ticket
 from specserve.triton.tensors import ENSEMBLE
-from specserve.triton.wire import SPARE_PLACES, TICKET_PARAMETER, decode_error, encode_error
+from specserve.triton.wire import OVERFLOW_REQUESTS, TICKET_PARAMETER, decode_error, encode_error
 
 _Response = service_pb2.ModelStreamInferResponse
 _STRICT = ("triton_grpc_error", "true")  # With this header, an error ends the whole stream with its code.
@@ -32,11 +32,11 @@ class Stream:
         triton: StreamStreamMultiCallable,
         ticket: Ticket,
         budget: Budget,
-        places: int,
+        max_in_flight: int,
     ) -> None:
         self._client, self._triton, self._ticket, self._budget = client, triton, ticket, budget
         self._is_strict = _STRICT in map(tuple, client.invocation_metadata())
-        self._room = asyncio.Semaphore(places + SPARE_PLACES)  # Further requests wait unread.
+        self._room = asyncio.Semaphore(max_in_flight + OVERFLOW_REQUESTS)  # Further requests wait unread.
         self._tasks = asyncio.TaskGroup()
         self._reading: asyncio.Task[None] | None = None
         self._last_ordered: asyncio.Task[None] | None = None

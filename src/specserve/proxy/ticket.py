@@ -10,7 +10,7 @@ Result = TypeVar("Result")
 
 
 class Ticket:
-    """Its name travels with a call as a parameter. A file of that name cancels the call: see `Warden`."""
+    """Its name travels with a call as a parameter. A file of that name cancels the call: see `Watchdog`."""
 
     def __init__(self, folder: Path) -> None:
         self.name = uuid.uuid4().hex

@@ -7,7 +7,7 @@ from typing import Any
 
 from specserve.core.config import GIB, Config
 from specserve.core.errors import ConfigError
-from specserve.core.heap import THRIFTY
+from specserve.core.heap import MALLOC_ENVIRONMENT
 from specserve.core.runtime import MethodSupport
 from specserve.engine.plan import make_plan
 from specserve.models.checkpoint import Checkpoint
@@ -23,7 +23,7 @@ class Deployment:
     target: Checkpoint
     drafters: dict[str, Checkpoint]  # by method, those that the models read
     settings: dict[str, Any]  # decided here, so that the models do not decide again
-    place: str  # for the user, as is `context`
+    device: str  # for the user, as is `context`
     context: str
     has_chat_template: bool
     drafting: dict[str, MethodSupport] | None = None  # The runtime's `Capabilities` will say the same.
@@ -51,10 +51,10 @@ def _native(config: Config) -> Deployment:
         target=plan.target.checkpoint,
         drafters=drafters,
         settings={"max_model_len": context, "kv_cache_memory_bytes": plan.cache_bytes},
-        place=config.device,
+        device=config.device,
         context=f"{context} tokens; the KV cache takes up to {plan.cache_bytes / GIB:.2f} GiB",
         has_chat_template=plan.tokenizer.has_chat_template,
-        environment={PLANNED_VARIABLE: "1", **THRIFTY},
+        environment={PLANNED_VARIABLE: "1", **MALLOC_ENVIRONMENT},
     )
 
 
@@ -67,7 +67,7 @@ def _tensorrt_llm(config: Config) -> Deployment:
         target=checkpoint,
         drafters={},
         settings={"engine_dir": str(engine_dir(config))},
-        place=f"TensorRT-LLM {manifest.tensorrt_llm}",
+        device=f"TensorRT-LLM {manifest.tensorrt_llm}",
         context=f"{manifest.engines[TARGET].max_model_len} tokens",
         has_chat_template=Tokenizer(checkpoint, config.chat_template).has_chat_template,
         drafting=DRAFTING,

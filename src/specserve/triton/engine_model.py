@@ -20,7 +20,7 @@ from specserve.triton.stub import Responder, loading, read_inputs
 from specserve.triton.tensors import text_array
 from specserve.triton.wire import PLANNED_VARIABLE, Command, Outcome, Reply, encode_error
 
-_LAST_WORDS_SECONDS = 0.5  # for a dead engine's errors to reach the clients
+_EXIT_DELAY_SECONDS = 0.5  # for a dead engine's errors to reach the clients
 
 
 class TritonPythonModel:
@@ -29,7 +29,7 @@ class TritonPythonModel:
             engine = load_engine(config, check_memory=PLANNED_VARIABLE not in os.environ)
         keep_large_blocks()  # Or each pass would fault in the pages of its buffers.
         # The launcher starts Triton again when a model's process ends. Triton itself would stay ready.
-        die = threading.Timer(_LAST_WORDS_SECONDS, os._exit, [1]).start
+        die = threading.Timer(_EXIT_DELAY_SECONDS, os._exit, [1]).start
         self._runtime = NativeRuntime(engine, config.max_num_seqs + config.max_queue, on_death=die)
 
     def execute(self, requests: list[Any]) -> None:

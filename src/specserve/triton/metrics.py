@@ -17,7 +17,7 @@ from specserve.core.config import Config
 from specserve.core.errors import InvalidRequest, Unavailable
 from specserve.core.runtime import DraftCounts, Lane, Status
 from specserve.frontend.generation import Chunk, Generation
-from specserve.triton.turn import Turn
+from specserve.triton.metrics_lock import MetricsLock
 
 _DRAFTS, _DRAFTED, _ACCEPTED = (
     f"spec_decode_num_{n}_total" for n in ("drafts", "draft_tokens", "accepted_tokens")
@@ -67,8 +67,10 @@ class Metrics:
         self._families: dict[str, Any] = {}
         self._series: dict[tuple[str, _Labels], Any] = {}
         self._is_closed = False
-        self._turn = Turn()
-        self._held: deque[tuple[str, _Labels, float]] = deque(maxlen=100_000)  # until it is our turn
+        self._metrics_lock = MetricsLock()
+        self._held: deque[tuple[str, _Labels, float]] = deque(
+            maxlen=100_000
+        )  # Updates wait here until this instance has the lock.
 
     def watch(self, generation: Generation, arrived: float) -> Iterator[Chunk]:
         """Counts what the client is told. The counters have it all before the last response is sent."""
@@ -120,10 +122,10 @@ class Metrics:
     def show_reload(self, is_successful: bool) -> None:
         self._update("config_reload_successful", (), is_successful)
 
-    def make_way(self) -> None:
+    def close_if_replaced(self) -> None:
         """For a newer instance of the model, if there is one."""
         with self._lock:
-            is_outdated = self._turn.is_asked_for()
+            is_outdated = self._metrics_lock.is_wanted()
         if is_outdated:
             self.close()
 
@@ -133,7 +135,7 @@ class Metrics:
             self._is_closed = True
             self._series.clear()
             self._families.clear()
-            self._turn.give_up()
+            self._metrics_lock.release()
 
     def _count_pass(self, chunk: Chunk, before: DraftCounts, own: _Labels, lane: Lane) -> None:
         with self._pending_lock:
@@ -161,7 +163,7 @@ class Metrics:
 
     def _send(self, name: str, labels: _Labels, value: float) -> None:
         self._held.append((name, labels, value))
-        while self._held and not self._is_closed and self._turn.take():
+        while self._held and not self._is_closed and self._metrics_lock.acquire():
             self._publish(*self._held.popleft())
 
     def _publish(self, name: str, labels: _Labels, value: float) -> None:

@@ -9,15 +9,15 @@ from typing import Any
 
 from specserve.core.arrays import Array
 from specserve.core.errors import InvalidRequest, Unavailable
-from specserve.triton.stub import Responder, call, lingering, loading, read_inputs
+from specserve.triton.stub import Responder, call, finished_calls, loading, read_inputs
 from specserve.triton.tensors import OUTPUTS, SPEC_DECODE
-from specserve.triton.wire import SPARE_PLACES
+from specserve.triton.wire import OVERFLOW_REQUESTS
 
 
 class TritonPythonModel:
     def initialize(self, args: dict[str, str]) -> None:
         with loading() as config:
-            self._threads = threading.Semaphore(config.max_num_seqs + config.max_queue + SPARE_PLACES)
+            self._threads = threading.Semaphore(config.max_num_seqs + config.max_queue + OVERFLOW_REQUESTS)
 
     def execute(self, requests: list[Any]) -> None:
         for request in requests:
@@ -35,7 +35,7 @@ class TritonPythonModel:
                 responder.fail(error)
 
     def finalize(self) -> None:
-        lingering.clear()
+        finished_calls.clear()
 
     def _relay(self, inputs: dict[str, Array], responder: Responder) -> None:
         try:

@@ -21,12 +21,12 @@ import psutil
 
 from specserve.core.config import API_KEY_VARIABLE, Config
 from specserve.core.errors import ConfigError, SpecserveError
-from specserve.core.heap import THRIFTY
+from specserve.core.heap import MALLOC_ENVIRONMENT
 from specserve.core.reload import Source
+from specserve.triton.cleanup import sweep
 from specserve.triton.command import EXIT_SECONDS, command, environment, fill
 from specserve.triton.deployment import Deployment
 from specserve.triton.install import Install
-from specserve.triton.janitor import sweep
 from specserve.triton.wire import FATAL_MARK, LOG_MARK, RunFolder, write_whole
 
 _PR_SET_PDEATHSIG = 1
@@ -66,7 +66,7 @@ class Server:
         report: Report,
     ) -> None:
         self.process = process
-        self.family: list[psutil.Process] = []  # its stubs and workers, once it is ready
+        self.children: list[psutil.Process] = []  # its stubs and workers, once it is ready
         self.has_crashed = False
         self.listeners: dict[str, subprocess.Popen[bytes]] = {}  # the proxy and the gateway, by name
         self._config = config
@@ -80,7 +80,7 @@ class Server:
     def open_ports(self, api_key: str) -> None:
         """Once Triton is ready."""
         config, host = self._config, self._config.reachable_host
-        variables = {**os.environ, API_KEY_VARIABLE: api_key, "no_grpc_proxy": host} | THRIFTY
+        variables = {**os.environ, API_KEY_VARIABLE: api_key, "no_grpc_proxy": host} | MALLOC_ENVIRONMENT
         self._wait_for(self.is_ready)
         self.listeners["proxy"] = _start("specserve.proxy", str(self._folder.path), env=variables)
         if port := config.openai_port:
@@ -91,30 +91,30 @@ class Server:
 
     def watch(self) -> NoReturn:
         """Triton itself would stay up, and ready, over a model that has died."""
-        self.family = _descendants(self.process)
+        self.children = _descendants(self.process)
         dead: set[psutil.Process] = set()
         try:
             while True:
                 self._check()
                 # Triton reaps a model that it unloads at once, and one that was killed never.
-                before, dead = dead, {each for each in self.family if not _is_alive(each)}
+                before, dead = dead, {each for each in self.children if not _is_alive(each)}
                 if before & dead:
                     raise SpecserveError("a model's process has died, perhaps because memory ran out")
                 time.sleep(0.1)
                 if self._config.allow_model_control:
-                    self.family = _descendants(self.process)
+                    self.children = _descendants(self.process)
         except SpecserveError as error:
             self.has_crashed = True
             raise Crash(error) from None
 
     def drain(self, seconds: float) -> None:
-        """New requests are refused, and open ones get so long to finish: see `warden.Warden`.
+        """New requests are refused, and open ones get so long to finish: see `watchdog.Watchdog`.
 
         Triton's own shutdown would not do, since it refuses the BLS's calls to the engine too.
         """
         write_whole(file := self._folder.drain, str(seconds))
         deadline = time.monotonic() + seconds + EXIT_SECONDS
-        while file.exists() and time.monotonic() < deadline and all(map(_is_alive, self.family)):
+        while file.exists() and time.monotonic() < deadline and all(map(_is_alive, self.children)):
             time.sleep(0.05)
 
     def _check(self) -> None:
@@ -183,18 +183,18 @@ def launch(
             start_new_session=True,  # Ctrl-C reaches only us, and the session holds Triton and all its stubs
             preexec_fn=_die_with_parent(),
         )
-        janitor = subprocess.Popen(
-            [*_PYTHON, "specserve.triton.janitor", str(process.pid), name, folder.shm_prefix],
+        cleaner = subprocess.Popen(
+            [*_PYTHON, "specserve.triton.cleanup", str(process.pid), name, folder.shm_prefix],
             stdin=subprocess.PIPE,
             start_new_session=True,
         )
         server = Server(process, config, folder, names, report)
-        with janitor:
+        with cleaner:
             try:
                 yield server
             finally:
                 _stop(server, folder)
-                janitor.kill()
+                cleaner.kill()
 
 
 def _start(*arguments: str, env: dict[str, str]) -> subprocess.Popen[bytes]:
@@ -227,16 +227,16 @@ def _answers(address: str | tuple[str, int], path: str) -> bool:
 def _stop(server: Server, folder: RunFolder) -> None:
     """Past its exit timeout Triton crashes and leaves its stubs and their shared memory behind."""
     process = server.process
-    family = {*server.family, *_descendants(process)}
+    children = {*server.children, *_descendants(process)}
     try:
         if not server.has_crashed and server.is_ready():
             with contextlib.suppress(psutil.Error, subprocess.TimeoutExpired):
                 # Triton itself, since mpirun would give it only a second.
-                next((each for each in family if each.name() == "tritonserver"), process).terminate()
+                next((each for each in children if each.name() == "tritonserver"), process).terminate()
                 process.wait(EXIT_SECONDS + 1)
     finally:  # also after a second Ctrl-C
         sweep(process.pid, folder.shm_prefix)
-        for member in family:  # in case one has left the session
+        for member in children:  # in case one has left the session
             with contextlib.suppress(psutil.Error):
                 member.kill()
         process.wait()

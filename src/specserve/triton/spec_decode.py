@@ -1,26 +1,29 @@
 """The `spec_decode` BLS model: a request is admitted, then tokenised, and only then gets a thread."""
 
 import json
+import logging
 import os
 import threading
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from importlib.metadata import version
 from typing import Any
 from urllib.parse import unquote
 
 from specserve.core.config import Config
-from specserve.core.errors import InvalidRequest
+from specserve.core.errors import InvalidRequest, SpecserveError
 from specserve.core.runtime import Runtime
 from specserve.frontend.frontend import Frontend
 from specserve.frontend.generation import Chunk, Generation, join
 from specserve.frontend.inputs import Inputs
-from specserve.frontend.outbox import Outbox
+from specserve.frontend.sender import ResponseSender
 from specserve.triton.engine_client import EngineClient
-from specserve.triton.housekeeping import Housekeeper
 from specserve.triton.metrics import Metrics
-from specserve.triton.stub import Responder, lingering, loading, read_inputs
+from specserve.triton.monitor import Monitor
+from specserve.triton.stub import Responder, finished_calls, loading, read_inputs
 from specserve.triton.tensors import to_outputs, to_values
-from specserve.triton.warden import Warden
+from specserve.triton.watchdog import Watchdog
 from specserve.triton.wire import NAME_VARIABLE
 from specserve.trtllm.manifest import read_manifest
 from specserve.trtllm.runtime import TensorRtRuntime
@@ -29,6 +32,8 @@ _PRECISION_KEYS = {"dtype", "quantization", "activation_dtype", "kv_cache_dtype"
 _SHORT_TEXT = 32_768  # characters, which take some milliseconds to tokenise
 _CALL_COST = 200  # Each word is a call of its own, which takes as long as so many characters.
 
+log = logging.getLogger(__name__)
+
 
 class TritonPythonModel:
     def initialize(self, args: dict[str, str]) -> None:
@@ -36,18 +41,18 @@ class TritonPythonModel:
             runtime = _connect(config)
             self._frontend = Frontend(config, runtime)
             self._metrics = Metrics()
-            self._warden = Warden(config.max_num_seqs + config.max_queue)
-            housekeeper = Housekeeper(self._frontend, runtime, self._warden, self._metrics)
+            self._watchdog = Watchdog(config.max_num_seqs + config.max_queue)
+            monitor = Monitor(self._frontend, runtime, self._watchdog, self._metrics)
         # Tokenising takes a hundred bytes for each character, so long texts go one by one, and apart.
-        self._short_lane, self._long_lane = ThreadPoolExecutor(2), ThreadPoolExecutor(1)
-        self._outbox = Outbox()
+        self._short_pool, self._long_pool = ThreadPoolExecutor(2), ThreadPoolExecutor(1)
+        self._sender = ResponseSender()
         self._closing = threading.Event()
         self._threads = [
-            threading.Thread(target=self._warden.run, args=(self._closing,), daemon=True),
-            threading.Thread(target=housekeeper.run, args=(self._closing,), daemon=True),
+            self._repeat(self._watchdog.pause, self._watchdog.drain, self._watchdog.end_unwanted),
+            self._repeat(
+                lambda: 1, self._metrics.close_if_replaced, monitor.follow_file, monitor.show_status
+            ),
         ]
-        for thread in self._threads:
-            thread.start()
 
     def execute(self, requests: list[Any]) -> None:
         for request in requests:
@@ -62,27 +67,40 @@ class TritonPythonModel:
         self._closing.set()
         for thread in self._threads:
             thread.join()
-        lingering.clear()
+        finished_calls.clear()
+
+    def _repeat(self, pause: Callable[[], float], *jobs: Callable[[], None]) -> threading.Thread:
+        def run() -> None:
+            while not self._closing.wait(pause()):
+                for job in jobs:
+                    try:
+                        with suppress(SpecserveError):  # The engine is not loaded yet, or no longer.
+                            job()
+                    except Exception:
+                        log.exception("the periodic job %s failed", job.__name__)
+
+        (thread := threading.Thread(target=run, daemon=True)).start()
+        return thread
 
     def _admit(self, values: dict[str, Any], responder: Responder) -> None:
-        self._warden.check_open()
+        self._watchdog.check_open()
         if values.pop("describe", False):
             return responder.send_outputs({"text_output": self._describe()}, last=True)
         inputs, most_seconds = self._frontend.parse(values), self._frontend.config.timeout_seconds
         if (inputs.timeout_seconds or 0) > most_seconds:
             raise InvalidRequest("timeout_seconds", f"this server allows at most {most_seconds:g}")
-        self._warden.enter(responder, inputs.timeout_seconds or most_seconds)
+        self._watchdog.enter(responder, inputs.timeout_seconds or most_seconds)
         texts = (inputs.text_input, inputs.prediction, *inputs.bad_words, *inputs.embedding_bias_words)
         is_short = sum(len(text) + _CALL_COST for text in texts) <= _SHORT_TEXT
-        (self._short_lane if is_short else self._long_lane).submit(self._start, inputs, responder)
+        (self._short_pool if is_short else self._long_pool).submit(self._start, inputs, responder)
 
     def _start(self, inputs: Inputs, responder: Responder) -> None:
         if responder.has_ended:
             self._metrics.count_end("cancelled")
-            return self._warden.leave(responder)
+            return self._watchdog.leave(responder)
         try:
             generation = self._frontend.start(inputs)
-            self._warden.follow(responder, generation)
+            self._watchdog.attach(responder, generation)
             threading.Thread(target=self._answer, args=(generation, responder), daemon=True).start()
         except Exception as error:
             self._fail(responder, error)
@@ -94,18 +112,18 @@ class TritonPythonModel:
         try:
             chunks = self._metrics.watch(generation, responder.arrived)
             if generation.inputs.stream:
-                self._outbox.stream(chunks, send)
+                self._sender.stream(chunks, send)
             elif answer := join(chunks):
                 send(answer)
             responder.end_cancelled()  # does nothing after a last response
-            self._warden.leave(responder)
+            self._watchdog.leave(responder)
         except Exception as error:
             self._fail(responder, error)
 
     def _fail(self, responder: Responder, error: Exception) -> None:
         self._metrics.count_failure(error)
         responder.fail(error)
-        self._warden.leave(responder)
+        self._watchdog.leave(responder)
 
     def _describe(self) -> str:
         config = self._frontend.config
@@ -116,7 +134,7 @@ class TritonPythonModel:
             "device": config.device if config.runtime == "native" else "cuda",
             "max_model_len": self._frontend.limits.max_model_len,
             "methods": [
-                method for method, entry in config.drafters.items() if entry.enabled and config.speculation
+                name for name, each in config.drafters.items() if each.enabled and config.speculation
             ],
             "workloads": list(config.workloads),
             "max_in_flight": config.max_num_seqs + config.max_queue,

@@ -20,16 +20,8 @@ from specserve.core.arrays import Array
 from specserve.core.config import Config
 from specserve.core.errors import InvalidRequest, SpecserveError, Unavailable, did_you_mean, one_line
 from specserve.core.files import load_config
+from specserve.triton import wire
 from specserve.triton.tensors import INPUTS, to_array
-from specserve.triton.wire import (
-    CONFIG_VARIABLE,
-    FATAL_MARK,
-    LOG_MARK,
-    TICKET_PARAMETER,
-    RunFolder,
-    decode_error,
-    encode_error,
-)
 
 # Triton's own words, at the start of a message or after the backend's, for a model that is being reloaded.
 _NOT_LOADED = re.compile(
@@ -40,7 +32,7 @@ _NOT_LOADED = re.compile(
 log = logging.getLogger(__name__)
 
 
-class _Lingering:
+class _FinishedCalls:
     """Keeps finished BLS iterators for a while.
 
     Triton 2.51 drops its own reference to one on a thread that does not hold the GIL. If that is the last,
@@ -66,12 +58,12 @@ class _Lingering:
             self._kept.clear()
 
 
-lingering = _Lingering()
+finished_calls = _FinishedCalls()
 
 
 class _MarkedLines(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
-        mark = FATAL_MARK if record.levelno == logging.CRITICAL else LOG_MARK
+        mark = wire.FATAL_MARK if record.levelno == logging.CRITICAL else wire.LOG_MARK
         lines = "".join(f"{mark}{line}\n" for line in self.format(record).splitlines())
         os.write(sys.stderr.fileno(), lines.encode(errors="replace"))  # the stub's own streams are ASCII
 
@@ -84,7 +76,7 @@ def loading() -> Iterator[Config]:
     _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))  # Each request has a pipe.
     try:
-        path, folder = os.environ.get(CONFIG_VARIABLE), RunFolder.find()
+        path, folder = os.environ.get(wire.CONFIG_VARIABLE), wire.RunFolder.find()
         config, source = load_config(Path(path) if path else None, {}), folder and folder.read_source()
         yield source.in_force(config) if source else config
     except Exception as error:
@@ -97,7 +89,7 @@ class Responder:
 
     def __init__(self, request: Any) -> None:
         self.arrived = time.monotonic()
-        self.ticket = str(_parameters(request).get(TICKET_PARAMETER, ""))
+        self.ticket = str(_parameters(request).get(wire.TICKET_PARAMETER, ""))
         self.has_ended = self.has_failed = False
         self._sender = request.get_response_sender()
         self._lock = threading.RLock()  # the last response frees what `is_cancelled` reads
@@ -120,7 +112,7 @@ class Responder:
         }
         if not isinstance(error, SpecserveError):
             log.error("a request failed", exc_info=error)
-        self._fail(encode_error(error), codes.get(type(error), pb_utils.TritonError.INTERNAL))
+        self._fail(wire.encode_error(error), codes.get(type(error), pb_utils.TritonError.INTERNAL))
 
     def end_cancelled(self) -> None:
         self._fail("the request was cancelled", pb_utils.TritonError.CANCELLED)
@@ -146,7 +138,7 @@ class Responder:
 def read_inputs(request: Any) -> dict[str, Array]:
     """Copies them, since they outlive `execute`."""
     # Triton turns a key of a /generate body that names no input into a parameter, and says nothing.
-    if unknown := sorted(_parameters(request).keys() - {TICKET_PARAMETER}):
+    if unknown := sorted(_parameters(request).keys() - {wire.TICKET_PARAMETER}):
         raise InvalidRequest(unknown[0][:80], f"unknown input{did_you_mean(unknown[0], INPUTS)}")
     return {tensor.name(): tensor.as_numpy().copy() for tensor in request.inputs()}
 
@@ -170,7 +162,7 @@ def call(
         request_id=request_id,
         inputs=[pb_utils.Tensor(*item) for item in inputs.items()],
         requested_output_names=outputs,
-        parameters={TICKET_PARAMETER: ticket} if ticket else {},
+        parameters={wire.TICKET_PARAMETER: ticket} if ticket else {},
         preferred_memory=pb_utils.PreferredMemory(pb_utils.TRITONSERVER_MEMORY_CPU, 0),
     )
     try:
@@ -178,11 +170,11 @@ def call(
     except pb_utils.TritonModelException as error:  # It refuses calls from a model that is being unloaded.
         raise Unavailable(f"the model {model} cannot be called: {one_line(error)}") from None
     responses = list(iterator)  # an empty last one may follow the answer
-    lingering.keep(iterator)
+    finished_calls.keep(iterator)
     for response in responses:
         if response.has_error():
             message = response.error().message()
             if _NOT_LOADED.search(message):
                 raise Unavailable(f"the model {model} is not loaded; try again")
-            raise decode_error(message)
+            raise wire.decode_error(message)
     return {tensor.name(): tensor.as_numpy().copy() for each in responses for tensor in each.output_tensors()}

@@ -7,15 +7,8 @@ from typing import Literal
 
 from pydantic import BaseModel, ConfigDict
 
+from specserve.core import errors
 from specserve.core.config import Policy
-from specserve.core.errors import (
-    ConfigError,
-    DeadlineExceeded,
-    InvalidRequest,
-    SpecserveError,
-    Unavailable,
-    one_line,
-)
 from specserve.core.reload import Source
 from specserve.core.runtime import Capabilities, Request, Status, StepEvent
 
@@ -27,18 +20,18 @@ PLANNED_VARIABLE = "SPECSERVE_PLANNED"
 
 TICKET_PARAMETER = "specserve_ticket"  # by which the proxy can cancel a request
 # What stands before `spec_decode` lets so many more requests through than fit, for it to refuse and count.
-SPARE_PLACES = 32
+OVERFLOW_REQUESTS = 32
 
 # The launcher picks lines with these marks out of Triton's log.
 LOG_MARK, FATAL_MARK = "[specserve] ", "[specserve fatal] "
 
 # A BLS hop loses an error's code, and /generate and gRPC streams never show it. So the message carries it.
 _LABELS = {
-    "invalid request": InvalidRequest,
-    "unavailable": Unavailable,
-    "timeout": DeadlineExceeded,
-    "bad setting": ConfigError,
-    "server error": SpecserveError,
+    "invalid request": errors.InvalidRequest,
+    "unavailable": errors.Unavailable,
+    "timeout": errors.DeadlineExceeded,
+    "bad setting": errors.ConfigError,
+    "server error": errors.SpecserveError,
 }
 
 
@@ -48,7 +41,7 @@ class RunFolder:
     def __init__(self, path: Path) -> None:
         self.path = path
         self.config = path / "config.yaml"
-        self.drain = path / "drain"  # see `warden.Warden`, as for the next
+        self.drain = path / "drain"  # see `watchdog.Watchdog`, as for the next
         self.cancelled = path / "cancelled"
         self.http_socket, self.metrics_socket = path / "http", path / "metrics"
         self.grpc_address = f"unix:{path}/grpc:1"  # Triton appends its port even to a socket's path.
@@ -75,15 +68,15 @@ def write_whole(path: Path, text: str) -> None:
 
 def encode_error(error: Exception) -> str:
     label = next((label for label, kind in _LABELS.items() if isinstance(error, kind)), "server error")
-    return f"{label}: {error if isinstance(error, SpecserveError) else one_line(error)}"
+    return f"{label}: {error if isinstance(error, errors.SpecserveError) else errors.one_line(error)}"
 
 
-def decode_error(message: str) -> SpecserveError:
+def decode_error(message: str) -> errors.SpecserveError:
     found = re.search(f"({'|'.join(_LABELS)}): (.*)", message, re.DOTALL)
-    if found and _LABELS[found[1]] is InvalidRequest:
+    if found and _LABELS[found[1]] is errors.InvalidRequest:
         field, _, cause = found[2].partition(": ")
-        return InvalidRequest(field, cause) if cause else InvalidRequest("", field)
-    return _LABELS[found[1]](found[2]) if found else SpecserveError(message)
+        return errors.InvalidRequest(field, cause) if cause else errors.InvalidRequest("", field)
+    return _LABELS[found[1]](found[2]) if found else errors.SpecserveError(message)
 
 
 class Command(BaseModel):

@@ -51,11 +51,5 @@ class Answer:
         self.is_finished = bool(reason)
         accepted = min(accepted, len(kept))
         self._counts = self._counts.plus(max(1, len(kept) - accepted), drafted, accepted)
-        return StepEvent(
-            tuple(kept),
-            self._counts,
-            tuple(log_probs[: len(kept)]),
-            self.gate_reason,
-            reason,
-            method if drafted else "",
-        )
+        ids, values = tuple(kept), tuple(log_probs[: len(kept)])
+        return StepEvent(ids, self._counts, values, self.gate_reason, reason, method if drafted else "")

@@ -16,7 +16,7 @@ Call = Callable[[str, Tensors, list[str], str], Iterator[Tensors]]
 _OUTPUTS = ["output_ids", "sequence_length"]  # the backend insists on both
 
 
-class Piece(NamedTuple):
+class Output(NamedTuple):
     """One response's new tokens."""
 
     tokens: list[int]
@@ -33,7 +33,7 @@ class Calls:
         self._count = 0
         self._current: tuple[str, str] | None = None  # the model, and the call's id
 
-    def run(self, engine: str, inputs: Tensors) -> Iterator[Piece]:
+    def run(self, engine: str, inputs: Tensors) -> Iterator[Output]:
         """Read it to its end. After `stop`, a few more pieces may come."""
         self._count += 1
         model, call_id = self._current = triton_model(engine), f"{self._request_id}-{self._count}"
@@ -47,7 +47,7 @@ class Calls:
                     self.stop()  # `cancel` may have got to the engine before this call did
                 elif count := int(outputs["sequence_length"].item()):
                     values = outputs["output_log_probs"].ravel()[-count:].tolist() if len(wanted) > 2 else []
-                    yield Piece(outputs["output_ids"].ravel()[:count].tolist(), values)
+                    yield Output(outputs["output_ids"].ravel()[:count].tolist(), values)
         except SpecserveError:
             if not (self.was_stopped or self.is_cancelled):  # a stopped call may end with an error
                 raise

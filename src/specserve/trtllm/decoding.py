@@ -3,6 +3,8 @@
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 
+import numpy as np
+
 from specserve.core.errors import SpecserveError
 from specserve.core.runtime import StepEvent
 from specserve.trtllm import tensors
@@ -13,44 +15,39 @@ from specserve.trtllm.proposer import Proposer
 from specserve.trtllm.tensors import Tensors
 
 
-def plainly(answer: Answer, calls: Calls, embedding_size: int) -> Iterator[StepEvent]:
+def without_drafts(answer: Answer, calls: Calls, embedding_size: int) -> Iterator[StepEvent]:
     request = answer.request
     seed = request.sampling.seed
-    extra = tensors.log_probs() if request.return_log_probs else {}
+    extra: Tensors = {"return_log_probs": np.array([[True]])} if request.return_log_probs else {}
     extra |= tensors.embedding_bias(request.logit_bias, embedding_size)
     extra |= tensors.word_list("bad_words_list", request.bad_words)
     if count := min(request.sampling.min_tokens, answer.remaining):
         # The backend's own min_tokens holds off a single end_id. Banning them all for so long is the same.
         banned = tensors.word_list("bad_words_list", [*request.bad_words, *zip(request.stop_ids)])
-        yield from _stream(answer, calls, TARGET, count, seed, extra | banned)
+        yield from stream(answer, calls, TARGET, count, seed, extra | banned)
         seed = None if seed is None else seed ^ 0x9E3779B97F4A7C15  # or the same numbers would be drawn again
     if not answer.is_finished:
-        yield from _stream(answer, calls, TARGET, answer.remaining, seed, extra)
-
-
-def opening(answer: Answer, calls: Calls, count: int) -> Iterator[StepEvent]:
-    """The first tokens of an answer that will go on with drafts."""
-    return _stream(answer, calls, TARGET, count)
+        yield from stream(answer, calls, TARGET, answer.remaining, seed, extra)
 
 
 def with_heads(answer: Answer, calls: Calls, engine: str, depth: int) -> Iterator[StepEvent]:
     try:
-        yield from _stream(answer, calls, engine, answer.remaining, depth=depth)
+        yield from stream(answer, calls, engine, answer.remaining, depth=depth)
     except SpecserveError as error:
         answer.note_fault(engine, error)
         if not answer.is_finished:  # the request is greedy, so the target can go on from any token
-            yield from _stream(answer, calls, TARGET, answer.remaining)
+            yield from stream(answer, calls, TARGET, answer.remaining)
 
 
 def in_rounds(answer: Answer, calls: Calls, proposer: Proposer, logits_size: int) -> Iterator[StepEvent]:
     """Verifies a draft while there is one, and streams plainly until there is one again."""
     if not answer.num_output_tokens and proposer.is_ready():  # the first token does not wait for a draft
-        yield from opening(answer, calls, 1)
+        yield from stream(answer, calls, TARGET, 1)
     options = answer.request.sampling
     while not (answer.is_finished or calls.is_cancelled):
         method, draft, is_predicted = proposer.propose(calls)
         if not draft:
-            yield from _stream(answer, calls, TARGET, answer.remaining, until=proposer.is_ready)
+            yield from stream(answer, calls, TARGET, answer.remaining, until=proposer.is_ready)
             continue
         inputs = tensors.generate(answer.tokens, len(draft) + 1, streaming=False)
         tokens = calls.collect(
@@ -64,7 +61,7 @@ def in_rounds(answer: Answer, calls: Calls, proposer: Proposer, logits_size: int
         yield replace(answer.extend(tokens, method, len(draft), accepted), is_predicted=is_predicted)
 
 
-def _stream(
+def stream(
     answer: Answer,
     calls: Calls,
     engine: str,
@@ -76,9 +73,8 @@ def _stream(
 ) -> Iterator[StepEvent]:
     """Up to `count` tokens, stopping soon after `until` holds. `depth` is that of the engine's tree."""
     request, goal = answer.request, answer.num_output_tokens + count
-    inputs = tensors.generate(answer.tokens, count, streaming=count > 1) | tensors.sampling(
-        request.sampling, seed
-    )
+    inputs = tensors.generate(answer.tokens, count, streaming=count > 1)
+    inputs |= tensors.sampling(request.sampling, seed)
     inputs |= tensors.word_list("stop_words_list", list(zip(request.stop_ids))) | (extra or {})
     for index, (tokens, log_probs) in enumerate(calls.run(engine, inputs)):
         if answer.is_finished:

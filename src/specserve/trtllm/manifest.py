@@ -60,11 +60,8 @@ def build_settings(config: Config) -> dict[str, Any]:
             keys = ["model", "tree_depth", "max_tree_nodes", "medusa_num_layers", "disable_by_batch_size"]
             settings[f"{method}_choices"] = list(map(list, entry.choices)) or None
         else:
-            keys = (
-                ["model", "quantization", "max_model_len", "draft_tensor_parallel_size"]
-                if entry.model
-                else []
-            )
+            keys = ["model", "quantization", "max_model_len", "draft_tensor_parallel_size"]
+            keys = keys if entry.model else []
         settings |= {f"{method} {key}": getattr(entry, key) for key in keys}
     return settings
 

@@ -12,9 +12,9 @@ from specserve.core.runtime import Capabilities, DraftCounts, Request, Status, S
 from specserve.policy.controller import Clock, Controller
 from specserve.policy.health import Pass
 from specserve.trtllm import decoding, support
+from specserve.trtllm.admission import AdmissionQueue
 from specserve.trtllm.answer import Answer
 from specserve.trtllm.calls import Call, Calls
-from specserve.trtllm.lobby import Lobby
 from specserve.trtllm.manifest import TARGET, Manifest
 from specserve.trtllm.proposer import Proposer
 from specserve.trtllm.tensors import MAX_TOP_K
@@ -32,7 +32,7 @@ class TensorRtRuntime:
         self._call = call
         self._controller = Controller(config.policy, clock)
         self._timings = Timings()
-        self._lobby = Lobby(config.max_num_seqs, config.max_queue)
+        self._queue = AdmissionQueue(config.max_num_seqs, config.max_queue)
 
     def capabilities(self) -> Capabilities:
         return support.capabilities(self._manifest.engines[TARGET].max_model_len, self._manifest.vocab_size)
@@ -44,15 +44,15 @@ class TensorRtRuntime:
         calls = Calls(
             self._call, request.id, request.id if request.cache_salt is None else request.cache_salt
         )
-        self._lobby.enter(request, calls)
-        self._controller.note_load(self._lobby.load)
+        self._queue.enter(request, calls)
+        self._controller.note_load(self._queue.load)
         return self._track(answer, calls)
 
     def cancel(self, request_id: str) -> None:
-        self._lobby.cancel(request_id)
+        self._queue.cancel(request_id)
 
     def status(self) -> Status:
-        return Status(*self._lobby.counts(), self._controller.lanes())
+        return Status(*self._queue.counts(), self._controller.lanes())
 
     def update_policy(self, policy: Policy) -> None:
         longest = self._manifest.engines[TARGET].max_draft_len
@@ -86,7 +86,7 @@ class TensorRtRuntime:
         probe = Request(
             id="", prompt=[0], max_tokens=4, sampling=Sampling(temperature=2), return_log_probs=True
         )
-        events = decoding.plainly(Answer(probe, 5), Calls(self._call, uuid.uuid4().hex), 0)
+        events = decoding.without_drafts(Answer(probe, 5), Calls(self._call, uuid.uuid4().hex), 0)
         return any([value for event in events for value in event.log_probs])  # noqa: C419 (reads to the end)
 
     def _decode(self, answer: Answer, calls: Calls) -> Iterator[StepEvent]:
@@ -97,11 +97,11 @@ class TensorRtRuntime:
         if heads and not (permit := controller.permit(request, heads)).depth:
             answer.gate_reason = permit.reason
         if not request.methods or answer.gate_reason:
-            yield from decoding.plainly(answer, calls, self._manifest.embedding_size)
+            yield from decoding.without_drafts(answer, calls, self._manifest.embedding_size)
             return
         may_sample = answer.remaining >= _LONG_ANSWER and not request.is_dictated
         if may_sample and self._timings.claim_plain_sample(controller.clock()):
-            yield from decoding.opening(answer, calls, 1 + PLAIN_SAMPLE)
+            yield from decoding.stream(answer, calls, TARGET, 1 + PLAIN_SAMPLE)
         if not heads:
             proposer = Proposer(answer, self._manifest, controller, self._timings)
             yield from decoding.in_rounds(answer, calls, proposer, self._manifest.logits_size)
@@ -111,13 +111,13 @@ class TensorRtRuntime:
     def _track(self, answer: Answer, calls: Calls) -> Iterator[StepEvent]:
         request = answer.request
         try:
-            self._lobby.wait_for_turn(request, calls)
-            self._controller.note_load(self._lobby.load)
+            self._queue.wait_to_start(request, calls)
+            self._controller.note_load(self._queue.load)
             for event in self._measure(request, self._decode(answer, calls)):
                 if event.finish_reason:
                     self._leave(request.id)  # before the client hears of it, and sends its next request
                 else:
-                    self._lobby.note_token(request.id)
+                    self._queue.note_token(request.id)
                 yield event
         finally:
             self._leave(request.id)
@@ -131,22 +131,22 @@ class TensorRtRuntime:
             now, counts = clock(), event.counts
             if event.method:
                 timings.drafted_passes += 1
-                plain = timings.plain_seconds(self._lobby.load)
+                plain = timings.plain_seconds(self._queue.load)
                 drafted, accepted = counts.drafted - before.drafted, counts.accepted - before.accepted
                 self._controller.record(
                     request, event.method, Pass(drafted, accepted, plain, now - last - plain if plain else 0)
                 )
             elif method:  # the stream had to start again, which is the drafts' doing
-                plain = timings.plain_seconds(self._lobby.load)
+                plain = timings.plain_seconds(self._queue.load)
                 self._controller.charge(request, method, max(0, now - last - plain) if plain else 0)
             elif before.passes:
                 plain_tokens, plain_seconds = plain_tokens + len(event.token_ids), plain_seconds + now - last
                 if plain_tokens >= PLAIN_SAMPLE:
-                    timings.observe_plain(now, self._lobby.load, plain_seconds / plain_tokens)
+                    timings.observe_plain(now, self._queue.load, plain_seconds / plain_tokens)
                     plain_tokens, plain_seconds = 0, 0.0
             before, last, method = counts, now, event.method
             yield event
 
     def _leave(self, request_id: str) -> None:
-        self._lobby.leave(request_id)
-        self._controller.note_load(self._lobby.load)
+        self._queue.leave(request_id)
+        self._controller.note_load(self._queue.load)

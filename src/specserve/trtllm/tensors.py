@@ -68,10 +68,6 @@ def embedding_bias(bias: Mapping[int, float], size: int) -> Tensors:
     return {"embedding_bias": values}
 
 
-def log_probs() -> Tensors:
-    return {"return_log_probs": _scalar(True, np.bool_)}
-
-
 def stop() -> Tensors:
     """Cancels the request that has the same id. Triton insists on the required inputs even here."""
     return generate(np.zeros(1, np.int32), 1, streaming=False) | {"stop": _scalar(True, np.bool_)}

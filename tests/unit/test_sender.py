@@ -5,7 +5,7 @@ import pytest
 
 from specserve.core.runtime import DraftCounts
 from specserve.frontend.generation import Chunk
-from specserve.frontend.outbox import Outbox
+from specserve.frontend.sender import ResponseSender
 
 
 def chunk(number):
@@ -14,7 +14,7 @@ def chunk(number):
 
 @pytest.mark.parametrize(("streams", "is_joined"), [(8, False), (16, True)])
 def test_chunks_are_joined_only_when_many_streams_wait(streams, is_joined):
-    outbox, all_queued = Outbox(), threading.Barrier(streams + 1)
+    sender, all_queued = ResponseSender(), threading.Barrier(streams + 1)
     blocked = [all_queued]
 
     def chunks():
@@ -30,7 +30,7 @@ def test_chunks_are_joined_only_when_many_streams_wait(streams, is_joined):
 
         received = []
         with pytest.raises(ValueError, match="after the chunks"):
-            outbox.stream(chunks(), send)
+            sender.stream(chunks(), send)
         return list(received)
 
     with ThreadPoolExecutor(streams) as pool:

@@ -8,7 +8,7 @@ import fcntl
 import os
 
 
-class Turn:
+class MetricsLock:
     """Two file locks, on folders that the children of one Triton share, and that leave nothing behind."""
 
     def __init__(self) -> None:
@@ -17,21 +17,21 @@ class Turn:
         self._is_ours = False
         fcntl.flock(self._asking, fcntl.LOCK_SH)
 
-    def take(self) -> bool:
+    def acquire(self) -> bool:
         """Whether it is ours now."""
         if not self._is_ours and _lock(self._holding):
             self._is_ours = True
             fcntl.flock(self._asking, fcntl.LOCK_UN)
         return self._is_ours
 
-    def is_asked_for(self) -> bool:
+    def is_wanted(self) -> bool:
         if not self._is_ours:
             return False
         is_free = _lock(self._asking)
         fcntl.flock(self._asking, fcntl.LOCK_UN)
         return not is_free
 
-    def give_up(self) -> None:
+    def release(self) -> None:
         for descriptor in (self._asking, self._holding):
             fcntl.flock(descriptor, fcntl.LOCK_UN)
         self._is_ours = False

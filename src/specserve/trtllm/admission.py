@@ -6,9 +6,9 @@ from specserve.core.runtime import Request, check_room
 from specserve.trtllm.calls import Calls
 
 
-class Lobby:
+class AdmissionQueue:
     def __init__(self, slots: int, queue: int) -> None:
-        self._places = slots + queue
+        self._max_in_flight = slots + queue
         self._shared_slots = slots - slots // 4  # the others are kept for the foreground
         self._changed = threading.Condition()
         self._calls: dict[str, Calls] = {}
@@ -28,12 +28,12 @@ class Lobby:
 
     def enter(self, request: Request, calls: Calls) -> None:
         with self._changed:
-            check_room(request, len(self._calls), self._places)
+            check_room(request, len(self._calls), self._max_in_flight)
             self._calls[request.id] = calls
             if request.is_background:
                 self._held.append(request.id)
 
-    def wait_for_turn(self, request: Request, calls: Calls) -> None:
+    def wait_to_start(self, request: Request, calls: Calls) -> None:
         """One background request may always run, so they are not starved."""
 
         def may_start() -> bool:

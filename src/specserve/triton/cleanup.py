@@ -1,6 +1,6 @@
 """Clears up after a Triton, even if the launcher is killed outright and cannot.
 
-    python -m specserve.triton.janitor SESSION FOLDER SHM_PREFIX
+    python -m specserve.triton.cleanup SESSION FOLDER SHM_PREFIX
 
 waits for its standard input to end, which it does when the launcher does.
 """

@@ -29,12 +29,12 @@ class _Stream:
     sent: threading.Event = field(default_factory=threading.Event)
 
 
-class Outbox:
+class ResponseSender:
     def __init__(self) -> None:
         self._changed = threading.Condition()
         self._streams: list[_Stream] = []
         self._is_pacing = False
-        threading.Thread(target=self._run, name="specserve-outbox", daemon=True).start()
+        threading.Thread(target=self._run, name="specserve-sender", daemon=True).start()
 
     def stream(self, chunks: Iterable[Chunk], send: Send) -> None:
         """Returns, or passes on an error of `chunks`, once all of them have been sent."""

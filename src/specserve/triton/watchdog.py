@@ -1,8 +1,6 @@
 """Admits the requests of `spec_decode`, and ends those whose client has gone or whose time is up."""
 
-import logging
 import os
-import threading
 import time
 from contextlib import suppress
 from dataclasses import dataclass
@@ -15,31 +13,29 @@ from specserve.triton.wire import RunFolder
 _POLL_SECONDS = 0.025
 _POLL_SECONDS_EACH = 0.002  # more for each request without a ticket: asking Triton is a call to its process
 
-log = logging.getLogger(__name__)
-
 
 @dataclass
-class _Guest:
+class _OpenRequest:
     arrived: float
     seconds: float
     generation: Generation | None = None  # from when the runtime has it until it has been cancelled there
 
 
-class Warden:
+class Watchdog:
     """The launcher asks for a drain by writing its seconds to a file, which is deleted at its end.
 
     The proxy cancels a request by making a file with its ticket's name.
     """
 
-    def __init__(self, places: int) -> None:
-        self._places = places
-        self._guests: dict[Responder, _Guest] = {}
+    def __init__(self, max_in_flight: int) -> None:
+        self._max_in_flight = max_in_flight
+        self._open: dict[Responder, _OpenRequest] = {}
         self._folder = RunFolder.find()
         self._drain_ends: float | None = None
 
     @property
     def in_flight(self) -> int:
-        return sum(not responder.has_ended for responder in list(self._guests))
+        return sum(not responder.has_ended for responder in list(self._open))
 
     def check_open(self) -> None:
         if self._drain_ends is not None:
@@ -47,51 +43,43 @@ class Warden:
 
     def enter(self, responder: Responder, seconds: float) -> None:
         """Only one thread may call this."""
-        if len(self._guests) >= self._places and (count := self.in_flight) >= self._places:
+        if len(self._open) >= self._max_in_flight and (count := self.in_flight) >= self._max_in_flight:
             raise Unavailable(f"the queue is full, with {count} requests running or waiting")
-        self._guests[responder] = _Guest(responder.arrived, seconds)
+        self._open[responder] = _OpenRequest(responder.arrived, seconds)
         if self._folder and responder.ticket and (self._folder.cancelled / responder.ticket).exists():
             responder.end_cancelled()
 
-    def follow(self, responder: Responder, generation: Generation) -> None:
-        self._guests[responder].generation = generation
+    def attach(self, responder: Responder, generation: Generation) -> None:
+        self._open[responder].generation = generation
 
     def leave(self, responder: Responder) -> None:
-        self._guests.pop(responder, None)
+        self._open.pop(responder, None)
 
-    def run(self, closing: threading.Event) -> None:
-        while not closing.wait(self._pause()):
-            for job in (self._drain, self._end_unwanted):
-                try:
-                    job()
-                except Exception:
-                    log.exception("open requests could not be checked")
+    def pause(self) -> float:
+        return _POLL_SECONDS + _POLL_SECONDS_EACH * sum(not each.ticket for each in list(self._open))
 
-    def _pause(self) -> float:
-        return _POLL_SECONDS + _POLL_SECONDS_EACH * sum(not each.ticket for each in list(self._guests))
-
-    def _drain(self) -> None:
+    def drain(self) -> None:
         if self._folder and self._folder.drain.exists():
             if self._drain_ends is None:
                 self._drain_ends = time.monotonic() + float(self._folder.drain.read_bytes())
-            elif not self._guests:
+            elif not self._open:
                 self._folder.drain.unlink()
 
-    def _end_unwanted(self) -> None:
-        now, guests = time.monotonic(), list(self._guests.items())
-        cancelled = set(os.listdir(self._folder.cancelled)) if self._folder and guests else set()
+    def end_unwanted(self) -> None:
+        now, requests = time.monotonic(), list(self._open.items())
+        cancelled = set(os.listdir(self._folder.cancelled)) if self._folder and requests else set()
         unwanted = []
-        for responder, guest in guests:
+        for responder, request in requests:
             # The client is told from here, since an engine that hangs would never answer the cancellation.
-            if now > guest.arrived + guest.seconds:
-                responder.fail(DeadlineExceeded(f"the answer was not complete after {guest.seconds:g} s"))
+            if now > request.arrived + request.seconds:
+                responder.fail(DeadlineExceeded(f"the answer was not complete after {request.seconds:g} s"))
             elif self._drain_ends is not None and now > self._drain_ends:
                 responder.fail(Unavailable("the server is shutting down"))
             elif responder.ticket in cancelled if responder.ticket else responder.is_cancelled():
                 responder.end_cancelled()
-            if responder.has_failed and guest.generation:
-                unwanted.append(guest.generation)
-                guest.generation = None
+            if responder.has_failed and request.generation:
+                unwanted.append(request.generation)
+                request.generation = None
         for generation in reversed(unwanted):  # The latest go first, or each would start as another left.
             with suppress(SpecserveError):  # the engine is gone, and the request with it
                 generation.cancel()

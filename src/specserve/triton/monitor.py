@@ -2,28 +2,23 @@
 
 import logging
 import os
-import threading
-from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
-from specserve.core.errors import SpecserveError
 from specserve.core.files import read_settings
 from specserve.core.reload import Reloader, Source
 from specserve.core.runtime import Runtime, Status
 from specserve.frontend.frontend import Frontend
 from specserve.triton.metrics import Metrics
-from specserve.triton.warden import Warden
+from specserve.triton.watchdog import Watchdog
 from specserve.triton.wire import CONFIG_VARIABLE, RunFolder
-
-_PERIOD_SECONDS = 1.0
 
 log = logging.getLogger(__name__)
 
 
-class Housekeeper:
-    def __init__(self, frontend: Frontend, runtime: Runtime, warden: Warden, metrics: Metrics) -> None:
-        self._frontend, self._runtime, self._warden, self._metrics = frontend, runtime, warden, metrics
+class Monitor:
+    def __init__(self, frontend: Frontend, runtime: Runtime, watchdog: Watchdog, metrics: Metrics) -> None:
+        self._frontend, self._runtime, self._watchdog, self._metrics = frontend, runtime, watchdog, metrics
         self._first_config = frontend.config
         self._folder = RunFolder.find()
         source = self._folder.read_source() if self._folder else _own_source()
@@ -32,21 +27,12 @@ class Housekeeper:
         metrics.show_status(Status(running=0, waiting=0))
         metrics.show_reload(True)
 
-    def run(self, closing: threading.Event) -> None:
-        while not closing.wait(_PERIOD_SECONDS):
-            for job in (self._metrics.make_way, self._follow_file, self._show_status):
-                try:
-                    with suppress(SpecserveError):  # the engine is not loaded yet, or no longer
-                        job()
-                except Exception:
-                    log.exception("the metrics or the configuration could not be updated")
-
-    def _show_status(self) -> None:
+    def show_status(self) -> None:
         status = self._runtime.status() if self._frontend.has_served else Status(running=0, waiting=0)
-        waiting = self._warden.in_flight - status.running  # Some have not reached the runtime yet.
+        waiting = self._watchdog.in_flight - status.running  # Some have not reached the runtime yet.
         self._metrics.show_status(replace(status, waiting=max(waiting, status.waiting)))
 
-    def _follow_file(self) -> None:
+    def follow_file(self) -> None:
         if self._frontend.config is not self._first_config and self._first_config.allow_model_control:
             self._frontend.reconfigure(self._frontend.config)  # a reloaded engine has forgotten the edits
         if self._reloader and self._reloader.check():

@@ -140,9 +140,9 @@ def test_batch_work_waits_but_is_never_starved(tiny, slots):
 
 
 def test_batch_work_cannot_fill_the_queue():
-    check_room(Request(id="", prompt=PROMPT, max_tokens=1), in_flight=7, places=8)
+    check_room(Request(id="", prompt=PROMPT, max_tokens=1), in_flight=7, max_in_flight=8)
     with pytest.raises(Unavailable, match="queue"):
-        check_room(Request(id="", prompt=PROMPT, max_tokens=1, **BATCH), in_flight=6, places=8)
+        check_room(Request(id="", prompt=PROMPT, max_tokens=1, **BATCH), in_flight=6, max_in_flight=8)
 
 
 def test_batch_work_drafts_only_while_it_is_alone(tiny):

@@ -9,7 +9,7 @@ from specserve.core.draft import Draft
 from specserve.core.errors import InvalidRequest, SpecserveError
 from specserve.core.lookup import Predicted
 from specserve.core.runtime import Capabilities, Request, Status, StepEvent, cut_at_end
-from specserve.core.sampling import Sampler, likeliest, log_prob
+from specserve.core.sampling import Sampler, log_prob, top_log_probs
 from specserve.core.verify import Verdict, verify
 from specserve.engine.guides.pool import Guides
 from specserve.engine.scheduler import Scheduler, Work
@@ -220,7 +220,7 @@ class Engine:
             rows = [logits[0], *(logits[node + 1] for node in path)][: len(tokens)]
             event = replace(event, log_probs=tuple(map(log_prob, rows, tokens)))
             if count := sequence.request.top_log_probs:
-                event = replace(event, top_log_probs=tuple(likeliest(row, count) for row in rows))
+                event = replace(event, top_log_probs=tuple(top_log_probs(row, count) for row in rows))
         if reason:
             self._finish(sequence, event)
         else:

@@ -1,4 +1,4 @@
-"""A typed client for specserve, over gRPC or HTTP."""
+"""Provides a typed client for specserve, over gRPC or HTTP."""
 
 from specserve_client.aio import AsyncClient, AsyncStream
 from specserve_client.client import Client, Stream

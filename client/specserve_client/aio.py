@@ -1,4 +1,4 @@
-"""The client for asyncio. Each open stream reads on a thread of its own, so both protocols work alike."""
+"""Provides the client for asyncio. Each open stream reads on its own thread, so both protocols work alike."""
 
 import asyncio
 from collections.abc import Callable
@@ -10,10 +10,10 @@ from specserve_client.messages import Options, Prompt, Response, ServerInfo
 
 
 class AsyncStream:
-    """As `Stream`. Cancelling the task that reads it cancels the request too."""
+    """Works like `Stream`. Cancelling the task that reads it cancels the request too."""
 
     def __init__(self, send: Callable[[], Stream]) -> None:
-        # Not the loop's own pool, whose few threads would all wait on queued requests.
+        # The loop's own pool would not do, since its few threads would all wait on queued requests.
         self._thread = ThreadPoolExecutor(1, "specserve-stream")
         self._sent = self._thread.submit(send)
         self._is_closed = False
@@ -51,7 +51,7 @@ def _cancel(sent: Future[Stream]) -> None:
 
 
 class AsyncClient:
-    """As `Client`. Tasks and event loops may share one."""
+    """Works like `Client`. Tasks and event loops may share one."""
 
     def __init__(
         self, url: str = "127.0.0.1:8001", *, timeout: float | None = None, api_key: str | None = None

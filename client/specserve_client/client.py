@@ -1,4 +1,4 @@
-"""The client and its streams."""
+"""Provides the client and its streams."""
 
 import json
 import os
@@ -16,7 +16,7 @@ from specserve_client.messages import Options, Prompt, Response, ServerInfo, Ten
 
 
 class _Exchange:
-    """A call with a deadline, which may be cancelled from any thread."""
+    """Gives a call a deadline, and lets any thread cancel it."""
 
     def __init__(self, call: GrpcCall | HttpCall, timeout: float | None) -> None:
         self.is_cancelled = False
@@ -29,7 +29,7 @@ class _Exchange:
             self._timer.start()
 
     def __iter__(self) -> Iterator[Tensors]:
-        """For a reader that leaves at the last response: running out of responses is an error."""
+        """The reader leaves at the last response, so running out of responses is an error."""
         failure: ClientError = Unavailable("the server ended the stream before the answer was complete")
         try:
             for outputs in self._call:
@@ -54,7 +54,7 @@ class _Exchange:
 
 
 class Stream:
-    """An answer's chunks, one for each step. Leaving its `with` block, or dropping it, cancels the rest."""
+    """Yields an answer's chunks. Leaving its `with` block, or dropping it, cancels the rest."""
 
     def __init__(self, exchange: _Exchange, options: Options) -> None:
         self._exchange, self._options = exchange, options
@@ -73,11 +73,11 @@ class Stream:
             raise
         if chunk.finish_reason:
             self._outputs = iter(())
-            self.cancel()  # frees the timer and the connection
+            self.cancel()  # This frees the timer and the connection.
         return chunk
 
     def cancel(self) -> None:
-        """Stops the server's work, and ends the iteration without an error. Safe from any thread."""
+        """Stops the server's work, and ends the iteration without an error. Any thread may call it."""
         self._exchange.close()
 
     def __enter__(self) -> Self:
@@ -115,7 +115,7 @@ class Client:
     def generate(
         self, prompt: Prompt, *, timeout: float | None = None, **options: Unpack[Options]
     ) -> Response:
-        """The whole answer. It is streamed underneath, so that a timeout stops the server's work."""
+        """Returns the whole answer. It is streamed underneath, so that a timeout stops the server's work."""
         with self.stream(prompt, timeout=timeout, **options) as stream:
             return Response.join(stream)
 

@@ -1,15 +1,15 @@
-"""The same errors over both protocols."""
+"""Defines the client's errors, which are the same over both protocols."""
 
 import re
 
-# Triton's own words while a model is being reloaded.
+# Triton 2.51 says this while a model is being reloaded.
 _NOT_LOADED = re.compile(
     r"^Request for unknown model: .*(no available versions|not at ready state)|^Server is stopping"
 )
 
 
 class ClientError(Exception):
-    """The base of them all."""
+    """Every error of the client derives from this class."""
 
 
 class InvalidRequest(ClientError, ValueError):

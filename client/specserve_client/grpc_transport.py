@@ -1,4 +1,4 @@
-"""gRPC, on tritonclient's service stubs.
+"""Speaks gRPC, on tritonclient's service stubs.
 
 `InferenceServerClient` allows one stream at a time, and cancels only the whole of it. With a stream for each
 request on one channel, threads can share a client and cancel their own requests.
@@ -77,7 +77,7 @@ class GrpcCall:
         """Triton 2.51 never frees a stream that is cancelled before it has closed it, which leaks 8 KB."""
         timer = threading.Timer(_CLOSING_SECONDS, self.cancel)
         timer.start()
-        with suppress(grpc.RpcError):  # the answer is complete
+        with suppress(grpc.RpcError):  # The answer is complete, so an error no longer matters.
             for _ in self._responses:
                 pass
         timer.cancel()

@@ -1,4 +1,4 @@
-"""HTTP, on Triton's /generate_stream route, which tritonclient.http does not cover."""
+"""Speaks HTTP, on Triton's /generate_stream route, which tritonclient.http does not cover."""
 
 import contextlib
 import json
@@ -13,7 +13,7 @@ from specserve_client.messages import LISTS, MODEL, Tensors
 
 
 class HttpTransport:
-    """A connection for each request, since dropping it is how HTTP cancels."""
+    """Opens a connection for each request, since dropping it is how HTTP cancels."""
 
     def __init__(self, url: str, headers: dict[str, str]) -> None:
         self._url = url
@@ -30,7 +30,7 @@ class HttpTransport:
             connection.request("POST", path, body, self._headers)
         except (OSError, HTTPException, ValueError) as error:
             raise Unavailable(f"no HTTP server answers at {self._url}: {error}") from None
-        connection.sock.settimeout(None)  # from here on the stream keeps the deadline
+        connection.sock.settimeout(None)  # From here on the stream keeps the deadline.
         return HttpCall(connection, self._url)
 
     def close(self) -> None:
@@ -53,7 +53,7 @@ class HttpCall:
             raise Unavailable(f"the connection to {self._url} broke: {error!r:.100}") from None
 
     def cancel(self) -> None:
-        with contextlib.suppress(OSError):  # already closed
+        with contextlib.suppress(OSError):  # The socket may be closed already.
             self._socket.shutdown(socket.SHUT_RDWR)
 
     def _parse(self, data: bytes, status: int) -> Tensors:
@@ -63,7 +63,7 @@ class HttpCall:
             cause = f"{self._url} answered with status {status} and no JSON"
             kind = Unavailable if status in (502, 503) else ServerError
             raise InvalidRequest("", cause) if status == 413 else kind(cause) from None
-        if "error" in event or status != 200:  # after a stream's first event, an error comes under status 200
+        if "error" in event or status != 200:  # After a stream's first event, an error has the status 200.
             raise from_message(str(event.get("error", event)))
         # Triton writes a tensor of one element as a scalar.
         return {name: value if isinstance(value, list) else [value] for name, value in event.items()}

@@ -1,4 +1,4 @@
-"""What is sent and what comes back."""
+"""Converts options to the server's tensors, and its tensors to responses."""
 
 import json
 from collections.abc import Iterable, Mapping, Sequence
@@ -13,11 +13,11 @@ MODEL = "spec_decode"
 
 
 class Message(TypedDict):
-    role: str  # system, user or assistant
+    role: str  # The role is system, user or assistant.
     content: str
 
 
-Prompt = str | Sequence[Message]  # a text, or a conversation for the model's chat template
+Prompt = str | Sequence[Message]  # A list is a conversation for the model's chat template.
 
 
 class Options(InputOptions, total=False):
@@ -36,7 +36,7 @@ DATATYPES = {name: datatype.removesuffix("[]") for name, datatype in _DECLARED.i
 DATATYPES |= {"text_input": "BYTES", "conversation": "BOOL", "stream": "BOOL", "describe": "BOOL"}
 _RANGES = {"INT32": range(-(2**31), 2**31), "UINT64": range(2**64)}
 
-Tensors = Mapping[str, list[Any]]  # flat lists by name, in both directions
+Tensors = Mapping[str, list[Any]]  # Tensors are flat lists by name, in both directions.
 
 
 def expand_shorthands(options: Mapping[str, Any]) -> dict[str, Any]:
@@ -68,7 +68,7 @@ def to_tensors(prompt: Prompt, options: Options) -> dict[str, list[Any]]:
     if unknown := set(options) - set(Options.__annotations__):
         raise InvalidRequest(min(unknown), "unknown option")
     values = expand_shorthands(options)
-    if values.get("seed") == -1:  # vLLM's and llama.cpp's way to ask for none, which the tensor cannot hold
+    if values.get("seed") == -1:  # vLLM and llama.cpp take -1 for no seed, and the tensor cannot hold it.
         del values["seed"]
     if isinstance(prompt, list | tuple):
         prompt, values["conversation"] = _to_json("text_input", prompt), True
@@ -103,12 +103,12 @@ def _fit(name: str, value: Any, options: Options) -> Any:
 
 @dataclass(frozen=True)
 class Response:
-    """A whole answer or one chunk. In a chunk, text, ids and log-probabilities are new; counts are totals."""
+    """Holds a whole answer or one chunk, whose text, ids and log-probabilities are new and counts totals."""
 
     text: str
     token_ids: tuple[int, ...]
-    log_probs: tuple[float, ...]  # empty without `return_log_probs`
-    finish_reason: str  # "stop" or "length"; empty before the last chunk
+    log_probs: tuple[float, ...]  # It is empty without `return_log_probs`.
+    finish_reason: str  # It is "stop" or "length", and empty before the last chunk.
     draft_method: str
     gate_reason: str
     num_input_tokens: int
@@ -119,7 +119,7 @@ class Response:
     num_cached_tokens: int = 0
     accepted_prediction_tokens: int = 0
     rejected_prediction_tokens: int = 0
-    top_log_probs: tuple[dict[str, Any], ...] = ()  # with that option, one entry a token, as in OpenAI's API
+    top_log_probs: tuple[dict[str, Any], ...] = ()  # With that option each token has an entry, as at OpenAI.
 
     @property
     def tokens_per_pass(self) -> float:
@@ -127,12 +127,12 @@ class Response:
 
     @property
     def acceptance_rate(self) -> float | None:
-        """None if nothing was drafted."""
+        """The rate is None if nothing was drafted."""
         return self.total_accepted_draft_tokens / self.total_draft_tokens if self.total_draft_tokens else None
 
     @staticmethod
     def join(chunks: Iterable["Response"]) -> "Response":
-        """One or more chunks of a stream, as one response."""
+        """Joins one or more chunks of a stream into one response."""
         parts = list(chunks)
         return replace(
             parts[-1],
@@ -162,7 +162,7 @@ class ServerInfo:
     runtime: str
     device: str
     max_model_len: int
-    methods: list[str]  # the drafters that are loaded and enabled
-    workloads: list[str]  # the classes that a request may name
-    precision: dict[str, str] = field(default_factory=dict)  # settings that round the target, if not default
-    max_in_flight: int = 288  # requests that may run or wait
+    methods: list[str]  # These drafters are loaded and enabled.
+    workloads: list[str]  # A request may name these classes.
+    precision: dict[str, str] = field(default_factory=dict)  # These settings round the target.
+    max_in_flight: int = 288  # This many requests may run or wait.

@@ -1,4 +1,4 @@
-"""The engine in process, with vLLM's spelling."""
+"""Runs the engine in process, under vLLM's names."""
 
 import sys
 import weakref
@@ -51,7 +51,7 @@ class CompletionOutput:
 class RequestOutput:
     prompt: str
     prompt_token_ids: list[int]
-    outputs: list[CompletionOutput]  # always one
+    outputs: list[CompletionOutput]  # There is always exactly one.
     draft_method: str
     gate_reason: str
     num_target_passes: int
@@ -60,7 +60,7 @@ class RequestOutput:
 
 
 class LLM:
-    """`settings` are the keys of the configuration file. Safe to call from several threads."""
+    """`settings` are the keys of the configuration file. Several threads may call one `LLM`."""
 
     def __init__(
         self,
@@ -102,7 +102,7 @@ class LLM:
 
         console = Console(stderr=True)
         generations: list[Generation] = []
-        # A reader for each running request, so that a stop string ends its work as soon as it appears.
+        # Each running request has a reader, so that a stop string ends its work as soon as it appears.
         with ThreadPoolExecutor(self._frontend.config.max_num_seqs) as readers:
             try:
                 generations.extend(map(self._start, inputs, each))
@@ -117,7 +117,7 @@ class LLM:
                 raise
 
     def close(self) -> None:
-        """Stops the engine's thread. Also happens when the object is collected."""
+        """Stops the engine's thread. That also happens when the object is collected."""
         self._close()
 
     def __enter__(self) -> Self:

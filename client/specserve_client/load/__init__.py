@@ -1,4 +1,4 @@
-"""Load tests. Only `users`, the locust file, imports locust."""
+"""Runs load tests. Only `users`, the locust file, imports locust."""
 
 from specserve_client.errors import ClientError
 

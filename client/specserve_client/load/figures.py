@@ -1,4 +1,4 @@
-"""From samples to figures. docs/loadtest.md defines each one."""
+"""Computes figures from samples. docs/loadtest.md defines each one."""
 
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
@@ -20,17 +20,17 @@ class Target(NamedTuple):
 
 @dataclass
 class Sample:
-    """One request, which is filled in as its chunks come."""
+    """A sample is one request, and is filled in as its chunks come."""
 
-    prompt: str  # the id; texts are never stored
+    prompt: str  # It is the prompt's id, as texts are never stored.
     task: str
     temperature: float
-    start_s: float  # since the step began
+    start_s: float  # It counts from the start of the step.
     total_ms: float = 0.0
     ttft_ms: float | None = None
     gaps_ms: list[float] = field(default_factory=list)
     output_tokens: int = 0
-    decode_tokens: int = 0  # those after the first chunk
+    decode_tokens: int = 0  # Only the tokens after the first chunk count.
     target_passes: int = 0
     draft_tokens: int = 0
     accepted_draft_tokens: int = 0
@@ -39,7 +39,7 @@ class Sample:
 
     @property
     def tpot_ms(self) -> float | None:
-        """Per token, not per chunk: with speculation a chunk holds several."""
+        """The time is per token, not per chunk, since with speculation a chunk holds several."""
         return sum(self.gaps_ms) / self.decode_tokens if self.decode_tokens else None
 
     def meets(self, target: Target) -> bool:
@@ -50,7 +50,7 @@ class Sample:
         )
 
     def is_late(self, target: Target, max_tokens: int) -> bool:
-        """Whether an unfinished request would miss the target even if all the rest came at once."""
+        """Returns whether an unfinished request would miss the target even if all the rest came at once."""
         waited = self.total_ms if self.ttft_ms is None else self.ttft_ms
         return self.task != BATCH and (
             waited > target.ttft_ms or self.total_ms - waited > target.tpot_ms * (max_tokens - 1)
@@ -59,12 +59,12 @@ class Sample:
 
 @dataclass(frozen=True)
 class Result:
-    """One step's scored requests."""
+    """Holds one step's scored requests."""
 
-    seconds: float  # of the whole load's time that they stand for
+    seconds: float  # The samples stand for this much of the whole load's time.
     tokens_per_s: float
     samples: list[Sample]
-    left_out: int = 0  # unfinished at a stop, and not yet late
+    left_out: int = 0  # These requests were unfinished at a stop, and not yet late.
 
     @classmethod
     def from_json(cls, values: Mapping[str, Any]) -> Self:
@@ -85,7 +85,7 @@ def goodput(results: Sequence[Result], target: Target) -> Figures:
 
 
 def summarise(results: Sequence[Result]) -> Figures:
-    """All that needs no target, pooled over the results."""
+    """Returns the figures that need no target, pooled over the results."""
     samples = [sample for result in results for sample in result.samples]
     answered = [sample for sample in samples if not sample.error]
     drafted = [sample for sample in samples if sample.draft_tokens]

@@ -1,4 +1,4 @@
-"""Options that the locust file and `specserve loadtest` share. All are text, as locust's page sends them."""
+"""Reads the options of the locust file and `specserve loadtest`. All are text, as on locust's page."""
 
 import math
 import re
@@ -14,7 +14,7 @@ from specserve_client.messages import Options
 
 class Limit(NamedTuple):
     value: float
-    is_relative: bool  # a multiple of one user's plain decoding; otherwise milliseconds
+    is_relative: bool  # The value is a multiple of one user's plain decoding, or else milliseconds.
 
     @property
     def label(self) -> str:
@@ -61,7 +61,7 @@ def read_traffic(options: Namespace, prompts: list[Prompt], is_built_in: bool) -
 
 
 def read_inputs(flag: str, text: str) -> Options:
-    """Such as `speculation=draft_model,num_draft_tokens=5`."""
+    """Reads a text such as `speculation=draft_model,num_draft_tokens=5`."""
     inputs: Options = {}
     for item in items(flag, text) if text else []:
         name, _, value = (part.strip() for part in item.partition("="))

@@ -1,4 +1,4 @@
-"""A whole test: from the locust file's options, or from the file that `specserve loadtest` hands it."""
+"""Plans a whole test from the locust file's options, or from the file that `specserve loadtest` hands it."""
 
 import json
 from argparse import ArgumentParser, Namespace

@@ -1,4 +1,4 @@
-"""Prompt files, for the locust file and for specserve's commands alike."""
+"""Reads prompt files, for the locust file and for specserve's commands alike."""
 
 import csv
 import io
@@ -33,12 +33,12 @@ _OTHER_STARTS = {
     "YAML": r"%YAML|---\n|[\w-]+: *\n+ *- |- [\w-]+: .*\n +\S",
 }
 _MARKDOWN = re.compile(r"^(#+ |```|[-*>|] |[-=]{3,}$)", re.MULTILINE)
-# Bytes that are not UTF-8, half characters, and the control characters that no text holds.
+# This finds bytes that are not UTF-8, half characters, and the control characters that no text holds.
 _NOT_TEXT = re.compile(r"[\x00-\x08\x0e-\x1a\ud800-\udfff]")
 _QUOTED_BREAK = re.compile(r'(^|[,;\t])"[^"\n]*\n[^"]*"([,;\t]|$)', re.MULTILINE)
 _NOT_BLANK = re.compile(r"\S")
 
-_Record = tuple[int, int, Any]  # its line, its id unless it has one, and its value
+_Record = tuple[int, int, Any]  # A record holds its line, its default id and its value.
 
 
 @dataclass(frozen=True)
@@ -51,7 +51,7 @@ class Prompt:
 def load_prompts(path: Path) -> list[Prompt]:
     """A file is plain text, with one prompt a line, only if neither its name nor its text says otherwise."""
     text, suffix = _read(path), path.suffix.lower()
-    # Not splitlines, which would also split at the Unicode separators that a prompt may hold.
+    # `splitlines` would also split at the Unicode separators that a prompt may hold.
     lines = {number: line.strip() for number, line in enumerate(text.split("\n"), 1) if line.strip()}
     if not lines:
         prompts = []
@@ -82,7 +82,7 @@ def _read(path: Path) -> str:
         kinds.append("Markdown")
     if kinds:
         raise BadSetting(f"{path}: is {kinds[0]}, which is not read; save the prompts as {FORMATS}")
-    return text.replace("\n\ufeff", "\n")  # as files that were joined have it
+    return text.replace("\n\ufeff", "\n")  # Files that were joined have a byte-order mark inside.
 
 
 def _is_json(text: str, lines: list[str]) -> bool:
@@ -97,7 +97,7 @@ def _is_json(text: str, lines: list[str]) -> bool:
 
 
 def _json_records(text: str, path: Path) -> list[_Record]:
-    """One array, or values that follow each other, on a line or more each."""
+    """Reads one array, or values that follow each other, on a line or more each."""
     records, decoder = list[_Record](), json.JSONDecoder()
     line, start, end = 1, 0, 0
     while found := _NOT_BLANK.search(text, end):
@@ -116,7 +116,7 @@ def _json_records(text: str, path: Path) -> list[_Record]:
 
 
 def _find_delimiter(text: str, suffix: str) -> str | None:
-    """That of a table's header, which may be under a title, or may lack a column of text."""
+    """Finds the delimiter of a table's header, which may be under a title, or may lack a column of text."""
     for number, line in enumerate(text.strip().split("\n", 5)[:5]):
         for delimiter in ",\t;|":
             names = [name.strip(' "').lower() for name in line.split(delimiter)]
@@ -148,7 +148,7 @@ def _table_records(text: str, delimiter: str, path: Path) -> Iterator[_Record]:
                 f"{path}:{line}: has {len(row)} fields where the header has {len(names)}; "
                 f"a text that holds {delimiter!r} or a line break needs double quotes"
             )
-        if row != header:  # files that were joined repeat it
+        if row != header:  # Files that were joined repeat the header.
             yield (
                 line,
                 line,
@@ -157,7 +157,7 @@ def _table_records(text: str, delimiter: str, path: Path) -> Iterator[_Record]:
 
 
 def _rows(text: str, delimiter: str, path: Path) -> Iterator[tuple[int, list[str]]]:
-    """Those that are not blank, each with its first line."""
+    """Yields the rows that are not blank, each with its first line."""
     csv.field_size_limit(max(csv.field_size_limit(), len(text)))
     reader = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True, strict=True)
     line = 1

@@ -1,4 +1,4 @@
-"""One load, from its first request to its result.
+"""Runs one load, from its first request to its result.
 
 An answer may take as long as the window that measures it, so counting the answers that end inside would lose
 the slow ones. Instead a request is scored if it *starts* inside, and is followed to its end, while unscored
@@ -18,18 +18,18 @@ from specserve_client.load.figures import UNFINISHED, Result, Sample, Target
 from specserve_client.load.traffic import Request, Script, Traffic, arrivals
 from specserve_client.messages import Options
 
-_PAUSE_AFTER_ERROR = 0.5  # seconds, or a user would hammer a server that refuses at once
-_RATE_LEAD_IN = 0.25  # of the window
+_PAUSE_AFTER_ERROR = 0.5  # Without these seconds, a user would hammer a server that refuses at once.
+_RATE_LEAD_IN = 0.25  # Unscored arrivals come first, for this share of the window.
 
 
 @dataclass(frozen=True)
 class Load:
-    """With neither `seconds` nor `requests`, it lasts until it is stopped."""
+    """A load with neither `seconds` nor `requests` lasts until it is stopped."""
 
-    users: int = 0  # each sends a request as soon as the last has ended; 0 is however many locust runs
-    rate: float = 0.0  # or arrivals a second, whatever the server does
+    users: int = 0  # Each user sends one request at a time, and 0 is however many users locust runs.
+    rate: float = 0.0  # In place of users, this many requests arrive a second, whatever the server does.
     seconds: float | None = None
-    requests: int | None = None  # from each user, and no others
+    requests: int | None = None  # Each user sends exactly this many.
     inputs: Options = field(default_factory=Options)
     seed: str = "0"
 
@@ -43,24 +43,24 @@ class Step:
         self, client: Client, traffic: Traffic, load: Load, on_sample: Callable[[Sample], object] = id
     ) -> None:
         self.load = load
-        self.done = threading.Event()  # every scored request has ended
-        self.has_heard = False  # any token at all
+        self.done = threading.Event()  # It is set once every scored request has ended.
+        self.has_heard = False  # It is set once any token has come.
         self._client, self._traffic, self._on_sample = client, traffic, on_sample
         self._script = Script(traffic, load.seed)
         self._began = time.perf_counter()
         self._stopping = threading.Event()
         self._seats, self._shared_turns, self._finished = (itertools.count() for _ in range(3))
-        self._stays: list[list[float]] = []  # when each user came and left
+        self._stays: list[list[float]] = []  # Each entry says when a user came and left.
         self._streams: set[Stream] = set()
         self._samples: list[Sample] = []
-        self._window = (0.0, math.inf)  # in which tokens are counted as they come
+        self._window = (0.0, math.inf)  # Tokens that come between these times are counted.
         self._window_tokens = 0
 
     def play(self) -> None:
-        """One user's whole part. With a rate, one user makes all the arrivals."""
+        """Sends all of one user's requests. With a rate, one user makes all the arrivals."""
         seat = next(self._seats)
         if seat >= (1 if self.load.rate else self.load.users or math.inf):
-            return  # added from locust's page, to a step whose load is set
+            return  # Locust's page has added this user to a step whose load is set.
         self._stays.append(stay := [self._now(), math.inf])
         try:
             if self.load.rate:
@@ -71,7 +71,6 @@ class Step:
             stay[1] = self._now()
 
     def stop(self) -> None:
-        """No more is sent."""
         self._stopping.set()
 
     def close(self, target: Target) -> Result:
@@ -148,7 +147,7 @@ class Step:
             thread.start()
             if 0 <= at < span:
                 scored.append(thread)
-        for thread in scored:  # for as long as locust's --stop-timeout allows
+        for thread in scored:  # Locust's --stop-timeout limits this wait.
             thread.join()
 
     def _send(self, request: Request, is_scored: bool = False, max_tokens: int | None = None) -> None:

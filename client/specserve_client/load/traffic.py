@@ -1,4 +1,4 @@
-"""What is sent, and when. A seed fixes both; the requests themselves carry none."""
+"""Decides what is sent, and when. A seed fixes both; the requests themselves carry none."""
 
 import itertools
 import random
@@ -14,8 +14,8 @@ from specserve_client.messages import Options
 
 BUILT_IN = Path(__file__).with_name("traffic.jsonl")
 BUILT_IN_MIX = "chat=5,summarization=2,rag=2,batch=1"
-BATCH = "batch"  # the task whose requests are sent with this workload, and have no latency target
-# Leaves the model's distribution as it is, whatever sampling defaults its checkpoint has.
+BATCH = "batch"  # This task's requests are sent with this workload, and have no latency target.
+# These options leave the model's distribution as it is, whatever sampling defaults its checkpoint has.
 NEUTRAL: Options = {
     "top_k": 0,
     "top_p": 1.0,
@@ -31,8 +31,8 @@ _Key = TypeVar("_Key")
 @dataclass(frozen=True)
 class Traffic:
     prompts: list[Prompt]
-    mix: dict[str, float]  # weights by task
-    temperatures: dict[float, float]  # weights by temperature
+    mix: dict[str, float]  # It gives each task a weight.
+    temperatures: dict[float, float]  # It gives each temperature a weight.
     max_tokens: int
     chat: bool = True
     prefix: bool = True
@@ -54,7 +54,7 @@ class Request(NamedTuple):
 
 
 class Script:
-    """An endless list of requests, in which even a short stretch is close to the mix."""
+    """A script is an endless list of requests, in which even a short stretch is close to the mix."""
 
     def __init__(self, traffic: Traffic, seed: str) -> None:
         self._traffic = traffic
@@ -82,13 +82,13 @@ class Script:
         }
         if task == BATCH:
             options["workload"] = BATCH
-        # Never seeded: a prefix cache must not know the prompt from an earlier request, run or test.
+        # The number is never seeded, so that no prefix cache knows the prompt from an earlier run.
         prefix = f"[{secrets.randbelow(10**6):06}] " if traffic.prefix else ""
         return Request(prompt, task, prefix + prompt.text, options)
 
 
 def arrivals(rate: float, count: int, seed: str) -> Iterator[float]:
-    """Poisson times, given that every `count / rate` seconds hold `count`. The first such span ends at 0."""
+    """Yields Poisson times, with `count` in every `count / rate` seconds. The first such span ends at 0."""
     rng, span = random.Random(seed), count / rate
     for number in itertools.count(-1):
         yield from sorted((number + rng.random()) * span for _ in range(count))

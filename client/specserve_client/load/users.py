@@ -1,4 +1,4 @@
-"""The locust file. Importing it lets gevent patch the process, so nothing else in the package does."""
+"""This is the locust file. Importing it lets gevent patch the process, so no other module imports it."""
 
 # locust comes first, so that the client is made of patched sockets and threads.
 import locust  # isort: skip
@@ -36,12 +36,12 @@ from specserve_client.load.traffic import BUILT_IN
 
 FORMAT_VERSION = 1
 _DEFAULT_HOST = "127.0.0.1:8001"
-_SPAWN_RATE = 100  # the most that locust takes without a warning
+_SPAWN_RATE = 100  # Locust warns about a higher rate.
 
 log = logging.getLogger("specserve")
-_events: Any = locust.events  # its hooks have no types
+_events: Any = locust.events  # Locust's hooks have no types.
 
-grpc.experimental.gevent.init_gevent()  # or a user that waits for a chunk would hold up all the others
+grpc.experimental.gevent.init_gevent()  # A user that waits for a chunk would otherwise hold up the others.
 
 
 class StreamingUser(locust.User):
@@ -68,7 +68,7 @@ class Director:
         self.changed = gevent.event.Event()
         self._environment, self._runner = environment, runner
         self._options = cast(Namespace, environment.parsed_options)
-        # Read once, from the command line: the web page must not be able to name files.
+        # The paths are read once, from the command line, so that the web page cannot name files.
         self._prompts_file, self._plan_file = self._options.prompts, self._options.plan
         self._figures_file = self._options.figures
         self._first_host = environment.host or _DEFAULT_HOST
@@ -99,7 +99,7 @@ class Director:
         except (ClientError, OSError) as error:
             log.error("%s", error)
             self._environment.process_exit_code = 1
-        except Exception:  # the users would otherwise wait for ever
+        except Exception:  # The users would otherwise wait for ever.
             log.exception("the test failed")
             self._environment.process_exit_code = 1
         self._runner.quit() if self._options.headless else self._runner.stop()
@@ -114,10 +114,10 @@ class Director:
         self._steps = []
         self._write_figures()
         host = self._environment.host or _DEFAULT_HOST
-        if os.environ.get("SPECSERVE_API_KEY") and host != self._first_host:  # the web page has no login
+        if os.environ.get("SPECSERVE_API_KEY") and host != self._first_host:  # The web page has no login.
             raise BadSetting(f"SPECSERVE_API_KEY is sent only to {self._first_host}, the --host at the start")
         self._protocol = "HTTP" if host.startswith(("http://", "https://")) else "gRPC"
-        # One channel for all: under gevent each channel takes a thread, from a pool of ten.
+        # All users share a channel, as under gevent each one takes a thread from a pool of ten.
         client = self._client = Client(host, timeout=plan.timeout)
         client.info(timeout=min(plan.timeout, 10))
         for load in plan.loads:
@@ -126,7 +126,7 @@ class Director:
                 assert self._runner.spawning_greenlet is not None
                 self._runner.spawning_greenlet.join()
             if self._steps:
-                with suppress(ClientError):  # by its end, the server has dropped the last step's requests
+                with suppress(ClientError):  # By its end, the server has dropped the last step's requests.
                     client.generate("Hello", max_tokens=1, speculation="off")
             step = self.step = Step(client, plan.traffic, load, self._record)
             self.changed.set()
@@ -144,7 +144,7 @@ class Director:
         )
         if sample.error:
             return
-        # Straight into rows of their own, so that locust's totals and charts count only requests.
+        # These values go into rows of their own, so that locust's totals and charts count only requests.
         acceptance = [100 * sample.accepted_draft_tokens / sample.draft_tokens] if sample.draft_tokens else []
         rows: dict[tuple[str, str], list[Any]] = {
             ("time to first token", "ms"): [sample.ttft_ms],
@@ -211,7 +211,7 @@ def _add_options(parser: Any) -> None:
     for flag, purpose in {
         "--prompts": f"{FORMATS} (default: built-in)",
         "--figures": "write each step's figures as JSON",
-        "--plan": SUPPRESS,  # from `specserve loadtest`, which reads each step's samples from standard output
+        "--plan": SUPPRESS,  # `specserve loadtest` passes it, and reads the samples from standard output.
     }.items():
         parser.add_argument(flag, type=Path, metavar="FILE", help=purpose, include_in_web_ui=False)
 

@@ -1,1 +1,1 @@
-"""What every runtime shares. Numpy only."""
+"""Holds what every runtime shares. It imports neither torch nor numba."""

@@ -1,4 +1,4 @@
-"""Short names for array types."""
+"""Gives short names for array types."""
 
 from typing import Any
 

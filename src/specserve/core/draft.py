@@ -1,18 +1,18 @@
-"""The one draft type. A chain is a tree, and plain decoding is an empty draft."""
+"""Defines the one draft type. A chain is a tree, and plain decoding is an empty draft."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 from specserve.core.arrays import Doubles
 
-ROOT = -1  # as a parent: the last committed token
+ROOT = -1  # A node with this parent follows the last committed token.
 
 
 @dataclass(frozen=True)
 class Draft:
     tokens: tuple[int, ...] = ()
-    parents: tuple[int, ...] = ()  # for each node, an earlier node's index or ROOT
-    # For each node, the [vocab] distribution that it was drawn from. Only an independently sampled chain
+    parents: tuple[int, ...] = ()  # A node's parent is an earlier node's index, or ROOT.
+    # These are the [vocab] distributions that the nodes were drawn from. Only an independently sampled chain
     # has them, and having them selects rejection sampling.
     probs: tuple[Doubles, ...] = ()
 
@@ -31,6 +31,6 @@ class Draft:
         return max(depths, default=0)
 
     def child(self, parent: int, token: int) -> int | None:
-        """The node under `parent` that holds `token`."""
+        """Returns the node under `parent` that holds `token`."""
         nodes = range(parent + 1, len(self))
         return next((n for n in nodes if self.parents[n] == parent and self.tokens[n] == token), None)

@@ -1,4 +1,4 @@
-"""Errors that are meant for the user. Each has a one-line message that names the cause."""
+"""Defines errors that are meant for the user. Each has a one-line message that names the cause."""
 
 from collections.abc import Iterable, Mapping
 from difflib import get_close_matches
@@ -6,7 +6,7 @@ from typing import Any
 
 
 class SpecserveError(Exception):
-    """The base of them all. Raised as it is for a fault on the server's side."""
+    """This base class is raised as it is for a fault on the server's side."""
 
 
 class ConfigError(SpecserveError, ValueError):
@@ -33,7 +33,7 @@ class DeadlineExceeded(SpecserveError):
 
 
 def one_line(error: BaseException) -> str:
-    """A library's error as part of one of ours."""
+    """Returns a library's error as one line, to be part of one of ours."""
     return " ".join(str(error).split()) or type(error).__name__
 
 

@@ -1,4 +1,4 @@
-"""Reading the text and YAML files that users write."""
+"""Reads the text and YAML files that users write."""
 
 import io
 import re
@@ -13,7 +13,7 @@ from specserve.core.errors import ConfigError, one_line
 
 # A running server reads its file again after each edit, so no file may take long or much memory.
 _MAX_BYTES = 128 * 1024
-_MAX_VALUES = 20_000  # an alias counts each time that it is used
+_MAX_VALUES = 20_000  # An alias counts each time that it is used.
 _MAX_DEPTH = 8
 
 _YAML = "tag:yaml.org,2002:"
@@ -23,7 +23,7 @@ _PLAIN_TAGS = {
 
 
 def read_text(path: Path, limit: int = -1) -> str:
-    """A UTF-8 file, with or without a byte-order mark, with any line ends. `limit` is in bytes."""
+    """Reads UTF-8, with or without a byte-order mark, with any line ends. `limit` is in bytes."""
     try:
         with path.open("rb") as file:
             data = file.read(limit)
@@ -38,14 +38,13 @@ def read_text(path: Path, limit: int = -1) -> str:
 
 
 def load_config(path: Path | None, overrides: Mapping[str, Any]) -> Config:
-    """The file's settings, with `overrides` on top."""
     values, origins = read_settings(path) if path else ({}, {})
     kept = {location: origin for location, origin in origins.items() if location[0] not in overrides}
     return parse_config({**values, **overrides}, kept)
 
 
 def read_settings(path: Path) -> tuple[dict[str, Any], dict[Location, str]]:
-    """A YAML file's values, and where each was written.
+    """Returns a YAML file's values, and where each was written.
 
     Scalars stay strings and the schema converts them, or YAML would read `method: off` as false.
     """
@@ -69,7 +68,7 @@ def _compose(path: Path) -> yaml.Node | None:
     except yaml.reader.ReaderError as error:
         line = text.count("\n", 0, error.position) + 1
         raise ConfigError(f"{path}:{line}: holds a control character; save the file as UTF-8") from None
-    except (ValueError, OverflowError) as error:  # also from an escape that is out of range
+    except (ValueError, OverflowError) as error:  # An escape that is out of range raises these too.
         raise ConfigError(f"{path}: not valid YAML: {one_line(error)}") from None
     except RecursionError:
         raise ConfigError(f"{path}: nested too deeply") from None
@@ -89,7 +88,7 @@ class _Loader(yaml.SafeLoader):
 
 
 class _Converter:
-    """YAML's nodes as strings, lists and dicts."""
+    """Converts YAML's nodes to strings, lists and dicts."""
 
     def __init__(self, path: Path) -> None:
         self.origins: dict[Location, str] = {}
@@ -109,12 +108,12 @@ class _Converter:
             inner = (*location, key)
             self.origins[inner] = self._origin(first)
             if inner == ("speculative_config",) and isinstance(value, yaml.MappingNode):
-                inner += (0,)  # the schema reads it as a list of one
+                inner += (0,)  # The schema reads a lone mapping as a list of one.
             converted[key] = self.convert(value, inner)
         return list(converted.values()) if is_list else converted
 
     def _entries(self, node: yaml.Node, depth: int) -> dict[Any, tuple[yaml.Node, yaml.Node]]:
-        """A mapping's keys and values by name, with those that `<<` merges in."""
+        """Returns a mapping's keys and values by name, with those that `<<` merges in."""
         own, merged = dict[str, tuple[yaml.Node, yaml.Node]](), dict[str, tuple[yaml.Node, yaml.Node]]()
         for key, value in node.value:
             if key.tag == _YAML + "merge":

@@ -1,4 +1,4 @@
-"""Guided decoding: which tokens a JSON schema, a regex or a grammar allows next.
+"""Finds the tokens that a JSON schema, a regex or a grammar allows next, for guided decoding.
 
 llguidance can crash, stall or fill the memory on a user's guide, so a worker process runs it. This is the
 engine's end of the conversation, in lines of JSON, with at most one question open. See `engine.guides`.
@@ -18,19 +18,19 @@ from numpy.typing import NDArray
 from specserve.core.errors import InvalidRequest, SpecserveError
 from specserve.core.runtime import Guide
 
-# These are CPU time, so a busy host changes no verdict. Most masks take under a millisecond.
+# The limits are in CPU time, so a busy host changes no verdict. Most masks take under a millisecond.
 _SLOW_SECONDS, _TOO_SLOW_SECONDS, _MAX_SLOW_MASKS = 0.02, 0.1, 3
-MASK_SECONDS = 1.0  # then the worker is killed
+MASK_SECONDS = 1.0  # A worker that takes longer for one mask is killed.
 # A step waits so long for the masks that it starts from, and so long again for those of all its drafts.
 PATIENCE_SECONDS = 0.03
 _OVERDUE_SECONDS = 0.25
-_NICE, _SLOW_NICE = 10, 19  # workers leave the cores to the engine, however many are busy
+_NICE, _SLOW_NICE = 10, 19  # Workers leave the cores to the engine, however many are busy.
 
 Branch = tuple[int, ...]
 
 
 class Patience:
-    """What is left of a step's wait for the masks of draft nodes. All grammars share one."""
+    """Holds what is left of a step's wait for the masks of draft nodes. All grammars share one."""
 
     def __init__(self) -> None:
         self.renew()
@@ -40,21 +40,21 @@ class Patience:
 
 
 class _Question(NamedTuple):
-    position: int  # how many tokens were committed
+    position: int  # This many tokens were committed when it was asked.
     branch: Branch
     asked_at: float
 
 
 class _Mask(NamedTuple):
-    bits: bytes  # empty outside the grammar
+    bits: bytes  # A branch outside the grammar has no bits.
     is_accepting: bool
 
 
 class Grammar:
-    """One request's place in its guide. `branch` is as in `Sampler`. For the engine's thread only."""
+    """Tracks one request's position in its guide, on the engine's thread. `branch` is as in `Sampler`."""
 
     def __init__(self, guide: Guide, stop_ids: Sequence[int], patience: Patience) -> None:
-        self.error: SpecserveError | None = None  # that ends the request
+        self.error: SpecserveError | None = None  # An error here ends the request.
         self._guide, self._stop_ids, self._patience = guide, list(stop_ids), patience
         self._output: list[int] = []
         self._slow = self._too_slow = 0
@@ -63,12 +63,12 @@ class Grammar:
 
     @property
     def is_slow(self) -> bool:
-        """Too slow to be asked about drafts."""
+        """A slow guide is no longer asked about drafts."""
         return self._slow > _MAX_SLOW_MASKS
 
     @property
     def is_ready(self) -> bool:
-        """Whether the mask after the committed tokens is here."""
+        """A grammar is ready once it has the mask after the committed tokens."""
         return () in self._masks
 
     @property
@@ -84,18 +84,18 @@ class Grammar:
         self._ask((), guide=self._guide, seconds=seconds, nice=nice)
 
     def detach(self) -> None:
-        """Hangs up, upon which the worker is killed."""
+        """Closes the connection, upon which the worker is killed."""
         if self.connection:
             with suppress(OSError):
-                self.connection.shutdown(socket.SHUT_RDWR)  # a fork of this process may hold a copy
+                self.connection.shutdown(socket.SHUT_RDWR)  # A fork of this process may hold a copy.
             self.connection.close()
         self.connection = None
         self.is_compiled = False
-        self.size = 0  # of the worker, in bytes
-        self.death = ""  # why the worker has ended, as the zygote says it
+        self.size = 0  # The worker takes this many bytes of memory.
+        self.death = ""  # The zygote says here why the worker has ended.
         self._question: _Question | None = None
         self._masks: dict[Branch, _Mask] = {}
-        self._num_sent = 0  # of `_output`
+        self._num_sent = 0  # The worker has this many tokens of `_output`.
         self._unsent = self._received = b""
 
     def refresh(self, may_wait: bool) -> None:
@@ -112,7 +112,7 @@ class Grammar:
             self._ask(())
 
     def fetch(self, branch: Sequence[int]) -> bool:
-        """Whether `allowed` can answer. It waits for as long as the step's patience lasts."""
+        """Returns whether `allowed` can answer, after waiting for at most what is left of the step's wait."""
         key, patience = tuple(branch), self._patience
         if key in self._masks or not set(key).isdisjoint(self._stop_ids):
             return True
@@ -124,7 +124,7 @@ class Grammar:
         return key in self._masks
 
     def allowed(self, branch: Sequence[int]) -> NDArray[np.bool_] | None:
-        """[vocab], once fetched. None where the branch has left the grammar or ended: nothing follows it."""
+        """Returns a fetched [vocab] mask, or None where the branch has left the grammar or ended."""
         if not set(branch).isdisjoint(self._stop_ids):
             return None
         bits, is_accepting = self._masks[tuple(branch)]
@@ -175,7 +175,7 @@ class Grammar:
     def _take(self, line: bytes) -> None:
         try:
             reply = json.loads(line)
-        except ValueError:  # the connection has closed, or the worker was killed while it wrote
+        except ValueError:  # The connection has closed, or the worker was killed while it wrote.
             reply = {"death": "lost"}
         question, self._question = self._question, None
         if question and question.branch and ("error" in reply or reply.get("death", "crowded") != "crowded"):

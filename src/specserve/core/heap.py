@@ -1,9 +1,9 @@
-"""Settings of glibc's allocator, which by itself keeps the memory of large requests. Others lack them."""
+"""Tunes glibc's allocator, which would keep the memory of large requests. Others are left alone."""
 
 import ctypes
 from contextlib import suppress
 
-# For a process's environment. Blocks from 1 MiB go back to the system when freed, and threads share heaps.
+# With these variables, blocks from 1 MiB go back to the system when freed, and threads share heaps.
 MALLOC_ENVIRONMENT = {"MALLOC_MMAP_THRESHOLD_": str(2**20), "MALLOC_ARENA_MAX": "2"}
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3

@@ -1,4 +1,4 @@
-"""A bound on the work that a client's JSON can cause, checked before it is parsed."""
+"""Bounds the work that a client's JSON can cause, before it is parsed."""
 
 from specserve.core.errors import InvalidRequest
 
@@ -22,7 +22,7 @@ def check_structure(field: str, data: str | bytes | bytearray) -> None:
 
 
 def check_keys(values: dict[str, object]) -> None:
-    """Raises ValueError. An unknown key is repeated in its error, and compared with every known one."""
+    """Refuses a long key, since an unknown key is repeated in its error and compared with every known one."""
     for key in values:
         if len(key) > MAX_KEY_LENGTH:
             raise ValueError(f"a key should have at most {MAX_KEY_LENGTH} characters, not {len(key)}")

@@ -1,4 +1,4 @@
-"""Prompt lookup: guess that the text goes on as it did the last time it ended this way."""
+"""Prompt lookup guesses that the text goes on as it did the last time it ended this way."""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -9,27 +9,27 @@ import numpy as np
 
 from specserve.core.arrays import Array
 
-CONVINCING_MATCH = 10  # from this length on, a lookup pays better than a draft model
-LONGEST_MATCH = 16  # a longer match says little more about the next token
+CONVINCING_MATCH = 10  # From this length on, a lookup pays better than a draft model.
+LONGEST_MATCH = 16  # A longer match says little more about the next token.
 _START = (-1,) * 2
-_LONGEST_NAME = 8  # tokens on either side of a change that may be a renaming
-_LONGEST_GAP = 128  # tokens between two sure matches that are still compared, which takes quadratic time
+_LONGEST_NAME = 8  # A change of more tokens, on either side, is not taken for a renaming.
+_LONGEST_GAP = 128  # A longer gap between two sure matches is not compared, as that takes quadratic time.
 
 
 class Match(NamedTuple):
     tokens: list[int]
-    length: int  # how many of the last tokens had occurred before; 0 if there is no match
-    is_predicted: bool = False  # they occurred in the request's prediction
+    length: int  # This many of the last tokens had occurred before, so 0 is no match.
+    is_predicted: bool = False  # The match is in the request's prediction.
 
     def confidence(self, depth: int) -> float:
-        """For the token at this index, if those before it are right: each of them lengthens the match."""
+        """Returns the chance of the token at `depth`, if those before it are right and lengthen the match."""
         length = self.length + depth
         # A client that sends a prediction expects it to be followed, and use corrects this guess.
         return 0.97 * (1 - 0.6**length) if self.is_predicted else match_confidence(length)
 
 
 def look_up(tokens: Sequence[int] | Array, shortest: int, longest: int, count: int) -> Match:
-    """`count` tokens that followed an earlier occurrence of the last `shortest` to `longest` tokens.
+    """Finds `count` tokens that followed an earlier occurrence of the last `shortest` to `longest` tokens.
 
     The longest n-gram wins, and then its latest occurrence. How much further back that one agrees is measured
     too, since it tells how likely the guess is.
@@ -45,7 +45,7 @@ def look_up(tokens: Sequence[int] | Array, shortest: int, longest: int, count: i
 
 
 def _extend(text: Array, ends: Array, backwards: Sequence[int] | Array) -> tuple[Array, int]:
-    """Those of `ends` from which `text` reads like `backwards` for longest, and for how long."""
+    """Returns those of `ends` from which `text` reads like `backwards` for longest, and that length."""
     for length, token in enumerate(backwards):
         longer = ends[ends >= length]
         longer = longer[text[longer - length] == token]
@@ -56,29 +56,29 @@ def _extend(text: Array, ends: Array, backwards: Sequence[int] | Array) -> tuple
 
 
 class Predicted:
-    """Lookup for a request that says what its answer will probably contain."""
+    """Does prompt lookup for a request that says what its answer will probably contain."""
 
     def __init__(self, prediction: Sequence[int], prompt_length: int) -> None:
         # A mark before both texts makes the start of the answer match the start of the prediction.
         self._text = np.array([*_START, *prediction])
         self._prompt_length = prompt_length
-        self._most_tokens = 2 * len(self._text)  # or renamings could grow the text without end
-        self._read, self._written = len(_START), 0  # the last sure match's end, here and in the answer
+        self._most_tokens = 2 * len(self._text)  # Without a limit, renamings could grow the text without end.
+        self._read, self._written = len(_START), 0  # The last sure match ends at these two offsets.
         self._changes: Counter[tuple[tuple[int, ...], tuple[int, ...]]] = Counter()
 
     def look_up(self, tokens: Sequence[int] | Array, shortest: int, longest: int, count: int) -> Match:
-        """The longer of the prediction's match and the text's own."""
+        """Returns the longer of the prediction's match and the text's own."""
         own, predicted = look_up(tokens, shortest, longest, count), self._follow(tokens, count)
         return predicted if predicted.length >= max(own.length, shortest) else own
 
     def _follow(self, tokens: Sequence[int] | Array, count: int) -> Match:
         answer = tokens[self._prompt_length :]
-        self._locate(answer[:-1])  # the last token is often the change that ended a long match
+        self._locate(answer[:-1])  # The last token is often the change that ended a long match.
         start, length = self._locate(answer)
         return Match(self._text[start : start + count].tolist(), length, is_predicted=True)
 
     def _locate(self, answer: Sequence[int] | Array) -> tuple[int, int]:
-        """Where the prediction goes on, and the length of its match.
+        """Returns where the prediction goes on, and the length of its match.
 
         Files repeat themselves, so of equal matches the one nearest to the answer's place wins.
         """
@@ -117,5 +117,5 @@ def _replace(text: Sequence[int], old: tuple[int, ...], new: tuple[int, ...]) ->
 
 
 def match_confidence(length: int) -> float:
-    """How often the token after a match of this length is right. Fitted to SmolLM2-1.7B's answers."""
+    """Returns how often the token after such a match is right, as fitted to SmolLM2-1.7B's answers."""
     return 0.88 * (1 - 0.73**length)

@@ -15,15 +15,15 @@ LIVE_DRAFTER_KEYS = {"enabled", "num_speculative_tokens", "disable_by_batch_size
 
 
 class Source(BaseModel):
-    """Where a server's settings came from."""
+    """Records where a server's settings came from."""
 
     path: Path
-    values: dict[str, Any]  # the file's, at start
-    flags: dict[str, Any] = {}  # which override them
-    applied: dict[str, Any] | None = None  # the file's values at its last good edit
+    values: dict[str, Any]  # The file held these at the start.
+    flags: dict[str, Any] = {}  # The flags override the file.
+    applied: dict[str, Any] | None = None  # The file held these at its last good edit.
 
     def in_force(self, running: Config) -> Config:
-        """`running` as a process that starts now should have it."""
+        """Returns `running` with the last good edit, for a process that starts now."""
         return running if self.applied is None else _edited(self, running, self.applied, {})
 
 
@@ -32,16 +32,16 @@ class Reloader:
 
     def __init__(self, source: Source, running: Config, apply: Callable[[Config], None]) -> None:
         """`apply` raises ConfigError to refuse a change. After any other error it is offered again."""
-        self.error = ""  # why the file as it stands is not in force
+        self.error = ""  # It says why the file as it stands is not in force.
         self.source = source
-        self._running = running  # the source's settings, with what the launcher decided
+        self._running = running  # It has the source's settings, with what the launcher decided.
         self._apply = apply
-        # The settings, or why they cannot be read.
+        # Each of these holds the settings, or the reason why they cannot be read.
         self._seen: dict[str, Any] | str = source.values if source.applied is None else source.applied
         self._handled: dict[str, Any] | str = self._seen
 
     def check(self) -> bool:
-        """Whether a change was applied or refused. It must be seen twice, or a file could be half written."""
+        """Returns whether a change was handled. It must be seen twice, or the file could be half written."""
         before = self._seen
         origins: dict[Location, str] = {}
         try:

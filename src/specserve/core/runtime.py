@@ -1,4 +1,4 @@
-"""The seam between the frontend and a runtime: token ids go in, step events come out."""
+"""Defines the seam between the frontend and a runtime: token ids go in, and step events come out."""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -12,18 +12,18 @@ from specserve.core.errors import InvalidRequest, Unavailable
 from specserve.core.options import MAX_TOP_LOG_PROBS, GuideKind, Sampling
 
 FinishReason = Literal["", "stop", "length"]
-TopLogProbs = tuple[tuple[int, float], ...]  # ids with their log-probabilities, best first
+TopLogProbs = tuple[tuple[int, float], ...]  # Each pair is an id and its log-probability, best first.
 
 
 class Guide(NamedTuple):
-    """What the answer must match."""
+    """The answer must match its guide."""
 
     kind: GuideKind
     text: str
 
 
 class Lane(NamedTuple):
-    """What health is measured for, and what the metrics are labelled with."""
+    """Health is measured for each lane, and the metrics are labelled with its fields."""
 
     method: str
     workload: str
@@ -73,7 +73,7 @@ class Request(_RuntimeOptions):
 
     @property
     def is_dictated(self) -> bool:
-        """Whether the client chose how it drafts."""
+        """A request is dictated if the client chose how it drafts."""
         return self.overrides or self.num_draft_tokens is not None
 
     def lane(self, method: str) -> Lane:
@@ -82,11 +82,11 @@ class Request(_RuntimeOptions):
 
 @dataclass(frozen=True)
 class DraftCounts:
-    """A request's totals so far."""
+    """The counts are one request's totals so far."""
 
-    passes: int = 0  # target passes that emitted tokens
-    drafted: int = 0  # a tree counts its depth
-    accepted: int = 0  # drafted tokens that were emitted
+    passes: int = 0  # Only target passes that emitted tokens count.
+    drafted: int = 0  # A tree counts its depth.
+    accepted: int = 0  # An accepted token counts only if it was emitted.
 
     def plus(self, passes: int, drafted: int, accepted: int) -> "DraftCounts":
         return DraftCounts(self.passes + passes, self.drafted + drafted, self.accepted + accepted)
@@ -94,17 +94,17 @@ class DraftCounts:
 
 @dataclass(frozen=True)
 class StepEvent:
-    """What one target pass gave one request. The accepted draft tokens come first."""
+    """Holds what one target pass gave one request. The accepted draft tokens come first."""
 
     token_ids: tuple[int, ...]
     counts: DraftCounts
     log_probs: tuple[float, ...] = ()
-    gate_reason: str = ""  # why the runtime has withheld drafts that the gate allowed
+    gate_reason: str = ""  # It says why the runtime has withheld drafts that the gate allowed.
     finish_reason: FinishReason = ""
-    method: str = ""  # that drafted for this pass
-    is_predicted: bool = False  # its draft was copied from the request's prediction
+    method: str = ""  # This method drafted for the pass.
+    is_predicted: bool = False  # The draft was copied from the request's prediction.
     top_log_probs: tuple[TopLogProbs, ...] = ()
-    num_cached_tokens: int = 0  # of the prompt, that came from the prefix cache
+    num_cached_tokens: int = 0  # This many of the prompt's tokens came from the prefix cache.
 
 
 class MethodSupport(NamedTuple):
@@ -148,9 +148,9 @@ class Capabilities:
 
 @dataclass(frozen=True)
 class HealthFigures:
-    """Over a lane's rolling window. Each is published as the gauge of its name."""
+    """The figures cover a lane's rolling window. Each is published as the gauge of its name."""
 
-    acceptance_rate: float | None  # None without a draft in the window, as are the next two
+    acceptance_rate: float | None  # This and the next two are None without a draft in the window.
     first_token_acceptance: float | None
     tokens_per_pass: float | None
     draft_length: float
@@ -171,7 +171,7 @@ class Status:
     running: int
     waiting: int
     lanes: tuple[LaneStatus, ...] = ()
-    # Known only where the engine is ours.
+    # Only the native runtime knows these.
     steps: int = 0
     free_blocks: int = 0
     total_blocks: int = 0
@@ -198,7 +198,7 @@ class Runtime(Protocol):
 
 
 def cut_at_end(tokens: list[int], stop_ids: Sequence[int], remaining: int) -> tuple[list[int], FinishReason]:
-    """A step's tokens up to the first EOS, or to the `remaining` that the request may have."""
+    """Cuts a step's tokens after the first EOS, or at the `remaining` that the request may have."""
     for count, token in enumerate(tokens[:remaining], 1):
         if token in stop_ids:
             return tokens[:count], "stop"
@@ -206,6 +206,6 @@ def cut_at_end(tokens: list[int], stop_ids: Sequence[int], remaining: int) -> tu
 
 
 def check_room(request: Request, in_flight: int, max_in_flight: int) -> None:
-    """Background requests leave a quarter of the queue free, or a backlog of them would lock the others out."""
+    """Background requests leave a quarter of the room, or a backlog of them would lock the others out."""
     if in_flight >= max_in_flight - (max_in_flight // 4 if request.is_background else 0):
         raise Unavailable(f"the queue is full, with {in_flight} requests running or waiting")

@@ -1,4 +1,4 @@
-"""From logits to a token, for the target and for drafters alike."""
+"""Turns logits into a token, for the target and for drafters alike."""
 
 from collections import defaultdict
 from collections.abc import Sequence
@@ -12,7 +12,7 @@ from specserve.core.runtime import Request, TopLogProbs
 
 
 class Sampler:
-    """One request's sampling options, history and randomness.
+    """Holds one request's sampling options, history and randomness.
 
     `branch` is always the tokens between the committed text and the position asked about: a draft node's
     ancestors. So a node is treated just as it would be had those tokens been decoded one by one.
@@ -20,12 +20,12 @@ class Sampler:
 
     def __init__(self, request: Request, vocab_size: int, grammar: Grammar | None = None) -> None:
         self.options = request.sampling
-        self.rng = np.random.default_rng()  # fresh entropy; a seeded request never draws from it
+        self.rng = np.random.default_rng()  # A seeded request never draws from this generator.
         self._vocab_size = vocab_size
         self._prompt = request.prompt
         self._stop_ids = list(request.stop_ids)
         self._output: list[int] = []
-        self._noise: dict[int, Doubles] = {}  # by output position; the drafter and the target share it
+        self._noise: dict[int, Doubles] = {}  # The drafter and the target share each output position's noise.
         self.grammar = grammar
         bias = request.logit_bias
         self._bias = np.fromiter(bias, np.int64), np.fromiter(bias.values(), np.float64)
@@ -40,12 +40,12 @@ class Sampler:
 
     @property
     def reads_history(self) -> bool:
-        """Whether two branches of one length may be treated differently."""
+        """Says whether two branches of one length may be treated differently."""
         return bool(self.options.is_penalised or self._banned_after or self.grammar)
 
     @property
     def may_draw_ahead(self) -> bool:
-        """Whether a drafter may draw tokens of its own, for rejection sampling.
+        """Says whether a drafter may draw tokens of its own, for rejection sampling.
 
         Not while noise is outstanding. It has shaped a draft, and so where the last step ended. To drop it
         would make its use depend on its value, which biases the token.
@@ -59,14 +59,14 @@ class Sampler:
         self._noise = {at: noise for at, noise in self._noise.items() if at >= len(self._output)}
 
     def can_pick(self, branch: Sequence[int]) -> bool:
-        """False if the guide's mask is late there. Ask first, wherever `branch` is not empty."""
+        """Returns False if the guide's mask is late. Call it before `pick` wherever `branch` is not empty."""
         return not self.grammar or self.grammar.fetch(branch)
 
     def ends_at(self, token: int) -> bool:
         return token in self._stop_ids
 
     def pick(self, logits: Floats, branch: Sequence[int]) -> int:
-        """The next token. Ties go to the lowest id."""
+        """Returns the next token. Ties go to the lowest id."""
         if self.options.temperature == 0:
             return _best(self.scores(logits, branch))
         return self.pick_from(self.probs(logits, branch), branch)
@@ -74,10 +74,10 @@ class Sampler:
     def pick_from(self, probs: Doubles, branch: Sequence[int]) -> int:
         if self.options.seed is None and len(self._output) + len(branch) not in self._noise:
             return draw(probs, self.rng)
-        return int(np.argmax(probs / self._noise_after(branch)))  # Gumbel-max, as a race of exponentials
+        return int(np.argmax(probs / self._noise_after(branch)))  # This is Gumbel-max, with exponentials.
 
     def ranking(self, logits: Array, branch: Sequence[int], token_ids: Ints | None = None) -> Array:
-        """A drafter's logits, changed so that the best is its guess at what `pick` will give.
+        """Changes a drafter's logits so that the best is its guess at what `pick` will give.
 
         That takes the options and the shared noise. `token_ids` names a trimmed vocabulary's logits.
         """
@@ -96,7 +96,7 @@ class Sampler:
         return ranks
 
     def scores(self, logits: Floats, branch: Sequence[int]) -> Array:
-        """The logits after the options that come before temperature. At least one token is left."""
+        """Applies the options that come before temperature. At least one token is left."""
         if not self._changes_logits(branch):
             return logits
         scores = self._adjust(logits, branch)
@@ -111,17 +111,17 @@ class Sampler:
         return scores
 
     def probs(self, logits: Floats, branch: Sequence[int]) -> Doubles:
-        """The distribution at a temperature above 0. Filters apply in transformers' order."""
+        """Returns the distribution at a temperature above 0. Filters apply in transformers' order."""
         options = self.options
         scores = self.scores(logits, branch).astype(np.float64)
-        with np.errstate(over="ignore"):  # a tiny temperature sends all but the best to -inf, as it should
+        with np.errstate(over="ignore"):  # A tiny temperature sends all but the best to -inf, as it should.
             weights: Doubles = np.exp((scores - scores[_best(scores)]) / options.temperature)
         if 0 < options.top_k < len(weights):
             _keep_largest(weights, scores, options.top_k)
         if options.top_p < 1:
             _keep_largest(weights, scores, _nucleus_size(weights, options.top_p))
         if options.min_p > 0:
-            weights[weights < options.min_p] = 0  # the best token has weight 1
+            weights[weights < options.min_p] = 0  # The best token has weight 1.
         weights /= weights.sum()
         return weights
 
@@ -136,7 +136,7 @@ class Sampler:
             self._penalise(scores, np.array([*self._output, *branch], np.int64))
         if len(self._output) + len(branch) < options.min_tokens:
             scores[self._stop_ids] = -np.inf
-        for length in self._ban_lengths:  # as in transformers, a bad word may begin in the prompt
+        for length in self._ban_lengths:  # As in transformers, a bad word may begin in the prompt.
             last = (*self._prompt[-length:], *self._output[-length:], *branch)[-length:] if length else ()
             scores[self._banned_after.get(last, [])] = -np.inf
         if self.grammar and (allowed := self.grammar.allowed(branch)) is not None:
@@ -145,12 +145,12 @@ class Sampler:
 
     def _penalise(self, scores: Doubles, output: Ints) -> None:
         options = self.options
-        if options.repetition_penalty != 1:  # as in transformers: the prompt counts
+        if options.repetition_penalty != 1:  # The prompt counts here, as in transformers.
             seen = np.union1d(self._prompt, output)
             scores[seen] *= np.where(
                 scores[seen] < 0, options.repetition_penalty, 1 / options.repetition_penalty
             )
-        written, counts = np.unique(output, return_counts=True)  # as in OpenAI's API: it does not
+        written, counts = np.unique(output, return_counts=True)  # Only the answer counts, as in OpenAI's API.
         scores[written] -= options.presence_penalty + options.frequency_penalty * counts
 
     def _noise_after(self, branch: Sequence[int]) -> Doubles:
@@ -164,19 +164,19 @@ class Sampler:
 
 
 def draw(weights: Doubles, rng: np.random.Generator) -> int:
-    """A token in proportion to `weights`; never one of weight 0, since the comparison is strict."""
+    """Draws a token in proportion to `weights`. The comparison is strict, so weight 0 is never drawn."""
     cumulative = np.cumsum(weights)
     return int(np.searchsorted(cumulative / cumulative[-1], rng.random(), side="right"))
 
 
 def log_prob(logits: Array, token: int) -> float:
-    """The token's log-probability under the plain softmax of `logits`."""
+    """Returns the token's log-probability under the plain softmax of `logits`."""
     shifted = logits - logits.max()
     return float(shifted[token]) - float(np.log(np.exp(shifted).sum(dtype=np.float64)))
 
 
 def top_log_probs(logits: Array, count: int) -> TopLogProbs:
-    """Under the plain softmax too. Ties go to the lowest id."""
+    """Returns the `count` best tokens under the plain softmax of `logits`. Ties go to the lowest id."""
     count = min(count, len(logits))
     near = np.flatnonzero(logits >= np.partition(logits, -count)[-count])
     ids = near[np.argsort(-logits[near], kind="stable")[:count]]
@@ -186,7 +186,7 @@ def top_log_probs(logits: Array, count: int) -> TopLogProbs:
 
 
 def _best(scores: Array) -> int:
-    token = int(np.argmax(scores))  # argmax stops at a NaN
+    token = int(np.argmax(scores))  # A NaN wins argmax, so this finds any.
     if not np.isfinite(scores[token]):
         raise SpecserveError("the model's logits are not finite; if its dtype is float16, try bfloat16")
     return token

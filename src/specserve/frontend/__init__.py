@@ -1,1 +1,1 @@
-"""Text in, text out: validate, tokenise, gate, detokenise, stop strings."""
+"""The frontend validates, tokenises and gates a request, and turns the answer's ids into text."""

@@ -17,12 +17,12 @@ from specserve.policy import gate
 
 
 class Frontend:
-    """Shared by all requests and threads."""
+    """All requests and threads share one frontend."""
 
     def __init__(self, config: Config, runtime: Runtime) -> None:
         checkpoint = Checkpoint.open(config.model)
         self.config = config
-        self.has_served = False  # until then the runtime may still be loading
+        self.has_served = False  # Until a request is served, the runtime may still be loading.
         self._runtime = runtime
         template_options = config.model_dump(include={"enable_thinking"}, exclude_none=True)
         self._tokenizer = Tokenizer(checkpoint, config.chat_template, template_options)
@@ -31,7 +31,7 @@ class Frontend:
 
     @cached_property
     def limits(self) -> Capabilities:
-        """Asked for at the first request, since Triton allows no BLS call while models load."""
+        """The runtime is asked at the first request, as Triton 2.51 allows no BLS call while models load."""
         return self._runtime.capabilities()
 
     def reconfigure(self, config: Config) -> None:
@@ -47,7 +47,7 @@ class Frontend:
 
     def start(self, inputs: Inputs) -> Generation:
         """The request has been admitted when this returns."""
-        config = self.config  # which another thread may replace
+        config = self.config  # Another thread may replace `self.config` meanwhile.
         length = inputs.num_draft_tokens
         request = Request(
             id=uuid.uuid4().hex,
@@ -73,7 +73,7 @@ class Frontend:
         if request.guide and not request.stop_ids:
             raise InvalidRequest("end_id", "a guided answer needs an EOS to end with")
         if inputs.top_log_probs is not None:
-            self._tokenizer.spelling("top_log_probs")  # which may refuse
+            self._tokenizer.spelling("top_log_probs")  # It refuses a tokenizer whose bytes are unknown.
         events = self._runtime.submit(request)
         self.has_served = True
         cancel = partial(self._runtime.cancel, request.id)

@@ -1,4 +1,4 @@
-"""One request's answer: the runtime's step events, turned into text and cut at a stop string."""
+"""Turns one request's step events into text, which is cut at a stop string."""
 
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -28,14 +28,14 @@ class Chunk:
     num_input_tokens: int
     num_output_tokens: int
     counts: DraftCounts
-    method: str = ""  # that drafted for the last pass
-    predicted: DraftCounts = field(default_factory=DraftCounts)  # the prediction's part of `counts`
-    top_log_probs: tuple[dict[str, Any], ...] = ()  # for each token, as in OpenAI's API
+    method: str = ""  # This method drafted for the last pass.
+    predicted: DraftCounts = field(default_factory=DraftCounts)  # This part of `counts` is the prediction's.
+    top_log_probs: tuple[dict[str, Any], ...] = ()  # Each token has an entry, as in OpenAI's API.
     num_cached_tokens: int = 0
 
 
 def join(chunks: Iterable[Chunk]) -> Chunk | None:
-    """A whole answer as one chunk, or None if it was cancelled."""
+    """Returns a whole answer as one chunk, or None if it was cancelled."""
     parts = list(chunks)
     return merge(parts) if parts and parts[-1].finish_reason else None
 
@@ -68,7 +68,7 @@ class Generation:
         stops = StopFilter(inputs.stop_words)
         text = "" if inputs.exclude_input_in_output else inputs.text_input
         special = {index: token for token, index in self.tokenizer.special_ids.items()}
-        written = 0  # characters, those that a stop string holds back included
+        written = 0  # It counts characters, those that a stop string holds back included.
         emitted, cum_log_prob, before, predicted = 0, 0.0, DraftCounts(), DraftCounts()
         for event in self.events:
             kept, counts, offsets = 0, event.counts, []
@@ -107,9 +107,7 @@ class Generation:
                 top_log_probs=() if inputs.top_log_probs is None else self._top_log_probs(event, offsets),
             )
             if stops.stopped:
-                with suppress(
-                    SpecserveError
-                ):  # The answer is complete, so no later step concerns the client.
+                with suppress(SpecserveError):  # A later step's failure does not concern the client.
                     deque(self.events, maxlen=0)
                 return
             text, before = "", counts

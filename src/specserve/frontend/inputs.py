@@ -12,12 +12,12 @@ from specserve.core.options import ClientOptions, Sampling
 from specserve.core.runtime import Guide
 
 MAX_SALT_LENGTH = 128
-MAX_MESSAGES = 4096  # a chat template holds the GIL while it runs
+MAX_MESSAGES = 4096  # A chat template holds the GIL while it runs.
 
-# What specserve_client and the gateway put before the user's own salt, to tell one client from another.
+# The client and the gateway put this prefix before the user's own salt, to tell one client from another.
 _AUTOMATIC_SALT = re.compile(r"\Aauto-[0-9a-f]{32,64}:")
 
-# Inputs that NVIDIA's clients send and that are not served, each with the value that asks for nothing.
+# NVIDIA's clients send these inputs, which are not served. Only the value that asks for nothing is accepted.
 NEUTRAL: dict[str, Any] = {
     "beam_width": 1,
     "decoder_text_input": "",
@@ -30,7 +30,7 @@ NEUTRAL: dict[str, Any] = {
     "use_draft_logits": False,
 }
 _WEIGHTS = {"embedding_bias_words": "embedding_bias_weights", "logit_bias_ids": "logit_bias_weights"}
-# What -1 stands for, as in vLLM and llama.cpp: fresh randomness, no limit, and up to the context's end.
+# As in vLLM and llama.cpp, -1 stands for fresh randomness, no limit, and the rest of the context.
 _MINUS_ONE = {"seed": None, "top_k": 0, "max_tokens": 2**31 - 1}
 
 
@@ -44,7 +44,7 @@ class _Message(BaseModel):
     @classmethod
     def _check_size(cls, values: Any) -> Any:
         if isinstance(values, dict):
-            if len(values) > 8:  # or each key would get an error of its own
+            if len(values) > 8:  # Each unknown key would otherwise get an error of its own.
                 raise ValueError("should have only role and content")
             check_keys(values)
         return values
@@ -140,11 +140,11 @@ def parse_inputs(values: Mapping[str, Any], defaults: Mapping[str, Any]) -> Inpu
 
 
 def _decode(name: str, value: Any) -> Any:
-    if isinstance(value, list):
-        return [_decode(name, item) for item in value if item not in ("", b"")]  # NVIDIA's examples send [""]
+    if isinstance(value, list):  # NVIDIA's examples send [""] for an empty list.
+        return [_decode(name, item) for item in value if item not in ("", b"")]
     try:
         if isinstance(value, str):
-            value.encode()  # raises on a lone surrogate, which the tokenizer cannot take
+            value.encode()  # This raises on a lone surrogate, which the tokenizer cannot take.
         return value.decode() if isinstance(value, bytes) else value
     except (UnicodeDecodeError, UnicodeEncodeError) as error:
         raise InvalidRequest(name, f"not UTF-8 text, at byte {error.start}") from None

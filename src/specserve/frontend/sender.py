@@ -15,7 +15,7 @@ from specserve.frontend.generation import Chunk, merge
 Send = Callable[[Chunk], None]
 
 _MANY_STREAMS = 8
-_SECONDS_EACH = 0.002  # with many streams, a round of responses starts at most this often for each
+_SECONDS_EACH = 0.002  # With many streams, each one adds this much to the pause between rounds of responses.
 
 log = logging.getLogger(__name__)
 
@@ -24,7 +24,7 @@ log = logging.getLogger(__name__)
 class _Stream:
     send: Send
     chunks: list[Chunk] = field(default_factory=list)
-    is_urgent: bool = True  # its first and last chunks wait for no round
+    is_urgent: bool = True  # A stream's first and last chunks wait for no round.
     has_ended: bool = False
     sent: threading.Event = field(default_factory=threading.Event)
 

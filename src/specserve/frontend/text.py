@@ -1,9 +1,9 @@
-"""From token ids to text that is safe to send: whole characters only, and no part of a stop string."""
+"""Turns token ids into text that is safe to send: whole characters only, and no part of a stop string."""
 
 from collections.abc import Callable, Sequence
 
-_REPLACEMENT = "\ufffd"  # what the bytes of an unfinished character decode to
-_CONTEXT = 4  # tokens decoded again with each new one, as a tokenizer may drop a text's first space
+_REPLACEMENT = "\ufffd"  # The bytes of an unfinished character decode to this.
+_CONTEXT = 4  # So many tokens are decoded again with each new one, as a tokenizer may drop a first space.
 
 
 class Detokenizer:
@@ -12,7 +12,7 @@ class Detokenizer:
     def __init__(self, decode: Callable[[Sequence[int]], str], prompt: Sequence[int]) -> None:
         self._decode = decode
         self._window = list(prompt)
-        self._sent = 0  # characters of the window's text
+        self._sent = 0  # This many characters of the window's text have been returned.
         self._slide()
 
     def push(self, token: int) -> str:
@@ -25,7 +25,7 @@ class Detokenizer:
         return new
 
     def flush(self) -> str:
-        """What a character that was cut off decodes to."""
+        """Returns what a character that was cut off decodes to."""
         return self._decode(self._window)[self._sent :]
 
     def _slide(self) -> None:
@@ -72,8 +72,8 @@ class _Search:
 
     def __init__(self, words: Sequence[str]) -> None:
         self.has_matched = False
-        self.is_shown: list[bool] = []  # for each character that is kept
-        self._may_begin: list[bool] = []  # likewise
+        self.is_shown: list[bool] = []  # This list and the next have a flag for each character that is kept.
+        self._may_begin: list[bool] = []
         self._words = words
         self._kept = ""
 

@@ -1,4 +1,4 @@
-"""Options that clients write as text, and that the runtimes need as token ids."""
+"""Encodes the options that clients write as text, and that the runtimes need as token ids."""
 
 from collections import defaultdict
 
@@ -8,7 +8,7 @@ from specserve.models.tokenizer import Tokenizer
 
 
 def bad_sequences(inputs: Inputs, tokenizer: Tokenizer) -> tuple[tuple[int, ...], ...]:
-    """Each word as it is, and as it is spelt after a space."""
+    """Encodes each word as it is, and as it is spelt after a space."""
     found: set[tuple[int, ...]] = set()
     line_break = tuple(tokenizer.encode("\n", add_special_tokens=False)) if inputs.bad_words else ()
     for word in inputs.bad_words:

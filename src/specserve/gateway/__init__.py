@@ -1,1 +1,1 @@
-"""An OpenAI-compatible API, as a client of `spec_decode`."""
+"""The gateway serves an OpenAI-compatible API, as a client of `spec_decode`."""

@@ -1,4 +1,4 @@
-"""The routes."""
+"""Serves the routes of OpenAI's API."""
 
 import asyncio
 import hmac
@@ -28,13 +28,13 @@ class Gateway:
     def __init__(self, client: AsyncClient, api_key: str) -> None:
         self._client = client
         self._api_key = api_key
-        self._info: ServerInfo | None = None  # None while the server fails to give it
+        self._info: ServerInfo | None = None  # It is None while the server fails to give it.
         self._asking: asyncio.Task[ServerInfo] | None = None
         self._started = int(time.time())
         self._budget = Budget()
         self._in_flight = 0
         self._entry_lock = asyncio.Lock()
-        self._secret = secrets.token_bytes()  # so that no client of Triton's ports can work out a salt
+        self._secret = secrets.token_bytes()  # With it, no client of Triton's ports can work out a salt.
 
     def application(self) -> web.Application:
         app = web.Application(middlewares=[self._guard])
@@ -86,7 +86,7 @@ class Gateway:
                 raise errors.Unavailable(f"the queue is full, with {self._in_flight} requests open")
             self._in_flight += 1
             try:
-                async with self._entry_lock:  # A crowd enters one by one, and the streams get turns between.
+                async with self._entry_lock:  # Requests enter one by one, so that open streams run between.
                     await asyncio.sleep(0)
                 return await self._complete(request, kind.parse(data))
             finally:
@@ -108,7 +108,7 @@ class Gateway:
                         await response.write_eof()
                 return response
             async with self._client.stream(body.text, **options) as stream:
-                first = await anext(stream)  # before the headers, so that a refusal has its status
+                first = await anext(stream)  # The headers wait for this, so that a refusal has its status.
                 return await _stream(request, body, first, stream)
         except ClientError as error:
             return _error(*describe_error(error, body))
@@ -124,7 +124,7 @@ class Gateway:
         return self._info if self._info and self._info.model == model else await asyncio.shield(self._ask())
 
     def _ask(self) -> asyncio.Task[ServerInfo]:
-        """All who wait share one call."""
+        """Asks for the server's description. All who wait share one call."""
 
         def note(task: asyncio.Task[ServerInfo]) -> None:
             self._asking, self._info = None, None if task.cancelled() or task.exception() else task.result()

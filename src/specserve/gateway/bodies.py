@@ -1,4 +1,4 @@
-"""OpenAI's request bodies, as the client's options. The server checks the values' ranges."""
+"""Translates OpenAI's request bodies to the client's options."""
 
 import json
 from typing import Annotated, Any, Literal, Self, cast
@@ -19,7 +19,7 @@ from specserve.core.options import CommonOptions, value_types
 from specserve_client import Message, Options
 
 _MAX_ENTRIES = 1024
-_FRESH_SEEDS = (-1, 2**32 - 1)  # llama.cpp's clients also send -1 as it reports it, unsigned
+_FRESH_SEEDS = (-1, 2**32 - 1)  # llama.cpp's clients also send -1 as an unsigned number.
 
 
 class _Object(BaseModel):
@@ -71,7 +71,7 @@ class _Prediction(_Object):
 class _Schema(_Object):
     name: str = ""
     description: str = ""
-    strict: bool = True  # the schema is always enforced
+    strict: bool = True  # The schema is enforced with either value.
     definition: dict[str, Any] = Field(default={}, alias="schema")
 
 
@@ -137,7 +137,7 @@ class Body(_Object, create_model("_Common", **_COMMON)):  # type: ignore[misc]
 
     @property
     def scope(self) -> list[str]:
-        """What tells apart the users who share a key and an address."""
+        """These fields tell apart the users who share a key and an address."""
         return [self.user, self.safety_identifier, self.prompt_cache_key]
 
     @property
@@ -154,7 +154,7 @@ class Body(_Object, create_model("_Common", **_COMMON)):  # type: ignore[misc]
 
     def options(self) -> Options:
         options = cast(Options, self.model_dump(include={*_COMMON, "timeout_seconds"}))
-        if self.top_p == 0:  # which OpenAI allows: only the best token is left
+        if self.top_p == 0:  # OpenAI allows 0, which leaves only the best token.
             options["top_p"], options["top_k"] = None, 1
         options["stop_words"] = self.stop
         options["seed"] = None if self.seed is None or self.seed in _FRESH_SEEDS else self.seed % 2**64
@@ -188,7 +188,7 @@ class CompletionBody(Body):
 class ChatBody(Body):
     messages: Annotated[list[_Message], Field(min_length=1, fail_fast=True)]
     modalities: list[Literal["text"]] = ["text"]
-    tool_choice: Literal["none", "auto"] = "none"  # there are never any tools
+    tool_choice: Literal["none", "auto"] = "none"  # Both mean the same, as there are never any tools.
     parallel_tool_calls: bool = False
     max_completion_tokens: int | None = None
     logprobs: bool = False

@@ -1,4 +1,4 @@
-"""The client's responses and errors, in OpenAI's shapes."""
+"""Translates the client's responses and errors to OpenAI's shapes."""
 
 import time
 import uuid
@@ -14,7 +14,7 @@ _DRAFT_FIGURES = "draft_method gate_reason num_target_passes total_draft_tokens 
 
 
 class Replies:
-    """For one request."""
+    """Builds the replies to one request."""
 
     def __init__(self, body: Body) -> None:
         self._body, self._is_chat = body, isinstance(body, ChatBody)
@@ -34,7 +34,7 @@ class Replies:
 
     def events(self, chunk: Response) -> list[Json]:
         events = [self._with_usage(self._reply(chunk), chunk)]
-        if self._owes_role:  # OpenAI's Node SDK would count the logprobs of a first chunk twice
+        if self._owes_role:  # OpenAI's Node SDK would count the logprobs of a first chunk twice.
             delta = {"role": "assistant", "content": "", "refusal": None}
             choice = {"index": 0, "finish_reason": None, "logprobs": None, "delta": delta}
             nothing = replace(
@@ -87,7 +87,7 @@ def _chat_entry(entry: Json) -> Json:
 
 
 def _name(entry: Json) -> str:
-    """A token's text, or OpenAI's form for one that holds part of a character."""
+    """Returns a token's text, or OpenAI's form for one that holds part of a character."""
     try:
         return bytes(entry["bytes"]).decode()
     except UnicodeDecodeError:

@@ -1,4 +1,4 @@
-"""Who may use a port: whoever has the API key, or without one, anybody but a web page."""
+"""A port may be used by whoever has the API key, or without one, by anybody but a web page."""
 
 import hmac
 import os
@@ -19,7 +19,7 @@ _PRIVATE_ENDINGS = (".localhost", ".local", ".internal")
 
 def read_api_key(flag: str | None) -> str:
     key = flag or os.environ.get(API_KEY_VARIABLE, "")
-    if not re.fullmatch("([!-~]([ -~]*[!-~])?)?", key):  # what a header can carry, in gRPC too
+    if not re.fullmatch("([!-~]([ -~]*[!-~])?)?", key):  # A header can carry only these, in gRPC too.
         raise ConfigError("the API key should be printable ASCII, with no space or line break at either end")
     return key
 

@@ -1,4 +1,4 @@
-"""What an inference request must be before Triton reads it.
+"""Checks an inference request before Triton reads it.
 
 Triton 2.51 allocates by the shape that a client claims, parses JSON by recursion, and wraps an integer that
 is too large. So it gets only tensors that fit our models, and only JSON that was written here.
@@ -81,7 +81,7 @@ def check_model(name: str) -> None:
 
 
 def rewrite_generate(body: bytes, ticket: str) -> bytes:
-    """A /generate body. Its inputs may also stand under `parameters`."""
+    """Rewrites a /generate body, whose inputs may also stand under `parameters`."""
     given = _parse(body)
     nested = given.pop("parameters", None) or {}
     if not isinstance(nested, dict):
@@ -99,7 +99,7 @@ def rewrite_generate(body: bytes, ticket: str) -> bytes:
 
 
 def rewrite_infer(body: bytes, header_length: str | None, ticket: str) -> tuple[bytes, int]:
-    """An /infer body, and the length of its JSON, which binary tensors may follow."""
+    """Returns an /infer body, and the length of its JSON, which binary tensors may follow."""
     if header_length is not None and not re.fullmatch("[0-9]{1,9}", header_length):
         raise InvalidRequest("Inference-Header-Content-Length", "should be a number of bytes")
     start = end = len(body) if header_length is None else int(header_length)
@@ -124,7 +124,7 @@ def rewrite_infer(body: bytes, header_length: str | None, ticket: str) -> tuple[
 
 
 def rewrite_control(body: bytes) -> bytes:
-    """The body of a load or an unload."""
+    """Rewrites the body of a load or an unload."""
     parameters = _Object.parse(body or b"{}").parameters
     check_control(parameters)
     return to_json({"parameters": parameters})
@@ -136,7 +136,6 @@ def check_control(parameters: Iterable[str]) -> None:
 
 
 def check_message(request: service_pb2.ModelInferRequest) -> None:
-    """A gRPC request."""
     check_model(request.model_name)
     _check_names(request.parameters, [*_PARAMETERS, "triton_enable_empty_final_response"], "input")
     _check_outputs(request.id, request.outputs, [])
@@ -223,7 +222,7 @@ def _check_shape(name: str, shape: list[int]) -> None:
 
 def _check_raw(name: str, raw: bytes, count: int) -> None:
     size = count * _BYTES_EACH.get(INPUTS[name].dtype, 0)
-    for _ in range(count if INPUTS[name].dtype == "STRING" else 0):  # Each follows its length in four bytes.
+    for _ in range(count if INPUTS[name].dtype == "STRING" else 0):  # A string follows its 4-byte length.
         size += 4 + int.from_bytes(raw[size : size + 4], "little")
     _check_count(name, size == len(raw))
 

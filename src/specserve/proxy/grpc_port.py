@@ -1,4 +1,4 @@
-"""Triton's gRPC port: which methods are served, and to whom."""
+"""Decides which of Triton's gRPC methods are served, and to whom."""
 
 import asyncio
 from collections.abc import Awaitable, Callable
@@ -32,7 +32,7 @@ _CODES = {InvalidRequest: grpc.StatusCode.INVALID_ARGUMENT, Unavailable: grpc.St
 # A local socket needs no pings to measure its bandwidth.
 _CHANNEL_OPTIONS = [("grpc.max_receive_message_length", -1), ("grpc.http2.bdp_probe", 0)]
 SERVER_OPTIONS = [
-    # A little more than the limit, so that `spec_decode` can name the input that is just too long.
+    # This is a little over the limit, so that `spec_decode` can name the input that is just too long.
     ("grpc.max_receive_message_length", MAX_REQUEST_BYTES + 2**16),
     ("grpc.so_reuseport", 0),
 ]

@@ -21,7 +21,7 @@ _STRICT = ("triton_grpc_error", "true")  # With this header, an error ends the w
 
 
 class Stream:
-    """A client's stream. Its requests share a ticket, and each has a stream of its own to Triton.
+    """Relays a client's stream. Its requests share a ticket, and each has its own stream to Triton.
 
     Triton 2.51 can abort if one stream mixes a decoupled model's responses with any others.
     """
@@ -41,7 +41,7 @@ class Stream:
         self._reading: asyncio.Task[None] | None = None
         self._last_ordered: asyncio.Task[None] | None = None
         self._writing = asyncio.Lock()
-        self._failure: SpecserveError | None = None  # After it, nothing more passes in either direction.
+        self._failure: SpecserveError | None = None  # After a failure, nothing passes in either direction.
 
     async def relay(self) -> None:
         async with self._tasks:
@@ -68,7 +68,7 @@ class Stream:
             self._room.release()
             await self._refuse(request_id, error.with_traceback(None))
             return True
-        is_ordered = request.model_name == ENSEMBLE  # Triton answers a model that is not decoupled in order.
+        is_ordered = request.model_name == ENSEMBLE  # Triton 2.51 answers in order unless decoupled.
         task = self._tasks.create_task(
             self._answer(message, share, self._last_ordered if is_ordered else None)
         )
@@ -126,7 +126,7 @@ def decode(kind: Any, message: bytes) -> Any:
 
 
 def admit(request: service_pb2.ModelInferRequest, share: Share, ticket: Ticket) -> bytes:
-    """The message for Triton."""
+    """Checks the request, and returns the message for Triton."""
     check_message(request)
     request.DiscardUnknownFields()
     request.parameters[TICKET_PARAMETER].string_param = ticket.name

@@ -1,4 +1,4 @@
-"""Triton's HTTP and metrics ports."""
+"""Serves Triton's HTTP and metrics ports."""
 
 import asyncio
 from collections.abc import Mapping
@@ -27,7 +27,7 @@ class HttpPort:
         self._api_key = api_key
         self._triton = ClientSession(
             "http://triton",
-            # An idle connection would keep Triton from stopping.
+            # An idle connection would keep Triton 2.51 from stopping.
             connector=UnixConnector(str(socket), limit=0, force_close=True),
             timeout=ClientTimeout(),
             auto_decompress=False,
@@ -80,7 +80,7 @@ class HttpPort:
         return await self._forward(request, checks.rewrite_control(body), {})
 
     async def _infer(self, request: web.Request, share: Share, ticket: Ticket) -> web.StreamResponse:
-        headers = {"Content-Type": "application/json"}  # Triton parses a form's body on its stack.
+        headers = {"Content-Type": "application/json"}  # Triton 2.51 parses a form's body on its stack.
         checks.check_model(request.match_info["model"])
         body = await read_body(request, share)
         if request.match_info["route"] == "infer":
@@ -113,7 +113,7 @@ async def _relay(answer: ClientResponse, request: web.Request) -> web.StreamResp
                 await response.write(chunk)
     except (TimeoutError, ConnectionError, ClientError):
         if request.transport:
-            request.transport.abort()  # which cancels the handler, and so the ticket
+            request.transport.abort()  # This cancels the handler, and so the ticket.
         while not answer.content.exception() and await answer.content.readany():
             pass
     return response

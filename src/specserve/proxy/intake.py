@@ -10,9 +10,9 @@ from aiohttp.http import HttpProcessingError
 from specserve.core.config import MAX_REQUEST_BYTES
 from specserve.core.errors import InvalidRequest, SpecserveError, Unavailable
 
-STALL_SECONDS = 60  # for a body to arrive, and for a client to take any of its answer
+STALL_SECONDS = 60  # A body has this long to arrive, and a client to take any of its answer.
 
-_FREE_BYTES = 128 * 2**10  # of each request, so that large ones never crowd out the usual ones
+_FREE_BYTES = 128 * 2**10  # A request's first bytes are free, so large ones never crowd out the usual ones.
 _SHARED_BYTES = 32 * 2**20
 _GZIP_OR_DEFLATE = zlib.MAX_WBITS | 32
 
@@ -27,15 +27,13 @@ class TooSlow(InvalidRequest):
 
 
 class Budget:
-    """The bytes that a process's open requests may hold together."""
+    """Counts the bytes that a process's open requests may hold together."""
 
     def __init__(self) -> None:
         self.left = _SHARED_BYTES
 
 
 class Share:
-    """One request's part of a budget."""
-
     def __init__(self, budget: Budget) -> None:
         self.taken = 0
         self._budget = budget
@@ -63,7 +61,7 @@ def status_of(error: SpecserveError) -> int:
 
 
 async def read_body(request: web.Request, share: Share) -> bytes:
-    """Whatever its content type."""
+    """Reads and decompresses the body, whatever its content type."""
     if (request.content_length or 0) > MAX_REQUEST_BYTES:
         raise TooLarge
     body = bytearray()

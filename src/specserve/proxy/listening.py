@@ -13,7 +13,7 @@ from aiohttp.http import HttpProcessingError
 from specserve.core.errors import ConfigError, one_line
 from specserve.core.heap import trim
 
-EXIT_SECONDS = 2  # for streams to send what they have
+EXIT_SECONDS = 2  # Streams have this long to send what they have.
 _TRIM_SECONDS = 2
 
 
@@ -23,7 +23,7 @@ async def listening(app: web.Application, host: str, port: int) -> AsyncIterator
     runner = web.AppRunner(
         app,
         handler_cancellation=True,  # A client that leaves cancels its request.
-        auto_decompress=False,  # `read_body` does it within the limit.
+        auto_decompress=False,  # `read_body` decompresses within the limit.
         shutdown_timeout=EXIT_SECONDS,
         access_log=None,
     )
@@ -40,7 +40,7 @@ async def listening(app: web.Application, host: str, port: int) -> AsyncIterator
 
 async def serve_until_stopped() -> None:
     _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
-    resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))  # A connection takes one or two.
+    resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))  # A connection takes two at most.
     stopped = asyncio.Event()
     for number in (signal.SIGINT, signal.SIGTERM):
         asyncio.get_running_loop().add_signal_handler(number, stopped.set)

@@ -1,4 +1,4 @@
-"""Tells `spec_decode` that a client has left, which Triton does not for HTTP or through an ensemble."""
+"""Tells `spec_decode` that a client has left, which Triton 2.51 does not for HTTP or through an ensemble."""
 
 import asyncio
 import uuid
@@ -10,7 +10,7 @@ Result = TypeVar("Result")
 
 
 class Ticket:
-    """Its name travels with a call as a parameter. A file of that name cancels the call: see `Watchdog`."""
+    """A ticket's name travels with a call. A file of that name makes the `Watchdog` cancel the call."""
 
     def __init__(self, folder: Path) -> None:
         self.name = uuid.uuid4().hex
@@ -19,12 +19,12 @@ class Ticket:
         self._is_cancelled = False
 
     async def run(self, call: Coroutine[Any, Any, Result]) -> Result:
-        """`call` goes on to its end even if we are cancelled, as Triton leaks a call that is dropped."""
+        """`call` goes on to its end even if we are cancelled, as Triton 2.51 leaks a call that is dropped."""
 
         def end(task: asyncio.Task[Result]) -> None:
             if self._is_cancelled:
                 self._file.unlink(missing_ok=True)
-                _ = task.cancelled() or task.exception()  # Nobody else is left to read it.
+                _ = task.cancelled() or task.exception()  # Nobody else is left to read the error.
 
         task = asyncio.create_task(call)
         self._call = task

@@ -1,1 +1,1 @@
-"""All that knows Triton: tensors, the three Python models and the launcher."""
+"""Holds all that knows Triton: tensors, the three Python models and the launcher."""

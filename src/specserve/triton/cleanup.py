@@ -14,7 +14,7 @@ from pathlib import Path
 
 
 def sweep(session: int, shm_prefix: str) -> None:
-    """By session, since MPI puts its processes in groups of their own."""
+    """Kills processes by session, since MPI puts its own in groups of their own."""
     for pid in (int(name) for name in os.listdir("/proc") if name.isdecimal()):
         with contextlib.suppress(OSError):
             if os.getsid(pid) == session:

@@ -1,4 +1,4 @@
-"""What Triton is started with: its folder, its flags and its environment."""
+"""Prepares the folder, the flags and the environment that Triton is started with."""
 
 import shutil
 from urllib.parse import quote
@@ -12,17 +12,17 @@ from specserve.triton.install import Install
 from specserve.triton.wire import CONFIG_VARIABLE, NAME_VARIABLE, RUN_VARIABLE, RunFolder
 from specserve.trtllm.scope import declare_scope
 
-EXIT_SECONDS = 5  # for requests in flight, once asked to stop
+EXIT_SECONDS = 5  # Requests in flight have this long once Triton is asked to stop.
 
 
 def fill(folder: RunFolder, config: Config, deployment: Deployment, source: Source | None) -> dict[str, str]:
-    """The stubs cannot open a path that is not ASCII, so they get links. Returns the user's name for each."""
+    """Triton 2.51's stubs open only ASCII paths, so they get links. Returns the user's name for each link."""
     values = config.model_dump(mode="json", exclude_unset=True)
     values |= deployment.settings
     sections = {"target": values} | {entry["method"]: entry for entry in values["speculative_config"]}
     names = {}
     for role, checkpoint in {"target": deployment.target, **deployment.drafters}.items():
-        link = folder.path / f"{role}.link"  # no link's name is the start of another's
+        link = folder.path / f"{role}.link"  # No link's name is the start of another's.
         link.symlink_to(checkpoint.folder.resolve())
         sections[role]["model"] = str(link)
         names[str(link)] = checkpoint.name
@@ -32,13 +32,13 @@ def fill(folder: RunFolder, config: Config, deployment: Deployment, source: Sour
     folder.config.write_text(yaml.safe_dump(values), encoding="utf-8")
     if source:
         link = folder.path / "source.yaml"
-        link.symlink_to(source.path.absolute())  # not resolved: links may change
+        link.symlink_to(source.path.absolute())  # The path is not resolved, as its links may change.
         names[str(link)] = str(source.path)
         folder.write_source(source.model_copy(update={"path": link}))
     shutil.copytree(deployment.repository, folder.path / "models")
     declare_scope(folder.path / "models")
     folder.cancelled.mkdir()
-    (folder.path / "empty").mkdir()  # the working directory, which comes first on the stubs' sys.path
+    (folder.path / "empty").mkdir()  # The stubs run here, since their working directory leads sys.path.
     return names
 
 
@@ -54,9 +54,9 @@ def command(install: Install, config: Config, deployment: Deployment, folder: Ru
         f"--backend-config=python,shm-region-prefix-name={folder.shm_prefix}",
         *(["--model-control-mode=explicit", "--load-model=*"] if config.allow_model_control else []),
         "--disable-auto-complete-config",
-        "--pinned-memory-pool-byte-size=0",  # every tensor here is small and on the CPU
+        "--pinned-memory-pool-byte-size=0",  # Every tensor here is small and on the CPU.
         f"--exit-timeout-secs={EXIT_SECONDS}",
-        # One large request kills Triton's HTTP server, so only the proxy may reach it, or any other.
+        # One large request kills Triton 2.51's HTTP server, so only the proxy may reach any of its ports.
         f"--http-address=unix:{folder.http_socket}",
         f"--metrics-address=unix:{folder.metrics_socket}",
         f"--grpc-address={folder.grpc_address.rpartition(':')[0]}",

@@ -1,4 +1,4 @@
-"""What each runtime needs of the launcher. Making one runs every check that need not wait for Triton."""
+"""Says what each runtime needs of the launcher, after every check that need not wait for Triton."""
 
 import shutil
 from dataclasses import dataclass, field, replace
@@ -21,13 +21,13 @@ from specserve.trtllm.support import DRAFTING
 class Deployment:
     repository: Path
     target: Checkpoint
-    drafters: dict[str, Checkpoint]  # by method, those that the models read
-    settings: dict[str, Any]  # decided here, so that the models do not decide again
-    device: str  # for the user, as is `context`
+    drafters: dict[str, Checkpoint]  # Triton's models read these checkpoints, by method.
+    settings: dict[str, Any]  # These are decided here, so that the models do not decide again.
+    device: str  # This and `context` are shown to the user.
     context: str
     has_chat_template: bool
     drafting: dict[str, MethodSupport] | None = None  # The runtime's `Capabilities` will say the same.
-    wrapper: list[str] = field(default_factory=list)  # the command that Triton runs under
+    wrapper: list[str] = field(default_factory=list)  # Triton runs under this command.
     flags: list[str] = field(default_factory=list)
     environment: dict[str, str] = field(default_factory=dict)
 
@@ -39,7 +39,7 @@ def prepare(config: Config) -> Deployment:
 def _native(config: Config) -> Deployment:
     plan = make_plan(config)
     for model in plan.models:
-        model.checkpoint.weight_files()  # here, so that the download's progress shows
+        model.checkpoint.weight_files()  # The download happens here, so that its progress shows.
     package, context = Path(__file__).resolve().parents[1], plan.target.options.max_positions
     drafters = {
         method: each.heads.source for method, each in plan.heads.items() if config.drafters[method].model
@@ -71,13 +71,13 @@ def _tensorrt_llm(config: Config) -> Deployment:
         context=f"{manifest.engines[TARGET].max_model_len} tokens",
         has_chat_template=Tokenizer(checkpoint, config.chat_template).has_chat_template,
         drafting=DRAFTING,
-        flags=["--model-load-thread-count=1"],  # an engine sizes its cache by the memory that it finds free
+        flags=["--model-load-thread-count=1"],  # An engine sizes its cache by the memory that is free.
         # Each rank would set aside a gigabyte for sending its cache to other servers, which we never do.
         environment={"TRTLLM_KVCACHE_TRANSFER_BUFFER_SIZE": "1MB"},
     )
     if sum(len(engine.gpus) for engine in manifest.engines.values()) == 1:
         return deployment
-    # Orchestrator mode: one Triton, which has MPI spawn a worker for each rank of each engine.
+    # In orchestrator mode, one Triton has MPI spawn a worker for each rank of each engine.
     if not shutil.which("mpirun"):
         raise ConfigError(
             "several engines or ranks need mpirun, which is not installed; use `docker compose up gpu`"

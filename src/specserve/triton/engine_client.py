@@ -1,4 +1,4 @@
-"""The native `Runtime` as the BLS sees it: calls to the `engine` model."""
+"""Gives the BLS the native `Runtime`, as calls to the `engine` model."""
 
 import os
 from collections.abc import Iterator
@@ -24,7 +24,7 @@ class EngineClient:
         try:
             _send(Command(action="submit", request=request, pipe=f"/proc/{os.getpid()}/fd/{writing}"))
         finally:
-            os.close(writing)  # The engine now has the only such end, so its death ends the lines.
+            os.close(writing)  # The engine now has the only writing end, so its death ends the lines.
         return _events(lines)
 
     def cancel(self, request_id: str) -> None:

@@ -1,4 +1,4 @@
-"""The `engine` model: the native runtime, holding the target once and every drafter.
+"""The `engine` model is the native runtime, which holds the target once and every drafter.
 
 Every command gets exactly one response (see `stub.call`). A request's events go back through a pipe, since a
 BLS call for each step would take the GIL from the engine's thread.
@@ -20,15 +20,15 @@ from specserve.triton.stub import Responder, loading, read_inputs
 from specserve.triton.tensors import text_array
 from specserve.triton.wire import PLANNED_VARIABLE, Command, Outcome, Reply, encode_error
 
-_EXIT_DELAY_SECONDS = 0.5  # for a dead engine's errors to reach the clients
+_EXIT_DELAY_SECONDS = 0.5  # A dead engine's errors have this long to reach the clients.
 
 
 class TritonPythonModel:
     def initialize(self, args: dict[str, str]) -> None:
         with loading() as config:
             engine = load_engine(config, check_memory=PLANNED_VARIABLE not in os.environ)
-        keep_large_blocks()  # Or each pass would fault in the pages of its buffers.
-        # The launcher starts Triton again when a model's process ends. Triton itself would stay ready.
+        keep_large_blocks()  # Each pass would otherwise fault in the pages of its buffers.
+        # The launcher starts Triton again when a model's process ends. Triton 2.51 itself would stay ready.
         die = threading.Timer(_EXIT_DELAY_SECONDS, os._exit, [1]).start
         self._runtime = NativeRuntime(engine, config.max_num_seqs + config.max_queue, on_death=die)
 

@@ -1,4 +1,4 @@
-"""The Triton server to run: the one in NVIDIA's container, or the one in the `nvidia-pytriton` wheel."""
+"""Finds Triton in NVIDIA's container, or in the `nvidia-pytriton` wheel, which holds Triton 2.51."""
 
 import os
 import platform
@@ -16,8 +16,8 @@ HOME_VARIABLE = "SPECSERVE_TRITON_HOME"
 
 @dataclass(frozen=True)
 class Install:
-    root: Path  # holds bin/ and backends/
-    stub: Path | None = None  # the wheel has one for each Python version, outside its backend's folder
+    root: Path  # It holds bin/ and backends/.
+    stub: Path | None = None  # The wheel has one for each Python version, outside its backend's folder.
     libraries: tuple[Path, ...] = ()
 
     @property
@@ -25,7 +25,7 @@ class Install:
         return self.root / "bin" / "tritonserver"
 
     def backends(self, scratch: Path) -> Path:
-        """The backend directory, which is put together in `scratch` if need be."""
+        """Returns the backend directory, which is put together in `scratch` if need be."""
         if self.stub is None:
             return self.root / "backends"
         shutil.copytree(self.root / "backends" / "python", scratch / "python")
@@ -38,7 +38,7 @@ class Install:
 
         return {
             **os.environ,
-            "PATH": before("PATH", Path(sys.executable).parent),  # how the stub finds this environment
+            "PATH": before("PATH", Path(sys.executable).parent),  # The stub finds this environment by PATH.
             "LD_LIBRARY_PATH": before("LD_LIBRARY_PATH", *self.libraries),
         }
 
@@ -83,7 +83,7 @@ def _from_wheel(package: Path) -> Install:
     libraries = [package.parent / "nvidia_pytriton.libs"]
     if folder := libpython.find_folder():
         libraries.append(folder)
-    elif sys.version_info < (3, 13):  # that stub brings its own
+    elif sys.version_info < (3, 13):  # The stub for Python 3.13 brings its own library.
         raise ConfigError(
             f"Triton needs {libpython.NAME}, which this Python lacks; "
             f"on Debian or Ubuntu, install libpython{libpython.VERSION}"

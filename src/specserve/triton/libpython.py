@@ -1,4 +1,4 @@
-"""Finds Python's shared library. Without it, Triton hangs and says nothing.
+"""Finds Python's shared library. Without it, Triton 2.51 hangs and says nothing.
 
 scripts/setup.sh runs this file before anything is installed, so it uses the standard library alone.
 """

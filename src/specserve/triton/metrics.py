@@ -1,7 +1,7 @@
-"""specserve's metrics, on Triton's own /metrics. docs/monitoring.md explains each.
+"""Publishes specserve's metrics on Triton's own /metrics. docs/monitoring.md explains each.
 
 Counts are gathered in Python and handed over when a request ends, and once a second. Each update is a call to
-Triton's process, and two at once crash it, so all are made under one lock.
+Triton's process, and two at once crash Triton 2.51, so all are made under one lock.
 """
 
 import threading
@@ -61,16 +61,15 @@ def _labels(lane: Lane, **more: object) -> _Labels:
 
 class Metrics:
     def __init__(self) -> None:
-        self._lock = threading.Lock()  # for calls to Triton
+        self._lock = threading.Lock()  # It is held for every call to Triton.
         self._pending_lock = threading.Lock()
         self._pending: Counter[tuple[str, _Labels]] = Counter()
         self._families: dict[str, Any] = {}
         self._series: dict[tuple[str, _Labels], Any] = {}
         self._is_closed = False
         self._metrics_lock = MetricsLock()
-        self._held: deque[tuple[str, _Labels, float]] = deque(
-            maxlen=100_000
-        )  # Updates wait here until this instance has the lock.
+        # Updates wait here until this instance has the metrics lock.
+        self._held: deque[tuple[str, _Labels, float]] = deque(maxlen=100_000)
 
     def watch(self, generation: Generation, arrived: float) -> Iterator[Chunk]:
         """Counts what the client is told. The counters have it all before the last response is sent."""
@@ -123,7 +122,7 @@ class Metrics:
         self._update("config_reload_successful", (), is_successful)
 
     def close_if_replaced(self) -> None:
-        """For a newer instance of the model, if there is one."""
+        """Deletes the metrics if a newer instance of the model is waiting to publish its own."""
         with self._lock:
             is_outdated = self._metrics_lock.is_wanted()
         if is_outdated:

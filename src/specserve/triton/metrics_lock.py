@@ -1,7 +1,7 @@
-"""Which instance of `spec_decode` may publish metrics.
+"""Decides which instance of `spec_decode` may publish metrics.
 
-After a reload the old instance lives on while Triton holds any of its requests, and Triton crashes if two
-instances have the same metric family. So the new one asks, and waits until the old one has deleted its own.
+After a reload the old instance lives on while Triton holds any of its requests, and Triton 2.51 crashes if
+two instances have the same metric family. So the new one asks, and waits until the old one has deleted it.
 """
 
 import fcntl
@@ -9,7 +9,7 @@ import os
 
 
 class MetricsLock:
-    """Two file locks, on folders that the children of one Triton share, and that leave nothing behind."""
+    """Locks two folders that the children of one Triton share, which leaves nothing behind."""
 
     def __init__(self) -> None:
         self._holding = os.open(f"/proc/{os.getppid()}", os.O_RDONLY)
@@ -18,7 +18,7 @@ class MetricsLock:
         fcntl.flock(self._asking, fcntl.LOCK_SH)
 
     def acquire(self) -> bool:
-        """Whether it is ours now."""
+        """Returns whether this instance holds the lock now."""
         if not self._is_ours and _lock(self._holding):
             self._is_ours = True
             fcntl.flock(self._asking, fcntl.LOCK_UN)

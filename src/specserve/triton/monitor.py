@@ -1,4 +1,4 @@
-"""What `spec_decode` does once a second: follow the configuration file, and publish the runtime's status."""
+"""Follows the configuration file and publishes the runtime's status, once a second."""
 
 import logging
 import os
@@ -34,10 +34,10 @@ class Monitor:
 
     def follow_file(self) -> None:
         if self._frontend.config is not self._first_config and self._first_config.allow_model_control:
-            self._frontend.reconfigure(self._frontend.config)  # a reloaded engine has forgotten the edits
+            self._frontend.reconfigure(self._frontend.config)  # A reloaded engine has forgotten the edits.
         if self._reloader and self._reloader.check():
             error = self._reloader.error
-            if self._folder and not error:  # for the launcher, should it have to start Triton again
+            if self._folder and not error:  # The launcher reads this if it has to start Triton again.
                 self._folder.write_source(self._reloader.source)
             log.warning(
                 "%s", f"The configuration change is ignored: {error}" if error else "Configuration reloaded."

@@ -1,7 +1,7 @@
-"""The `relay` model, the one step of `ensemble`. It calls `spec_decode`, so both share one gate.
+"""The `relay` model is the one step of `ensemble`. It calls `spec_decode`, so both share one gate.
 
-A decoupled step would make the ensemble decoupled too, which /infer and unary gRPC refuse. So the relay is
-not decoupled, yet answers from a thread, which lets concurrent calls reach the engine together.
+In Triton 2.51 a decoupled step makes its ensemble decoupled, which /infer and unary gRPC refuse. So the relay
+is not decoupled, yet answers from a thread, which lets concurrent calls reach the engine together.
 """
 
 import threading

@@ -9,7 +9,7 @@ _HEADER = "# Written by specserve.triton.repository. Do not edit.\n"
 
 
 def files() -> dict[str, str]:
-    """The native runtime's repository: each file's path in it, and its text."""
+    """Returns the native runtime's repository, as each file's text by its path."""
     tensors = _tensors("input", {"command": Tensor("STRING")}, required="command")
     tensors += _tensors("output", {"reply": Tensor("STRING")})
     engine = _python_model(ENGINE, "Internal: the native engine.", "engine_model", tensors, decoupled=True)
@@ -17,7 +17,7 @@ def files() -> dict[str, str]:
 
 
 def front_files() -> dict[str, str]:
-    """The models that clients call, which are the same for every runtime."""
+    """Returns the models that clients call, which are the same for every runtime."""
     front = _tensors("input", INPUTS, required="text_input") + _tensors("output", OUTPUTS)
     return {
         **_python_model(SPEC_DECODE, "Text in, text out.", "spec_decode", front, decoupled=True),

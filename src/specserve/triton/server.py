@@ -32,7 +32,7 @@ from specserve.triton.wire import FATAL_MARK, LOG_MARK, RunFolder, write_whole
 _PR_SET_PDEATHSIG = 1
 _PYTHON = (sys.executable, "-P", "-m")
 
-Report = Callable[[str, bool], None]  # gets each line of the log, and whether it is one of our models'
+Report = Callable[[str, bool], None]  # It gets each line of the log, and whether one of our models wrote it.
 
 
 class Crash(SpecserveError):
@@ -66,19 +66,19 @@ class Server:
         report: Report,
     ) -> None:
         self.process = process
-        self.children: list[psutil.Process] = []  # its stubs and workers, once it is ready
+        self.children: list[psutil.Process] = []  # These are Triton's stubs and workers, once it is ready.
         self.has_crashed = False
-        self.listeners: dict[str, subprocess.Popen[bytes]] = {}  # the proxy and the gateway, by name
+        self.listeners: dict[str, subprocess.Popen[bytes]] = {}  # These are the proxy and the gateway.
         self._config = config
         self._folder = folder
-        self._names = names  # the models' folders, and what the user calls them
+        self._names = names  # It maps the models' folders to what the user calls them.
         self._failure = ""
         self._last_error = "it gave no reason; --verbose shows its log"
         self._reader = threading.Thread(target=self._read_log, args=(report,), daemon=True)
         self._reader.start()
 
     def open_ports(self, api_key: str) -> None:
-        """Once Triton is ready."""
+        """Waits until Triton is ready, and then starts the proxy and the gateway."""
         config, host = self._config, self._config.reachable_host
         variables = {**os.environ, API_KEY_VARIABLE: api_key, "no_grpc_proxy": host} | MALLOC_ENVIRONMENT
         self._wait_for(self.is_ready)
@@ -90,13 +90,13 @@ class Server:
         self._wait_for(lambda: not port or _answers((host, port), "/health"))
 
     def watch(self) -> NoReturn:
-        """Triton itself would stay up, and ready, over a model that has died."""
+        """Raises Crash once a process ends. Triton 2.51 would stay up, and ready, over a dead model."""
         self.children = _descendants(self.process)
         dead: set[psutil.Process] = set()
         try:
             while True:
                 self._check()
-                # Triton reaps a model that it unloads at once, and one that was killed never.
+                # Triton 2.51 reaps a model that it unloads at once, and one that was killed never.
                 before, dead = dead, {each for each in self.children if not _is_alive(each)}
                 if before & dead:
                     raise SpecserveError("a model's process has died, perhaps because memory ran out")
@@ -108,9 +108,9 @@ class Server:
             raise Crash(error) from None
 
     def drain(self, seconds: float) -> None:
-        """New requests are refused, and open ones get so long to finish: see `watchdog.Watchdog`.
+        """New requests are refused, and the `Watchdog` gives open ones `seconds` to finish.
 
-        Triton's own shutdown would not do, since it refuses the BLS's calls to the engine too.
+        Triton 2.51's own shutdown would not do, since it refuses the BLS's calls to the engine too.
         """
         write_whole(file := self._folder.drain, str(seconds))
         deadline = time.monotonic() + seconds + EXIT_SECONDS
@@ -133,7 +133,7 @@ class Server:
         return _answers(str(self._folder.http_socket), "/v2/health/ready")
 
     def last_good_settings(self) -> dict[str, Any] | None:
-        """The user's file as it was last applied, if it has been edited."""
+        """Returns the user's file as it was last applied, if it has been edited."""
         source = self._folder.read_source()
         return source.applied if source else None
 
@@ -150,7 +150,7 @@ class Server:
                 line = line.replace(folder, name)
             if line.startswith(FATAL_MARK):
                 self._failure = self._failure or line.removeprefix(FATAL_MARK)
-            elif line.startswith("terminate called"):  # a stub has aborted, and Triton would wait for it
+            elif line.startswith("terminate called"):  # A stub has aborted, and Triton 2.51 would wait.
                 self._failure = self._failure or "one of Triton's processes aborted; --verbose shows why"
             elif line.startswith(LOG_MARK):
                 report(line.removeprefix(LOG_MARK), True)
@@ -180,7 +180,7 @@ def launch(
             stderr=subprocess.STDOUT,
             encoding="utf-8",
             errors="replace",
-            start_new_session=True,  # Ctrl-C reaches only us, and the session holds Triton and all its stubs
+            start_new_session=True,  # Ctrl-C reaches only us, and the session holds Triton and its stubs.
             preexec_fn=_die_with_parent(),
         )
         cleaner = subprocess.Popen(
@@ -208,7 +208,7 @@ def _start(*arguments: str, env: dict[str, str]) -> subprocess.Popen[bytes]:
 
 
 def _die_with_parent() -> Callable[[], object]:
-    """For a child to run, in case we are killed outright."""
+    """Returns a function for a child to run, so that it dies if the launcher is killed outright."""
     libc = ctypes.CDLL(None)
     return lambda: libc.prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
 
@@ -225,22 +225,22 @@ def _answers(address: str | tuple[str, int], path: str) -> bool:
 
 
 def _stop(server: Server, folder: RunFolder) -> None:
-    """Past its exit timeout Triton crashes and leaves its stubs and their shared memory behind."""
+    """Past its exit timeout Triton 2.51 crashes and leaves its stubs and their shared memory behind."""
     process = server.process
     children = {*server.children, *_descendants(process)}
     try:
         if not server.has_crashed and server.is_ready():
             with contextlib.suppress(psutil.Error, subprocess.TimeoutExpired):
-                # Triton itself, since mpirun would give it only a second.
+                # The signal goes to Triton itself, since mpirun would give it only a second.
                 next((each for each in children if each.name() == "tritonserver"), process).terminate()
                 process.wait(EXIT_SECONDS + 1)
-    finally:  # also after a second Ctrl-C
+    finally:  # This also runs after a second Ctrl-C.
         sweep(process.pid, folder.shm_prefix)
-        for member in children:  # in case one has left the session
+        for member in children:  # One of them may have left the session.
             with contextlib.suppress(psutil.Error):
                 member.kill()
         process.wait()
-        for listener in server.listeners.values():  # last, so that they can tell their clients
+        for listener in server.listeners.values():  # They go last, so that they can tell their clients.
             listener.terminate()
         for listener in server.listeners.values():
             with contextlib.suppress(subprocess.TimeoutExpired):
@@ -250,7 +250,7 @@ def _stop(server: Server, folder: RunFolder) -> None:
 
 
 def _descendants(process: subprocess.Popen[str]) -> list[psutil.Process]:
-    """Triton's stubs and MPI's workers. What a stub has started is its own business."""
+    """Returns Triton's stubs and MPI's workers, without the processes that a stub has started."""
     members: list[psutil.Process] = []
     parents = {process.pid}
     with contextlib.suppress(psutil.NoSuchProcess):

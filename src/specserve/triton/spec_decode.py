@@ -1,4 +1,4 @@
-"""The `spec_decode` BLS model: a request is admitted, then tokenised, and only then gets a thread."""
+"""In the `spec_decode` BLS model, a request is admitted, then tokenised, and only then gets a thread."""
 
 import json
 import logging
@@ -29,8 +29,8 @@ from specserve.trtllm.manifest import read_manifest
 from specserve.trtllm.runtime import TensorRtRuntime
 
 _PRECISION_KEYS = {"dtype", "quantization", "activation_dtype", "kv_cache_dtype"}
-_SHORT_TEXT = 32_768  # characters, which take some milliseconds to tokenise
-_CALL_COST = 200  # Each word is a call of its own, which takes as long as so many characters.
+_SHORT_TEXT = 32_768  # This many characters take some milliseconds to tokenise.
+_CALL_COST = 200  # Each word is a call to the tokenizer, which takes as long as this many characters.
 
 log = logging.getLogger(__name__)
 
@@ -115,7 +115,7 @@ class TritonPythonModel:
                 self._sender.stream(chunks, send)
             elif answer := join(chunks):
                 send(answer)
-            responder.end_cancelled()  # does nothing after a last response
+            responder.end_cancelled()  # This does nothing after a last response.
             self._watchdog.leave(responder)
         except Exception as error:
             self._fail(responder, error)
@@ -146,6 +146,6 @@ class TritonPythonModel:
 def _connect(config: Config) -> Runtime:
     if config.runtime == "native":
         return EngineClient()
-    from specserve.triton.trtllm_calls import EngineCalls  # gRPC takes 30 MB
+    from specserve.triton.trtllm_calls import EngineCalls  # The import is late, as gRPC takes 30 MB.
 
     return TensorRtRuntime(config, read_manifest(config), EngineCalls(config))

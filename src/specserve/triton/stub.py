@@ -1,4 +1,4 @@
-"""What the Python models share. Imports only inside Triton's Python backend."""
+"""Holds what the Python models share. It can be imported only inside Triton's Python backend."""
 
 import json
 import logging
@@ -23,7 +23,7 @@ from specserve.core.files import load_config
 from specserve.triton import wire
 from specserve.triton.tensors import INPUTS, to_array
 
-# Triton's own words, at the start of a message or after the backend's, for a model that is being reloaded.
+# Triton 2.51 begins its message so, perhaps after the backend's words, for a model that is being reloaded.
 _NOT_LOADED = re.compile(
     r"^(Model \w+ - Error when running inference: )?"
     "(Failed for execute|Request for unknown model|Server is stopping)"
@@ -53,7 +53,7 @@ class _FinishedCalls:
                 self._kept.popleft()
 
     def clear(self) -> None:
-        """For a model's `finalize`, since the iterators must not outlive the stub's shared memory."""
+        """A model's `finalize` calls this, since the iterators must not outlive the stub's shared memory."""
         with self._lock:
             self._kept.clear()
 
@@ -65,12 +65,12 @@ class _MarkedLines(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         mark = wire.FATAL_MARK if record.levelno == logging.CRITICAL else wire.LOG_MARK
         lines = "".join(f"{mark}{line}\n" for line in self.format(record).splitlines())
-        os.write(sys.stderr.fileno(), lines.encode(errors="replace"))  # the stub's own streams are ASCII
+        os.write(sys.stderr.fileno(), lines.encode(errors="replace"))  # The stub's own streams are ASCII.
 
 
 @contextmanager
 def loading() -> Iterator[Config]:
-    """Around a model's `initialize`: gives it the configuration, and reports a failure in one line."""
+    """Gives a model's `initialize` the configuration, and reports its failure in one line."""
     root = logging.getLogger("specserve")
     root.handlers, root.propagate = [_MarkedLines()], False
     _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
@@ -85,15 +85,15 @@ def loading() -> Iterator[Config]:
 
 
 class Responder:
-    """One request's responses. Any thread may use it, and it ends exactly once."""
+    """Sends one request's responses. Any thread may use it, and it ends exactly once."""
 
     def __init__(self, request: Any) -> None:
         self.arrived = time.monotonic()
         self.ticket = str(_parameters(request).get(wire.TICKET_PARAMETER, ""))
         self.has_ended = self.has_failed = False
         self._sender = request.get_response_sender()
-        self._lock = threading.RLock()  # the last response frees what `is_cancelled` reads
-        self._tensors: dict[str, tuple[Any, Any]] = {}  # by output: the value last sent, and its tensor
+        self._lock = threading.RLock()  # The last response frees what `is_cancelled` reads.
+        self._tensors: dict[str, tuple[Any, Any]] = {}  # Each output keeps its last value and tensor.
 
     def send(self, arrays: Mapping[str, Array], last: bool = False) -> None:
         self._send(pb_utils.InferenceResponse([pb_utils.Tensor(*item) for item in arrays.items()]), last)
@@ -136,8 +136,8 @@ class Responder:
 
 
 def read_inputs(request: Any) -> dict[str, Array]:
-    """Copies them, since they outlive `execute`."""
-    # Triton turns a key of a /generate body that names no input into a parameter, and says nothing.
+    """Copies the request's inputs, since they outlive `execute`."""
+    # Triton 2.51 turns a key of a /generate body that names no input into a parameter, and says nothing.
     if unknown := sorted(_parameters(request).keys() - {wire.TICKET_PARAMETER}):
         raise InvalidRequest(unknown[0][:80], f"unknown input{did_you_mean(unknown[0], INPUTS)}")
     return {tensor.name(): tensor.as_numpy().copy() for tensor in request.inputs()}
@@ -151,7 +151,7 @@ def _parameters(request: Any) -> dict[str, Any]:
 def call(
     model: str, inputs: Mapping[str, Array], outputs: list[str], request_id: str = "", ticket: str = ""
 ) -> dict[str, Array]:
-    """A BLS call to a decoupled model that answers it once.
+    """Makes a BLS call to a decoupled model that answers it once.
 
     Never stream this way. A thread that wakes for a response waits for the GIL with its iterator locked. If
     the next response comes just then, while another thread's call returns, the three deadlock. Triton 2.51
@@ -167,9 +167,9 @@ def call(
     )
     try:
         iterator = request.exec(decoupled=True)
-    except pb_utils.TritonModelException as error:  # It refuses calls from a model that is being unloaded.
+    except pb_utils.TritonModelException as error:  # Triton 2.51 refuses calls from a model that it unloads.
         raise Unavailable(f"the model {model} cannot be called: {one_line(error)}") from None
-    responses = list(iterator)  # an empty last one may follow the answer
+    responses = list(iterator)  # An empty last response may follow the answer.
     finished_calls.keep(iterator)
     for response in responses:
         if response.has_error():

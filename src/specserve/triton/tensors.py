@@ -1,4 +1,4 @@
-"""The tensors of `spec_decode` and `ensemble`, and their conversion from and to typed values."""
+"""Defines the tensors of `spec_decode` and `ensemble`, and converts them from and to typed values."""
 
 import json
 from collections.abc import Mapping
@@ -20,7 +20,7 @@ SPEC_DECODE, ENSEMBLE, RELAY, ENGINE = "spec_decode", "ensemble", "relay", "engi
 
 class Tensor(NamedTuple):
     dtype: str
-    dims: tuple[int, ...] = (1,)  # without the batch dimension
+    dims: tuple[int, ...] = (1,)  # The batch dimension is left out.
 
 
 def _each(tensor: Tensor, names: str) -> dict[str, Tensor]:
@@ -73,7 +73,7 @@ def to_values(arrays: Mapping[str, Array]) -> dict[str, Any]:
 
 
 def text_array(text: str) -> Array:
-    """With no batch dimension: NVIDIA's clients read `text_output` as `array[0].decode()`."""
+    """The array has no batch dimension, as NVIDIA's clients read `text_output` as `array[0].decode()`."""
     return np.array([text.encode()], object)
 
 
@@ -98,11 +98,11 @@ def to_outputs(chunk: "Chunk", inputs: Inputs) -> dict[str, Any]:
     if inputs.top_log_probs is not None:
         outputs["output_top_log_probs"] = json.dumps(chunk.top_log_probs)
     if inputs.wants_log_probs:
-        outputs["output_log_probs"] = [chunk.log_probs]  # [beam, tokens]
+        outputs["output_log_probs"] = [chunk.log_probs]  # The shape is [beam, tokens].
         outputs["cum_log_probs"] = chunk.cum_log_prob
     if inputs.return_perf_metrics:
         outputs["acceptance_rate"] = counts.accepted / max(1, counts.drafted)
-    if chunk.finish_reason:  # for NVIDIA's clients, which take a missing one as 0
+    if chunk.finish_reason:  # NVIDIA's clients read these, and take a missing one as 0.
         outputs |= {"batch_index": 0, "sequence_index": 0}
     return outputs
 

@@ -1,4 +1,4 @@
-"""How the TensorRT-LLM runtime reaches its engines from inside the BLS."""
+"""Lets the TensorRT-LLM runtime reach its engines from inside the BLS."""
 
 from collections.abc import Iterator
 

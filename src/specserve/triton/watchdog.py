@@ -11,14 +11,14 @@ from specserve.triton.stub import Responder
 from specserve.triton.wire import RunFolder
 
 _POLL_SECONDS = 0.025
-_POLL_SECONDS_EACH = 0.002  # more for each request without a ticket: asking Triton is a call to its process
+_POLL_SECONDS_EACH = 0.002  # Each request without a ticket adds this, as Triton must be asked about it.
 
 
 @dataclass
 class _OpenRequest:
     arrived: float
     seconds: float
-    generation: Generation | None = None  # from when the runtime has it until it has been cancelled there
+    generation: Generation | None = None  # It is set while the runtime has the request.
 
 
 class Watchdog:
@@ -81,5 +81,5 @@ class Watchdog:
                 unwanted.append(request.generation)
                 request.generation = None
         for generation in reversed(unwanted):  # The latest go first, or each would start as another left.
-            with suppress(SpecserveError):  # the engine is gone, and the request with it
+            with suppress(SpecserveError):  # If the engine is gone, so is the request.
                 generation.cancel()

@@ -1,4 +1,4 @@
-"""What crosses a process boundary: errors, the engine's commands, the launcher's folder and its lines."""
+"""Defines what crosses between processes: errors, the engine's commands, the launcher's folder and log."""
 
 import os
 import re
@@ -12,20 +12,20 @@ from specserve.core.config import Policy
 from specserve.core.reload import Source
 from specserve.core.runtime import Capabilities, Request, Status, StepEvent
 
-CONFIG_VARIABLE = "SPECSERVE_CONFIG"  # names the file that the models read
-NAME_VARIABLE = "SPECSERVE_MODEL_NAME"  # the model as the user named it, where that file has a link to it
-RUN_VARIABLE = "SPECSERVE_RUN"  # names the `RunFolder`
-# Set by the launcher, which has checked memory. A second check would count what Triton now takes twice.
+CONFIG_VARIABLE = "SPECSERVE_CONFIG"  # It names the file that the models read.
+NAME_VARIABLE = "SPECSERVE_MODEL_NAME"  # It holds the user's name for the model, where that file has a link.
+RUN_VARIABLE = "SPECSERVE_RUN"  # It names the `RunFolder`.
+# The launcher sets this once it has checked memory. A second check would count what Triton now takes twice.
 PLANNED_VARIABLE = "SPECSERVE_PLANNED"
 
-TICKET_PARAMETER = "specserve_ticket"  # by which the proxy can cancel a request
-# What stands before `spec_decode` lets so many more requests through than fit, for it to refuse and count.
+TICKET_PARAMETER = "specserve_ticket"  # The proxy can cancel a request by this parameter's value.
+# The proxy, the gateway and the relay pass this many requests over the limit, for `spec_decode` to refuse.
 OVERFLOW_REQUESTS = 32
 
 # The launcher picks lines with these marks out of Triton's log.
 LOG_MARK, FATAL_MARK = "[specserve] ", "[specserve fatal] "
 
-# A BLS hop loses an error's code, and /generate and gRPC streams never show it. So the message carries it.
+# In Triton 2.51 a BLS hop loses an error's code, and streams never show it. So the message carries it.
 _LABELS = {
     "invalid request": errors.InvalidRequest,
     "unavailable": errors.Unavailable,
@@ -36,21 +36,21 @@ _LABELS = {
 
 
 class RunFolder:
-    """What the processes of one start share. Only their user can enter it."""
+    """The processes of one start share this folder. Only their user can enter it."""
 
     def __init__(self, path: Path) -> None:
         self.path = path
         self.config = path / "config.yaml"
-        self.drain = path / "drain"  # see `watchdog.Watchdog`, as for the next
+        self.drain = path / "drain"  # `Watchdog` explains this file and the next folder.
         self.cancelled = path / "cancelled"
         self.http_socket, self.metrics_socket = path / "http", path / "metrics"
-        self.grpc_address = f"unix:{path}/grpc:1"  # Triton appends its port even to a socket's path.
+        self.grpc_address = f"unix:{path}/grpc:1"  # Triton 2.51 appends its port even to a socket's path.
         self.shm_prefix = f"{path.name}_"
         self._source = path / "source.json"
 
     @classmethod
     def find(cls) -> "RunFolder | None":
-        """There is none under a Triton that the user starts."""
+        """Returns None under a Triton that the user starts."""
         return cls(Path(name)) if (name := os.environ.get(RUN_VARIABLE)) else None
 
     def read_source(self) -> Source | None:
@@ -61,7 +61,7 @@ class RunFolder:
 
 
 def write_whole(path: Path, text: str) -> None:
-    """So that another process never reads half of it."""
+    """Replaces the file at once, so that another process never reads half of it."""
     (new := path.with_suffix(".new")).write_text(text, encoding="utf-8")
     new.rename(path)
 
@@ -80,26 +80,26 @@ def decode_error(message: str) -> errors.SpecserveError:
 
 
 class Command(BaseModel):
-    """The engine model's input, as JSON."""
+    """This is the engine model's input, as JSON."""
 
     model_config = ConfigDict(extra="forbid")
 
     action: Literal["submit", "stop", "inspect", "configure"]
-    request: Request | None = None  # to submit
-    pipe: str = ""  # the path at which the submitter reads that request's outcomes
-    id: str = ""  # to stop
-    policy: Policy | None = None  # to configure
+    request: Request | None = None
+    pipe: str = ""  # The submitter reads the request's outcomes at this path.
+    id: str = ""  # It names the request to stop.
+    policy: Policy | None = None
 
 
 class Reply(BaseModel):
-    """The engine model's output, as JSON. An empty one acknowledges a command."""
+    """This is the engine model's output, as JSON. An empty one acknowledges a command."""
 
     capabilities: Capabilities | None = None
     status: Status | None = None
 
 
 class Outcome(BaseModel):
-    """A line of JSON in a request's pipe. An empty one says that the request was cancelled."""
+    """An outcome is a line of JSON in a request's pipe. An empty one says that the request was cancelled."""
 
     event: StepEvent | None = None
     error: str = ""

@@ -1,1 +1,1 @@
-"""The TensorRT-LLM runtime: routing among engines, and the draft-and-verify loop. It does not know Triton."""
+"""The TensorRT-LLM runtime routes among engines and runs rounds of drafts, without knowing Triton."""

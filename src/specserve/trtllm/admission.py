@@ -1,4 +1,4 @@
-"""Who is in flight. NVIDIA's backend has no priorities, so background requests wait here for their turn."""
+"""Tracks the requests in flight. NVIDIA's backend has no priorities, so background requests wait here."""
 
 import threading
 
@@ -9,20 +9,20 @@ from specserve.trtllm.calls import Calls
 class AdmissionQueue:
     def __init__(self, slots: int, queue: int) -> None:
         self._max_in_flight = slots + queue
-        self._shared_slots = slots - slots // 4  # the others are kept for the foreground
+        self._shared_slots = slots - slots // 4  # The other slots are kept for the foreground.
         self._changed = threading.Condition()
         self._calls: dict[str, Calls] = {}
-        self._held: list[str] = []  # in order of arrival
-        self._background: set[str] = set()  # that have started
-        self._decoding: set[str] = set()  # that have their first token
+        self._held: list[str] = []  # These background requests wait, in order of arrival.
+        self._background: set[str] = set()  # These background requests have started.
+        self._decoding: set[str] = set()  # These requests have their first token.
 
     @property
     def load(self) -> int:
-        """Requests at the engines. Those waiting there count too: each round queues anew."""
+        """Counts the requests at the engines, those waiting there included, since each round queues anew."""
         return len(self._calls) - len(self._held)
 
     def counts(self) -> tuple[int, int]:
-        """Running and waiting."""
+        """Returns how many requests are running, and how many are waiting."""
         with self._changed:
             return len(self._decoding), len(self._calls) - len(self._decoding)
 
@@ -34,7 +34,7 @@ class AdmissionQueue:
                 self._held.append(request.id)
 
     def wait_to_start(self, request: Request, calls: Calls) -> None:
-        """One background request may always run, so they are not starved."""
+        """One background request may always run, so that the class is not starved."""
 
         def may_start() -> bool:
             has_room = self.load < self._shared_slots or not self._background

@@ -1,4 +1,4 @@
-"""A request's text so far. Turns what the engines return into step events."""
+"""Holds a request's tokens so far, and turns what the engines return into step events."""
 
 import logging
 from collections.abc import Sequence
@@ -25,7 +25,7 @@ class Answer:
 
     @property
     def tokens(self) -> Array:
-        """The prompt and the output."""
+        """Returns the prompt and the output."""
         return self._buffer[: self._length]
 
     @property

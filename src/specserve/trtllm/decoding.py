@@ -1,4 +1,4 @@
-"""The three ways to decode on TensorRT-LLM: plainly, on an engine with heads, and in rounds of drafts."""
+"""Decodes on TensorRT-LLM in three ways: without drafts, on an engine with heads, and in rounds of drafts."""
 
 from collections.abc import Callable, Iterator
 from dataclasses import replace
@@ -25,7 +25,7 @@ def without_drafts(answer: Answer, calls: Calls, embedding_size: int) -> Iterato
         # The backend's own min_tokens holds off a single end_id. Banning them all for so long is the same.
         banned = tensors.word_list("bad_words_list", [*request.bad_words, *zip(request.stop_ids)])
         yield from stream(answer, calls, TARGET, count, seed, extra | banned)
-        seed = None if seed is None else seed ^ 0x9E3779B97F4A7C15  # or the same numbers would be drawn again
+        seed = None if seed is None else seed ^ 0x9E3779B97F4A7C15  # The same seed would repeat its draws.
     if not answer.is_finished:
         yield from stream(answer, calls, TARGET, answer.remaining, seed, extra)
 
@@ -35,13 +35,13 @@ def with_heads(answer: Answer, calls: Calls, engine: str, depth: int) -> Iterato
         yield from stream(answer, calls, engine, answer.remaining, depth=depth)
     except SpecserveError as error:
         answer.note_fault(engine, error)
-        if not answer.is_finished:  # the request is greedy, so the target can go on from any token
+        if not answer.is_finished:  # The request is greedy, so the target can go on from any token.
             yield from stream(answer, calls, TARGET, answer.remaining)
 
 
 def in_rounds(answer: Answer, calls: Calls, proposer: Proposer, logits_size: int) -> Iterator[StepEvent]:
-    """Verifies a draft while there is one, and streams plainly until there is one again."""
-    if not answer.num_output_tokens and proposer.is_ready():  # the first token does not wait for a draft
+    """Verifies a draft while there is one, and streams without drafts until there is one again."""
+    if not answer.num_output_tokens and proposer.is_ready():  # The first token does not wait for a draft.
         yield from stream(answer, calls, TARGET, 1)
     options = answer.request.sampling
     while not (answer.is_finished or calls.is_cancelled):
@@ -55,7 +55,7 @@ def in_rounds(answer: Answer, calls: Calls, proposer: Proposer, logits_size: int
         )
         if not tokens:
             return _check_cancelled(calls)
-        # The engine may drop drafts to fit a chunk of context, and then decodes plainly. So compare ids.
+        # The engine may drop drafts to fit a chunk of context, so acceptance is counted by comparing ids.
         accepted = next(at for at, token in enumerate(tokens) if at == len(tokens) - 1 or token != draft[at])
         proposer.learn(method, len(draft), accepted)
         yield replace(answer.extend(tokens, method, len(draft), accepted), is_predicted=is_predicted)
@@ -71,19 +71,19 @@ def stream(
     depth: int = 0,
     until: Callable[[], bool] = bool,
 ) -> Iterator[StepEvent]:
-    """Up to `count` tokens, stopping soon after `until` holds. `depth` is that of the engine's tree."""
+    """Yields up to `count` tokens, and stops soon after `until` holds. `depth` is the engine's tree's."""
     request, goal = answer.request, answer.num_output_tokens + count
     inputs = tensors.generate(answer.tokens, count, streaming=count > 1)
     inputs |= tensors.sampling(request.sampling, seed)
     inputs |= tensors.word_list("stop_words_list", list(zip(request.stop_ids))) | (extra or {})
     for index, (tokens, log_probs) in enumerate(calls.run(engine, inputs)):
         if answer.is_finished:
-            calls.stop()  # the engine went past an EOS
+            calls.stop()  # The engine went past an EOS.
             continue
-        drafted = depth if index else 0  # the pass that reads the prompt has no tree
+        drafted = depth if index else 0  # The pass that reads the prompt has no tree.
         event = answer.extend(tokens, engine, drafted, min(drafted, len(tokens) - 1), log_probs)
         if not (answer.is_finished or calls.was_stopped) and until():
-            calls.stop()  # tokens that are already on their way are as good as any, and are kept
+            calls.stop()  # Tokens that are already on their way are as good as any, and are kept.
         yield event
     if not (answer.is_finished or calls.was_stopped) and answer.num_output_tokens < goal:
         _check_cancelled(calls)

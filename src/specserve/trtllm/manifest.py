@@ -1,4 +1,4 @@
-"""What `specserve build` tells `specserve serve` about the engines. It exists only once all are finished."""
+"""A manifest tells `specserve serve` about the engines. `specserve build` writes it once all are finished."""
 
 import json
 from pathlib import Path
@@ -11,25 +11,25 @@ from specserve.core.errors import ConfigError
 from specserve.core.files import read_text
 
 MANIFEST, REPOSITORY = "manifest.json", "model_repo"
-TARGET = "target"  # an engine's name; the others are named after their methods
+TARGET = "target"  # This names the target's engine. The others are named after their methods.
 
-_DYNAMIC_ROOM = 10  # external draft tokens, where the length is not fixed
+_DYNAMIC_ROOM = 10  # The target takes this many external draft tokens, where the length is not fixed.
 
 
 class EngineInfo(BaseModel):
     max_model_len: int
-    max_draft_len: int  # external draft tokens, or a tree's nodes
-    gpus: list[int]  # one for each rank
+    max_draft_len: int  # It counts external draft tokens, or a tree's nodes.
+    gpus: list[int]  # Each rank has one GPU.
 
 
 class Manifest(BaseModel):
     version: Literal[1] = 1
     tensorrt_llm: str
-    folder: str  # where the model repository expects the engines
-    settings: dict[str, Any]  # see `build_settings`
-    vocab_size: int  # ids that the tokenizer and every engine have
-    embedding_size: int  # the rows of the target's embedding
-    logits_size: int  # the width of the target's logits, padding included
+    folder: str  # The model repository expects the engines here.
+    settings: dict[str, Any]  # `build_settings` gave these.
+    vocab_size: int  # The tokenizer and every engine have the ids below this.
+    embedding_size: int  # The target's embedding has this many rows.
+    logits_size: int  # The target's logits are this wide, padding included.
     num_gpus: int
     engines: dict[str, EngineInfo]
 
@@ -50,7 +50,7 @@ def external_draft_room(config: Config) -> int:
 
 
 def build_settings(config: Config) -> dict[str, Any]:
-    """The settings that are compiled into the engines, or written into their Triton models."""
+    """Returns the settings that are compiled into the engines, or written into their Triton models."""
     shared = "model dtype quantization tensor_parallel_size gpu_memory_utilization"
     limits = "max_model_len max_num_seqs max_num_batched_tokens"
     settings = {key: getattr(config, key) for key in f"{shared} {limits}".split()}

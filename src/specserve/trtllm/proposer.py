@@ -1,4 +1,4 @@
-"""Drafts for the BLS's own rounds: a prompt lookup, or a greedy run of the draft engine.
+"""Drafts for the BLS's own rounds, by prompt lookup or by a greedy run of the draft engine.
 
 A round is a new request to the target, and costs far more than one more token of a stream. So unless the
 draft length is fixed, a lookup must be convincing to be worth one.
@@ -14,12 +14,10 @@ from specserve.trtllm.calls import Calls
 from specserve.trtllm.manifest import TARGET, Manifest
 from specserve.trtllm.timings import Timings
 
-_WORTHWHILE_MATCH = 3  # the next token is then right about half of the time
+_WORTHWHILE_MATCH = 3  # After a match this long, the next token is right about half of the time.
 
 
 class Proposer:
-    """For one request."""
-
     def __init__(self, answer: Answer, manifest: Manifest, controller: Controller, timings: Timings) -> None:
         self._answer = answer
         self._manifest = manifest
@@ -33,11 +31,11 @@ class Proposer:
         )
 
     def is_ready(self) -> bool:
-        """Whether `propose` would give a draft. Cheap enough to ask after every token."""
+        """Returns whether `propose` would give a draft. It is cheap enough to ask after every token."""
         return bool(self._model_length() or self._look_up(self._needed_match).tokens)
 
     def propose(self, calls: Calls) -> tuple[str, list[int], bool]:
-        """The method, its draft, and whether that is from the request's prediction."""
+        """Returns the method, its draft, and whether that is from the request's prediction."""
         count, clock = self._model_length(), self._controller.clock
         match = self._look_up(CONVINCING_MATCH if count else self._needed_match)
         self._proposed_at = started = clock()
@@ -60,7 +58,7 @@ class Proposer:
         self._timings.observe_round(drafted, self._controller.clock() - self._proposed_at)
         self._needed_match = _WORTHWHILE_MATCH if accepted else min(self._needed_match + 1, CONVINCING_MATCH)
         acceptance = self._controller.acceptance(self._answer.request, method)
-        for at in range(min(drafted, accepted + 1)):  # the engine gives no confidence
+        for at in range(min(drafted, accepted + 1)):  # The engine gives no confidence.
             acceptance.observe(acceptance.usual, is_first_choice=True, was_right=at < accepted)
 
     def _look_up(self, needed: int) -> Match:
@@ -75,12 +73,12 @@ class Proposer:
         return match if is_sole_and_fixed or match.length >= needed else Match([], 0)
 
     def _model_length(self) -> int:
-        """How many tokens the draft engine should propose now."""
+        """Returns how many tokens the draft engine should propose now."""
         permit, tokens = self._permit("draft_model"), self._answer.tokens
         if not permit.depth:
             return 0
         room = self._manifest.engines["draft_model"].max_model_len - len(tokens)
-        # Nor may the target's padding have a row in the draft model.
+        # The target's padding may have no row in the draft model.
         if room < 1 or tokens.max() >= self._manifest.vocab_size:
             self._answer.gate_reason = "context"
             return 0

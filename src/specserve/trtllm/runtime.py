@@ -1,4 +1,4 @@
-"""The TensorRT-LLM `Runtime`. The engines batch and queue; a request decodes on its reader's thread."""
+"""Implements `Runtime` on TensorRT-LLM, whose engines batch. A request decodes on its reader's thread."""
 
 import time
 import uuid
@@ -20,7 +20,7 @@ from specserve.trtllm.proposer import Proposer
 from specserve.trtllm.tensors import MAX_TOP_K
 from specserve.trtllm.timings import PLAIN_SAMPLE, Timings
 
-_LONG_ANSWER = 48  # tokens; a shorter one is not asked for a plain sample
+_LONG_ANSWER = 48  # An answer of fewer tokens is not used to time plain decoding.
 
 
 class TensorRtRuntime:
@@ -40,7 +40,7 @@ class TensorRtRuntime:
     def submit(self, request: Request) -> Iterator[StepEvent]:
         self._check(request)
         answer = Answer(request, self.capabilities().max_model_len)
-        # A request without a scope is one of its own, since its rounds need the cache.
+        # A request without a salt gets its own cache scope, since its rounds need the cache.
         calls = Calls(
             self._call, request.id, request.id if request.cache_salt is None else request.cache_salt
         )
@@ -82,7 +82,7 @@ class TensorRtRuntime:
 
     @cached_property
     def _has_log_probs(self) -> bool:
-        """By NVIDIA's source, an engine built for external drafts leaves them all 0. So ask it once."""
+        """By NVIDIA's source, an engine built for external drafts leaves them 0, so this asks it once."""
         probe = Request(
             id="", prompt=[0], max_tokens=4, sampling=Sampling(temperature=2), return_log_probs=True
         )
@@ -115,7 +115,7 @@ class TensorRtRuntime:
             self._controller.note_load(self._queue.load)
             for event in self._measure(request, self._decode(answer, calls)):
                 if event.finish_reason:
-                    self._leave(request.id)  # before the client hears of it, and sends its next request
+                    self._leave(request.id)  # The slot is free before the client can send its next request.
                 else:
                     self._queue.note_token(request.id)
                 yield event
@@ -136,7 +136,7 @@ class TensorRtRuntime:
                 self._controller.record(
                     request, event.method, Pass(drafted, accepted, plain, now - last - plain if plain else 0)
                 )
-            elif method:  # the stream had to start again, which is the drafts' doing
+            elif method:  # The drafts made the stream start again, so they are charged for that.
                 plain = timings.plain_seconds(self._queue.load)
                 self._controller.charge(request, method, max(0, now - last - plain) if plain else 0)
             elif before.passes:

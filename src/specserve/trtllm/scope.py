@@ -31,5 +31,5 @@ def declare_scope(repository: Path) -> None:
     for path in repository.glob(f"{triton_model('*')}/config.pbtxt"):
         text = path.read_bytes()
         if f'"{_INPUT}"'.encode() not in text:
-            path.chmod(0o644)  # a copy of a read-only file is read-only too
+            path.chmod(0o644)  # A copy of a read-only file is read-only too.
             path.write_bytes(text + b"\n" + DECLARATION.encode())

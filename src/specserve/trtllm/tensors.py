@@ -1,4 +1,4 @@
-"""Requests for NVIDIA's `tensorrtllm` backend. Its defaults are traps, so each tensor has its reason."""
+"""Builds requests for the backend of TensorRT-LLM 1.2, many of whose defaults are wrong here."""
 
 import secrets
 from collections.abc import Mapping, Sequence
@@ -12,7 +12,7 @@ from specserve.core.options import Sampling
 Tensors = dict[str, Array]
 
 MAX_TOP_K = 1024
-_CERTAIN = 1000.0  # a logit that takes all of a softmax. Infinities would make it NaN
+_CERTAIN = 1000.0  # This logit takes all of a softmax. An infinity would make it NaN.
 
 
 def generate(tokens: Array, count: int, streaming: bool) -> Tensors:
@@ -28,14 +28,14 @@ def generate(tokens: Array, count: int, streaming: bool) -> Tensors:
 
 
 def sampling(options: Sampling, seed: int | None = None) -> Tensors:
-    """Without `seed`, a fresh one: the backend's default is 0, and its random state restarts each time."""
+    """A missing `seed` is drawn afresh, as the backend's default is 0 and its state restarts each time."""
     tensors = {}
-    if options.temperature == 0:  # which the backend would read as 1
+    if options.temperature == 0:  # The backend would read a temperature of 0 as 1.
         tensors["runtime_top_k"] = _scalar(1, np.int32)
     else:
         tensors["temperature"] = _scalar(options.temperature, np.float32)
         tensors["runtime_top_k"] = _scalar(options.top_k, np.int32)
-        tensors["runtime_top_p"] = _scalar(options.top_p, np.float32)  # even 1.0: with neither, it is greedy
+        tensors["runtime_top_p"] = _scalar(options.top_p, np.float32)  # Without it, top_k 0 is greedy.
         tensors["seed"] = _scalar(secrets.randbits(64) if seed is None else seed, np.uint64)
     if options.is_penalised:
         for name in ("repetition_penalty", "presence_penalty", "frequency_penalty"):
@@ -54,7 +54,7 @@ def drafts(draft: Sequence[int], options: Sampling, logits_size: int) -> Tensors
 
 
 def word_list(name: str, words: Sequence[Sequence[int]]) -> Tensors:
-    """The words' ids end to end, then each word's end offset, filled out with -1."""
+    """The tensor has the words' ids end to end, then each word's end offset, filled out with -1."""
     ids, ends = list(chain.from_iterable(words)), list(accumulate(map(len, words)))
     return {name: np.array([[ids, ends + [-1] * (len(ids) - len(ends))]], np.int32)} if ids else {}
 

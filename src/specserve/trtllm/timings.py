@@ -1,33 +1,33 @@
-"""What the engines' calls take, as the BLS sees them. Nothing can be timed before the engines have loaded."""
+"""Times the engines' calls as the BLS sees them. Nothing can be timed before the engines have loaded."""
 
 import math
 from itertools import accumulate
 
 from specserve.policy.cost import PassCost
 
-PLAIN_SAMPLE = 8  # streamed tokens that are timed together, since they may arrive in bursts
-_FRESH_SECONDS = 0.02  # many streams would otherwise spend more on timing than it is worth
+PLAIN_SAMPLE = 8  # This many streamed tokens are timed together, since they may arrive in bursts.
+_FRESH_SECONDS = 0.02  # Many streams would otherwise spend more on timing than it is worth.
 _STALE_SECONDS = 60
-_UNJUDGED_PASSES = 32  # with drafts, before a plain sample is worth any request's time
+_UNJUDGED_PASSES = 32  # A plain sample is worth a request's time only after this many passes with drafts.
 _FIRST_LENGTH = 4
 
 
 class Timings:
-    """Shared by all requests. Threads may race on a curve, which at worst loses one correction."""
+    """All requests share the timings. Threads may race on a curve, which at worst loses one correction."""
 
     def __init__(self) -> None:
-        self._plain: PassCost | None = None  # a streamed token, by the load
-        self._drafting: PassCost | None = None  # a call to the draft engine, by its tokens
-        self._round: PassCost | None = None  # by the draft's length
+        self._plain: PassCost | None = None  # It gives a streamed token's time by the load.
+        self._drafting: PassCost | None = None  # It gives a call's time on the draft engine by its tokens.
+        self._round: PassCost | None = None  # It gives a round's time by the draft's length.
         self._plain_at = -math.inf
         self.drafted_passes = 0
 
     def plain_seconds(self, load: int) -> float:
-        """0 while it is unknown."""
+        """Returns 0 while the time is unknown."""
         return self._plain(load) if self._plain else 0.0
 
     def claim_plain_sample(self, now: float) -> bool:
-        """Whether the caller should stream a few tokens plainly, as a yardstick for the gain."""
+        """Returns whether the caller should stream a few tokens without drafts, to time them."""
         is_stale = now - self._plain_at >= _STALE_SECONDS and self.drafted_passes >= _UNJUDGED_PASSES
         if is_stale:
             self._plain_at = now
@@ -44,7 +44,7 @@ class Timings:
         self._round = _observe(self._round, count, seconds, growth=0)
 
     def best_length(self, chance: float, longest: int) -> int:
-        """The draft engine's length with the most tokens a second, if each is accepted with `chance`."""
+        """Returns the draft length with the most tokens a second, if each is accepted with `chance`."""
         drafting, verifying = self._drafting, self._round
         if not (drafting and verifying):
             return min(_FIRST_LENGTH, longest)

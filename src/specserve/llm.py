@@ -131,7 +131,7 @@ class LLM:
             values = {"max_tokens": -1, **messages.expand_shorthands(vars(params))}
             stop = values.pop("stop", [])
             values["stop_words"] = [stop] if isinstance(stop, str) else list(stop)
-            values["end_id"] = -1 if values.pop("ignore_eos") else None
+            values["end_id"] = -1 if values.pop("ignore_eos", False) else None
             return self._frontend.parse(values | {"text_input": text, "chat": chat})
 
     def _start(self, inputs: Inputs, params: SamplingParams) -> Generation:

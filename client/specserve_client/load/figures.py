@@ -91,6 +91,9 @@ def summarise(results: Sequence[Result]) -> Figures:
     drafted = [sample for sample in samples if sample.draft_tokens]
     seconds = sum(result.seconds for result in results)
     tokens = sum(sample.output_tokens for sample in samples)
+    accepted = sum(sample.accepted_draft_tokens for sample in samples)
+    plain = [sample for sample in samples if not sample.draft_tokens]
+    reasons = [sample.gate_reason or ("error" if sample.error else "no_proposal") for sample in plain]
     return {
         "requests": len(samples),
         "errors": dict(Counter(sample.error for sample in samples if sample.error)),
@@ -105,18 +108,9 @@ def summarise(results: Sequence[Result]) -> Figures:
         "gap_ms": _percentiles(gap for sample in samples for gap in sample.gaps_ms),
         "total_ms": _percentiles(sample.total_ms for sample in answered),
         "tokens_per_pass": ratio(tokens, sum(sample.target_passes for sample in samples)),
-        "acceptance_rate": ratio(
-            sum(sample.accepted_draft_tokens for sample in samples),
-            sum(sample.draft_tokens for sample in samples),
-        ),
+        "acceptance_rate": ratio(accepted, sum(sample.draft_tokens for sample in drafted)),
         "drafted_share": ratio(len(drafted), len(samples)) or 0.0,
-        "not_drafted": dict(
-            Counter(
-                sample.gate_reason or ("error" if sample.error else "no_proposal")
-                for sample in samples
-                if not sample.draft_tokens
-            )
-        ),
+        "not_drafted": dict(Counter(reasons)),
         "partly_gated": dict(Counter(sample.gate_reason for sample in drafted if sample.gate_reason)),
     }
 

@@ -26,12 +26,7 @@ def add_traffic_options(parser: ArgumentParser) -> None:
         note = f" (default: {default})" if default else ""
         parser.add_argument(flag, default=default, metavar=metavar, help=purpose + note)
 
-    add(
-        "--mix",
-        "",
-        "TASK=W,...",
-        f"weights of the prompts' tasks (default: {BUILT_IN_MIX}, or as in the file)",
-    )
+    add("--mix", "", "TASK=W,...", f"the tasks' weights (default: {BUILT_IN_MIX}, or as in the file)")
     add("--temperatures", "0=3,0.7=1", "T=W,...", "temperatures and their weights")
     add("--max-tokens", "96", "N", "the longest answer")
     add("--requests", "", "N", "fixed work: each user sends exactly this many requests")

@@ -35,31 +35,18 @@ class Plan:
     @classmethod
     def from_json(cls, text: str) -> Self:
         values = json.loads(text)
-        return cls(
-            Traffic.from_json(values["traffic"]),
-            [Load(**load) for load in values["loads"]],
-            values["timeout"],
-        )
+        loads = [Load(**load) for load in values["loads"]]
+        return cls(Traffic.from_json(values["traffic"]), loads, values["timeout"])
 
 
 def add_options(parser: ArgumentParser) -> None:
     add = parser.add_argument
-    add("--ttft", default="5s", metavar="TIME", help="the target for time to first token (default: 5s)")
-    add(
-        "--tpot",
-        default="200ms",
-        metavar="TIME",
-        help="the target for time per output token (default: 200ms)",
-    )
+    add("--ttft", default="5s", metavar="TIME", help="the target time to first token (default: 5s)")
+    add("--tpot", default="200ms", metavar="TIME", help="the target time per output token (default: 200ms)")
     add("--steps", default="", metavar="N,N", help="user counts, one after another")
     add("--rate", default="", metavar="R,R", help="arrivals a second in place of users; several make steps")
     add("--step-time", default="", metavar="SECONDS", help=f"each step's window (default: {_STEP_SECONDS:g})")
-    add(
-        "--inputs",
-        default="",
-        metavar="K=V,...",
-        help="speculation, num_draft_tokens or workload, for all requests",
-    )
+    add("--inputs", default="", metavar="K=V,...", help="sets speculation, num_draft_tokens or workload")
     add_traffic_options(parser)
 
 

@@ -149,11 +149,8 @@ def _table_records(text: str, delimiter: str, path: Path) -> Iterator[_Record]:
                 f"a text that holds {delimiter!r} or a line break needs double quotes"
             )
         if row != header:  # Files that were joined repeat the header.
-            yield (
-                line,
-                line,
-                {name: cell.strip() for name, cell in zip(names, row, strict=True) if cell.strip()},
-            )
+            cells = {name: cell.strip() for name, cell in zip(names, row, strict=True) if cell.strip()}
+            yield line, line, cells
 
 
 def _rows(text: str, delimiter: str, path: Path) -> Iterator[tuple[int, list[str]]]:

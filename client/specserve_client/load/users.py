@@ -174,11 +174,8 @@ class Director:
 
     def _write_figures(self) -> None:
         if self._figures_file:
-            figures = {
-                "format_version": FORMAT_VERSION,
-                "target": self._target._asdict(),
-                "steps": self._steps,
-            }
+            target = self._target._asdict()
+            figures = {"format_version": FORMAT_VERSION, "target": target, "steps": self._steps}
             try:
                 self._figures_file.write_text(json.dumps(figures, indent=1) + "\n", encoding="utf-8")
             except OSError as error:

@@ -70,9 +70,8 @@ class Inputs(ClientOptions):
     @model_validator(mode="after")
     def _check_together(self) -> Self:
         if (length := len(self.own_salt)) > MAX_SALT_LENGTH:
-            raise InvalidRequest(
-                "cache_salt", f"should have at most {MAX_SALT_LENGTH} characters, not {length}"
-            )
+            cause = f"should have at most {MAX_SALT_LENGTH} characters, not {length}"
+            raise InvalidRequest("cache_salt", cause)
         if self.min_tokens > self.max_tokens:
             raise InvalidRequest("min_tokens", f"{self.min_tokens} is above max_tokens ({self.max_tokens})")
         for keys, weights in _WEIGHTS.items():
@@ -106,10 +105,8 @@ class Inputs(ClientOptions):
         except ValidationError as error:
             cause = explain(error.errors()[0], _Message.model_fields)
             raise InvalidRequest("text_input", f"not a conversation: {cause}") from None
-        if len(messages) > MAX_MESSAGES:
-            raise InvalidRequest(
-                "text_input", f"should have at most {MAX_MESSAGES} messages, not {len(messages)}"
-            )
+        if (count := len(messages)) > MAX_MESSAGES:
+            raise InvalidRequest("text_input", f"should have at most {MAX_MESSAGES} messages, not {count}")
         return [message.model_dump() for message in messages]
 
     @property

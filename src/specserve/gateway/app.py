@@ -99,9 +99,8 @@ class Gateway:
         options["cache_salt"] = self._salt(request, body)
         try:
             if not body.stream:
-                response = web.json_response(
-                    Replies(body).whole(await self._client.generate(body.text, **options))
-                )
+                answer = await self._client.generate(body.text, **options)
+                response = web.json_response(Replies(body).whole(answer))
                 with _dropping_if_stalled(request):
                     async with asyncio.timeout(STALL_SECONDS):
                         await response.prepare(request)

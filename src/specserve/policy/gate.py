@@ -38,20 +38,17 @@ def decide(
     overrides = speculation != "auto" and config.allow_request_override
     # A class without methods is judged on them all, which gives the reason why it has none.
     candidates = (config.workloads[workload].methods or loaded) if speculation == "auto" else [speculation]
-    reasons = {
-        name: _withhold(config, loaded[name], request, overrides) for name in candidates if name in loaded
-    }
+    reasons = {}
+    for method in (each for each in candidates if each in loaded):
+        drafter = loaded[method]
+        can_draft = drafting is None or _honours(drafting.get(method), drafter, request, num_draft_tokens)
+        reasons[method] = _withhold(config, drafter, request, overrides) or ("" if can_draft else "options")
     if not reasons:
         return Decision((), "operator")
     allowed = [method for method, reason in reasons.items() if not reason]
-    if drafting is not None:
-        allowed = [
-            each for each in allowed if _supports(drafting.get(each), loaded[each], request, num_draft_tokens)
-        ]
-        reasons = {each: reason or "options" for each, reason in reasons.items() if each not in allowed}
-        # A request runs on one engine, so its first allowed method decides which others can join.
-        shared = [method for method in allowed if not drafting[method].has_own_engine]
-        allowed = shared if shared[:1] == allowed[:1] else allowed[:1]
+    # A request runs on one engine, so its first allowed method decides which others can join.
+    shared = [method for method in allowed if not (drafting and drafting[method].has_own_engine)]
+    allowed = shared if shared[:1] == allowed[:1] else allowed[:1]
     return Decision(tuple(allowed), next(filter(None, reasons.values()), ""), overrides)
 
 
@@ -68,9 +65,9 @@ def _withhold(config: Config, drafter: DrafterConfig, request: Request, override
     return ""
 
 
-def _supports(
-    support: MethodSupport | None, drafter: DrafterConfig, request: Request, length: int | None
+def _honours(
+    support: MethodSupport | None, drafter: DrafterConfig, request: Request, depth: int | None
 ) -> bool:
-    if not support or (support.has_own_engine and length not in (None, drafter.tree_depth)):
+    if not support or (support.has_own_engine and depth not in (None, drafter.tree_depth)):
         return False
     return not request.options_outside(support.sampled if request.sampling.temperature else support.greedy)

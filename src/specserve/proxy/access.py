@@ -40,9 +40,7 @@ def web_page_refusal(request: web.Request) -> InvalidRequest | None:
     origin = request.headers.get("Origin", "")
     is_own = _is_private(host) and origin == f"http://{host}"
     if origin.lower().startswith(("http:", "https:", "file:", "null")) and not is_own:
-        return InvalidRequest(
-            "Origin", f"a web page ({origin:.100}) may not use a server that has no API key"
-        )
+        return InvalidRequest("Origin", f"a web page ({origin:.100}) may not use a server without an API key")
     local = request.transport.get_extra_info("sockname") if request.transport else None
     if local and ip_address(local[0]).is_loopback and not _is_private(host):
         cause = f"{host:.100} is not a name of this loopback server; use localhost, or set an API key"

@@ -141,12 +141,10 @@ class Metrics:
             self._pending["generation_tokens_total", own] += len(chunk.token_ids)
             if drafted := chunk.counts.drafted - before.drafted:
                 labels, accepted = _labels(lane), chunk.counts.accepted - before.accepted
-                self._pending.update(
-                    {(_DRAFTS, labels): 1, (_DRAFTED, labels): drafted, (_ACCEPTED, labels): accepted}
-                )
-                self._pending.update(
-                    (_BY_POSITION, (*labels, ("position", str(at)))) for at in range(accepted)
-                )
+                for name, count in (_DRAFTS, 1), (_DRAFTED, drafted), (_ACCEPTED, accepted):
+                    self._pending[name, labels] += count
+                for at in range(accepted):
+                    self._pending[_BY_POSITION, (*labels, ("position", str(at)))] += 1
 
     def _flush(self) -> None:
         # The lock is held throughout, or a request could end while another thread still holds its counts.

@@ -25,9 +25,7 @@ class TritonPythonModel:
             try:
                 inputs = read_inputs(request)
                 if "stream" in inputs and inputs["stream"].any():
-                    raise InvalidRequest(
-                        "stream", f"this model gives one response; stream from {SPEC_DECODE}"
-                    )
+                    raise InvalidRequest("stream", f"this model answers once; stream from {SPEC_DECODE}")
                 if not self._threads.acquire(blocking=False):
                     raise Unavailable("the queue is full")
                 threading.Thread(target=self._relay, args=(inputs, responder), daemon=True).start()

@@ -57,9 +57,8 @@ def to_values(arrays: Mapping[str, Array]) -> dict[str, Any]:
         for name, array in arrays.items()
     }
     if sum(sizes.values()) > MAX_REQUEST_BYTES:
-        raise InvalidRequest(
-            max(sizes, key=sizes.__getitem__), f"a request holds at most {MAX_REQUEST_BYTES} bytes"
-        )
+        largest = max(sizes, key=sizes.__getitem__)
+        raise InvalidRequest(largest, f"a request holds at most {MAX_REQUEST_BYTES} bytes")
     values = {}
     for name, array in arrays.items():
         if array.size > MAX_WORDS:

@@ -38,9 +38,9 @@ class Calls:
         self.was_stopped = False
         wanted = [*_OUTPUTS, "output_log_probs"] if "return_log_probs" in inputs else _OUTPUTS
         try:
-            for outputs in (
-                () if self.is_cancelled else self._call(model, inputs | self._scope, wanted, call_id)
-            ):
+            if self.is_cancelled:
+                return
+            for outputs in self._call(model, inputs | self._scope, wanted, call_id):
                 if self.is_cancelled:
                     self.stop()  # `cancel` may have reached the engine before this call did.
                 elif count := int(outputs["sequence_length"].item()):

@@ -41,9 +41,8 @@ class TensorRtRuntime:
         self._check(request)
         answer = Answer(request, self.capabilities().max_model_len)
         # A request without a salt gets its own cache scope, since its rounds need the cache.
-        calls = Calls(
-            self._call, request.id, request.id if request.cache_salt is None else request.cache_salt
-        )
+        salt = request.id if request.cache_salt is None else request.cache_salt
+        calls = Calls(self._call, request.id, salt)
         self._queue.enter(request, calls)
         self._controller.note_load(self._queue.load)
         return self._track(answer, calls)

@@ -1,4 +1,4 @@
-"""The client and its streams."""
+"""Provides the client and its streams."""
 
 import json
 import os
@@ -8,17 +8,17 @@ from collections.abc import Iterator
 from contextlib import closing
 from typing import Self, Unpack
 
+from specserve_client import messages
 from specserve_client.errors import ClientError, InvalidRequest, RequestTimeout, Unavailable
-from specserve_client.grpc_transport import GrpcTransport
-from specserve_client.http_transport import HttpTransport
-from specserve_client.messages import Options, Prompt, Response, ServerInfo, Tensors, to_response, to_tensors
-from specserve_client.transport import Call, Transport
+from specserve_client.grpc_transport import GrpcCall, GrpcTransport
+from specserve_client.http_transport import HttpCall, HttpTransport
+from specserve_client.messages import Options, Prompt, Response, ServerInfo, Tensors
 
 
 class _Exchange:
-    """A call with a deadline, which may be cancelled from any thread."""
+    """Gives a call a deadline, and lets any thread cancel it."""
 
-    def __init__(self, call: Call, timeout: float | None) -> None:
+    def __init__(self, call: GrpcCall | HttpCall, timeout: float | None) -> None:
         self.is_cancelled = False
         self._call = call
         self._timeout = timeout
@@ -29,7 +29,7 @@ class _Exchange:
             self._timer.start()
 
     def __iter__(self) -> Iterator[Tensors]:
-        """For a reader that leaves at the last response: running out of responses is an error."""
+        """The reader leaves at the last response, so running out of responses is an error."""
         failure: ClientError = Unavailable("the server ended the stream before the answer was complete")
         try:
             for outputs in self._call:
@@ -54,10 +54,10 @@ class _Exchange:
 
 
 class Stream:
-    """An answer's chunks, one for each step. Leaving its `with` block, or dropping it, cancels the rest."""
+    """Yields an answer's chunks. Leaving its `with` block, or dropping it, cancels the rest."""
 
-    def __init__(self, exchange: _Exchange) -> None:
-        self._exchange = exchange
+    def __init__(self, exchange: _Exchange, options: Options) -> None:
+        self._exchange, self._options = exchange, options
         self._outputs = iter(exchange)
 
     def __iter__(self) -> Self:
@@ -65,17 +65,19 @@ class Stream:
 
     def __next__(self) -> Response:
         try:
-            chunk = to_response(next(self._outputs))
-        except BaseException:
+            chunk = messages.to_response(next(self._outputs))
+        except BaseException as error:
             self.cancel()
+            if isinstance(error, InvalidRequest):
+                raise InvalidRequest(messages.callers_name(error.field, self._options), error.cause) from None
             raise
         if chunk.finish_reason:
             self._outputs = iter(())
-            self.cancel()  # frees the timer and the connection
+            self.cancel()  # This frees the timer and the connection.
         return chunk
 
     def cancel(self) -> None:
-        """Stops the server's work, and ends the iteration without an error. Safe from any thread."""
+        """Stops the server's work, and ends the iteration without an error. Any thread may call it."""
         self._exchange.close()
 
     def __enter__(self) -> Self:
@@ -101,10 +103,10 @@ class Client:
     ) -> None:
         key = os.environ.get("SPECSERVE_API_KEY", "") if api_key is None else api_key
         if not (key.isascii() and key.isprintable()):
-            raise InvalidRequest("api_key: should be printable ASCII")
+            raise InvalidRequest("api_key", "should be printable ASCII")
         headers = {"authorization": f"Bearer {key}"} if key else {}
         is_http = url.startswith(("http://", "https://"))
-        self._transport: Transport = (
+        self._transport = (
             HttpTransport(url, headers) if is_http else GrpcTransport(url.removeprefix("grpc://"), headers)
         )
         self._timeout = timeout
@@ -113,14 +115,16 @@ class Client:
     def generate(
         self, prompt: Prompt, *, timeout: float | None = None, **options: Unpack[Options]
     ) -> Response:
-        """The whole answer. It is streamed underneath, so that a timeout stops the server's work."""
+        """Returns the whole answer. It is streamed underneath, so that a timeout stops the server's work."""
         with self.stream(prompt, timeout=timeout, **options) as stream:
             return Response.join(stream)
 
     def stream(self, prompt: Prompt, *, timeout: float | None = None, **options: Unpack[Options]) -> Stream:
         """Sends the request at once. The server's errors are raised while iterating."""
         options["cache_salt"] = options.get("cache_salt") or self._salt
-        return Stream(self._send({**to_tensors(prompt, options), "stream": [True]}, timeout))
+        return Stream(
+            self._send({**messages.to_tensors(prompt, options), "stream": [True]}, timeout), options
+        )
 
     def info(self, *, timeout: float | None = None) -> ServerInfo:
         with closing(self._send({"text_input": [""], "describe": [True]}, timeout)) as exchange:
@@ -141,5 +145,5 @@ class Client:
     def _send(self, inputs: Tensors, timeout: float | None) -> _Exchange:
         timeout = self._timeout if timeout is None else timeout
         if timeout is not None and not 0 < timeout < threading.TIMEOUT_MAX:
-            raise InvalidRequest(f"timeout: should be a number of seconds above 0, not {timeout}")
+            raise InvalidRequest("timeout", f"should be a number of seconds above 0, not {timeout}")
         return _Exchange(self._transport.send(inputs, timeout), timeout)

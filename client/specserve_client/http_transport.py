@@ -1,4 +1,4 @@
-"""HTTP, on Triton's /generate_stream route, which tritonclient.http does not cover."""
+"""Speaks HTTP, on Triton's /generate_stream route, which tritonclient.http does not cover."""
 
 import contextlib
 import json
@@ -9,18 +9,17 @@ from typing import Any
 from urllib.parse import urlsplit
 
 from specserve_client.errors import InvalidRequest, ServerError, Unavailable, from_message
-from specserve_client.messages import LISTS, Tensors
-from specserve_client.transport import MODEL
+from specserve_client.messages import LISTS, MODEL, Tensors
 
 
 class HttpTransport:
-    """A connection for each request, since dropping it is how HTTP cancels."""
+    """Opens a connection for each request, since dropping it is how HTTP cancels."""
 
     def __init__(self, url: str, headers: dict[str, str]) -> None:
         self._url = url
         self._headers = {"Content-Type": "application/json", **headers}
 
-    def send(self, inputs: Tensors, timeout: float | None) -> "_Call":
+    def send(self, inputs: Tensors, timeout: float | None) -> "HttpCall":
         body = json.dumps({name: values if name in LISTS else values[0] for name, values in inputs.items()})
         try:
             url = urlsplit(self._url)
@@ -31,14 +30,14 @@ class HttpTransport:
             connection.request("POST", path, body, self._headers)
         except (OSError, HTTPException, ValueError) as error:
             raise Unavailable(f"no HTTP server answers at {self._url}: {error}") from None
-        connection.sock.settimeout(None)  # from here on the stream keeps the deadline
-        return _Call(connection, self._url)
+        connection.sock.settimeout(None)  # From here on the stream keeps the deadline.
+        return HttpCall(connection, self._url)
 
     def close(self) -> None:
         """No connection outlives its request."""
 
 
-class _Call:
+class HttpCall:
     def __init__(self, connection: HTTPConnection, url: str) -> None:
         self._connection = connection
         self._socket = connection.sock
@@ -54,16 +53,17 @@ class _Call:
             raise Unavailable(f"the connection to {self._url} broke: {error!r:.100}") from None
 
     def cancel(self) -> None:
-        with contextlib.suppress(OSError):  # already closed
+        with contextlib.suppress(OSError):  # The socket may be closed already.
             self._socket.shutdown(socket.SHUT_RDWR)
 
     def _parse(self, data: bytes, status: int) -> Tensors:
         try:
             event: dict[str, Any] = json.loads(data)
         except ValueError:
-            kind = {413: InvalidRequest, 502: Unavailable, 503: Unavailable}.get(status, ServerError)
-            raise kind(f"{self._url} answered with status {status} and no JSON") from None
-        if "error" in event or status != 200:  # after a stream's first event, an error comes under status 200
+            cause = f"{self._url} answered with status {status} and no JSON"
+            kind = Unavailable if status in (502, 503) else ServerError
+            raise InvalidRequest("", cause) if status == 413 else kind(cause) from None
+        if "error" in event or status != 200:  # After a stream's first event, an error has the status 200.
             raise from_message(str(event.get("error", event)))
         # Triton writes a tensor of one element as a scalar.
         return {name: value if isinstance(value, list) else [value] for name, value in event.items()}

@@ -1,113 +1,92 @@
-"""What is sent and what comes back."""
+"""Converts options to the server's tensors, and its tensors to responses."""
 
 import json
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from numbers import Integral, Real
-from typing import Any, TypedDict
+from typing import Any, TypedDict, get_args
 
 from specserve_client.errors import InvalidRequest
+from specserve_client.inputs import InputOptions
+
+MODEL = "spec_decode"
 
 
 class Message(TypedDict):
-    role: str  # system, user or assistant
+    role: str  # The role is system, user or assistant.
     content: str
 
 
-Prompt = str | Sequence[Message]  # a text, or a conversation for the model's chat template
+Prompt = str | Sequence[Message]  # A list is a conversation for the model's chat template.
 
 
-class Options(TypedDict, total=False):
-    """The server's inputs of the same names. None leaves the server's default."""
+class Options(InputOptions, total=False):
+    """Adds three shorthands to the server's inputs. An option of None leaves the server's default."""
 
-    chat: bool | None
-    max_tokens: int | None
-    min_tokens: int | None
-    temperature: float | None
-    top_k: int | None
-    top_p: float | None
-    min_p: float | None
-    seed: int | None
-    repetition_penalty: float | None
-    presence_penalty: float | None
-    frequency_penalty: float | None
-    stop_words: str | Sequence[str] | None
-    bad_words: str | Sequence[str] | None
-    embedding_bias_words: Sequence[str] | None
-    embedding_bias_weights: Sequence[float] | None
-    guided_decoding_guide_type: str | None
-    guided_decoding_guide: str | None
-    prediction: str | None
-    cache_salt: str | None
-    top_log_probs: int | None
-    timeout_seconds: float | None
-    end_id: int | None
-    exclude_input_in_output: bool | None
-    return_log_probs: bool | None
-    speculation: str | None
-    num_draft_tokens: int | None
-    workload: str | None
-    # Shorthands.
-    logit_bias: Mapping[int, float] | None  # for logit_bias_ids and logit_bias_weights
-    json_schema: str | Mapping[str, Any] | None  # for the two guided_decoding inputs, as is `regex`
+    logit_bias: Mapping[int, float] | None
+    json_schema: str | Mapping[str, Any] | None
     regex: str | None
 
 
-DATATYPES = {
-    **dict.fromkeys(["text_input", "stop_words", "speculation", "workload"], "BYTES"),
-    **dict.fromkeys(["chat", "exclude_input_in_output", "return_log_probs", "stream", "describe"], "BOOL"),
-    **dict.fromkeys(["max_tokens", "min_tokens", "top_k", "end_id", "num_draft_tokens"], "INT32"),
-    **dict.fromkeys(["temperature", "top_p", "min_p"], "FP32"),
-    **dict.fromkeys(["repetition_penalty", "presence_penalty", "frequency_penalty"], "FP32"),
-    **dict.fromkeys(["bad_words", "embedding_bias_words", "prediction", "cache_salt"], "BYTES"),
-    **dict.fromkeys(["guided_decoding_guide_type", "guided_decoding_guide"], "BYTES"),
-    **dict.fromkeys(["embedding_bias_weights", "logit_bias_weights", "timeout_seconds"], "FP32"),
-    **dict.fromkeys(["logit_bias_ids", "top_log_probs"], "INT32"),
-    "conversation": "BOOL",
-    "seed": "UINT64",
-}
-LISTS = {
-    *("stop_words", "bad_words", "embedding_bias_words", "embedding_bias_weights"),
-    *("logit_bias_ids", "logit_bias_weights"),
-}
+_GUIDE = ("guided_decoding_guide_type", "guided_decoding_guide")
+_SHORTHANDS = {"logit_bias": ("logit_bias_ids", "logit_bias_weights"), "json_schema": _GUIDE, "regex": _GUIDE}
+_DECLARED = {name: get_args(hint)[1] for name, hint in InputOptions.__annotations__.items()}
+LISTS = {name for name, datatype in _DECLARED.items() if datatype.endswith("[]")}
+DATATYPES = {name: datatype.removesuffix("[]") for name, datatype in _DECLARED.items()}
+DATATYPES |= {"text_input": "BYTES", "conversation": "BOOL", "stream": "BOOL", "describe": "BOOL"}
 _RANGES = {"INT32": range(-(2**31), 2**31), "UINT64": range(2**64)}
 
-Tensors = Mapping[str, list[Any]]  # flat lists by name, in both directions
+Tensors = Mapping[str, list[Any]]  # Tensors are flat lists by name, in both directions.
+
+
+def expand_shorthands(options: Mapping[str, Any]) -> dict[str, Any]:
+    """Replaces each shorthand with its two inputs, and drops the options that are None."""
+    values = {name: value for name, value in options.items() if value is not None}
+    for name, (first, second) in _SHORTHANDS.items():
+        if (value := values.pop(name, None)) is None:
+            continue
+        if given := values.keys() & {first, second}:
+            other = "another guide" if first in _GUIDE else min(given)
+            raise InvalidRequest(name, f"cannot be given with {other}")
+        if first in _GUIDE:
+            values |= {first: name, second: _to_json(name, value) if isinstance(value, Mapping) else value}
+        elif isinstance(value, Mapping):
+            values |= {first: list(value), second: list(value.values())}
+        else:
+            raise InvalidRequest(name, f"should map token ids to numbers, not {value!r:.60}")
+    return values
+
+
+def callers_name(field: str, options: Mapping[str, Any]) -> str:
+    """Returns the shorthand in `options` that the input `field` came from, or else `field` itself."""
+    used = (name for name in _SHORTHANDS if options.get(name) is not None)
+    return next((name for name in used if field.partition("[")[0] in _SHORTHANDS[name]), field)
 
 
 def to_tensors(prompt: Prompt, options: Options) -> dict[str, list[Any]]:
     """Checks only that each value fits its tensor, which would wrap or cut it. The server does the rest."""
     if unknown := set(options) - set(Options.__annotations__):
-        raise InvalidRequest(f"{min(unknown)}: unknown option")
-    values: dict[str, Any] = {name: value for name, value in options.items() if value is not None}
-    if values.get("seed") == -1:  # vLLM's and llama.cpp's way to ask for none, which the tensor cannot hold
+        raise InvalidRequest(min(unknown), "unknown option")
+    values = expand_shorthands(options)
+    if values.get("seed") == -1:  # vLLM and llama.cpp take -1 for no seed, and the tensor cannot hold it.
         del values["seed"]
     if isinstance(prompt, list | tuple):
         prompt, values["conversation"] = _to_json("text_input", prompt), True
-    bias = values.pop("logit_bias", {})
-    if not isinstance(bias, Mapping):
-        raise InvalidRequest(f"logit_bias: should map token ids to numbers, not {bias!r:.60}")
-    values |= {"text_input": prompt, "logit_bias_ids": list(bias), "logit_bias_weights": list(bias.values())}
-    for kind in sorted({"json_schema", "regex"} & set(values)):
-        if "guided_decoding_guide_type" in values or "guided_decoding_guide" in values:
-            raise InvalidRequest(f"{kind}: cannot be given with another guide")
-        guide, values["guided_decoding_guide_type"] = values.pop(kind), kind
-        values["guided_decoding_guide"] = _to_json(kind, guide) if isinstance(guide, Mapping) else guide
     lists = {
         name: value if name in LISTS and isinstance(value, list | tuple) else [value]
-        for name, value in values.items()
+        for name, value in (values | {"text_input": prompt}).items()
     }
-    return {name: [_fit(name, item) for item in items] for name, items in lists.items() if items}
+    return {name: [_fit(name, item, options) for item in items] for name, items in lists.items() if items}
 
 
 def _to_json(name: str, value: Any) -> str:
     try:
         return json.dumps(value, ensure_ascii=False)
     except (TypeError, ValueError) as error:
-        raise InvalidRequest(f"{name}: {error}") from None
+        raise InvalidRequest(name, str(error)) from None
 
 
-def _fit(name: str, value: Any) -> Any:
+def _fit(name: str, value: Any, options: Options) -> Any:
     datatype = DATATYPES[name]
     if datatype == "BYTES" and isinstance(value, str) and value.encode(errors="replace").decode() == value:
         return value
@@ -118,19 +97,18 @@ def _fit(name: str, value: Any) -> Any:
     if datatype in _RANGES and isinstance(value, Integral) and int(value) in _RANGES[datatype]:
         return int(value)
     kind = {"BYTES": "UTF-8 text", "BOOL": "True or False", "FP32": "a finite number"}
-    raise InvalidRequest(
-        f"{name}: should be {kind.get(datatype, f'a whole number that fits {datatype}')}, not {value!r:.60}"
-    )
+    expected = kind.get(datatype, f"a whole number that fits {datatype}")
+    raise InvalidRequest(callers_name(name, options), f"should be {expected}, not {value!r:.60}")
 
 
 @dataclass(frozen=True)
 class Response:
-    """A whole answer or one chunk. In a chunk, text, ids and log-probabilities are new; counts are totals."""
+    """Holds a whole answer or one chunk, whose text, ids and log-probabilities are new and counts totals."""
 
     text: str
     token_ids: tuple[int, ...]
-    log_probs: tuple[float, ...]  # empty without `return_log_probs`
-    finish_reason: str  # "stop" or "length"; empty before the last chunk
+    log_probs: tuple[float, ...]  # It is empty without `return_log_probs`.
+    finish_reason: str  # It is "stop" or "length", and empty before the last chunk.
     draft_method: str
     gate_reason: str
     num_input_tokens: int
@@ -141,7 +119,7 @@ class Response:
     num_cached_tokens: int = 0
     accepted_prediction_tokens: int = 0
     rejected_prediction_tokens: int = 0
-    top_log_probs: tuple[dict[str, Any], ...] = ()  # with that option, one entry a token, as in OpenAI's API
+    top_log_probs: tuple[dict[str, Any], ...] = ()  # With that option each token has an entry, as at OpenAI.
 
     @property
     def tokens_per_pass(self) -> float:
@@ -149,12 +127,12 @@ class Response:
 
     @property
     def acceptance_rate(self) -> float | None:
-        """None if nothing was drafted."""
+        """The rate is None if nothing was drafted."""
         return self.total_accepted_draft_tokens / self.total_draft_tokens if self.total_draft_tokens else None
 
     @staticmethod
     def join(chunks: Iterable["Response"]) -> "Response":
-        """One or more chunks of a stream, as one response."""
+        """Joins one or more chunks of a stream into one response."""
         parts = list(chunks)
         return replace(
             parts[-1],
@@ -184,7 +162,7 @@ class ServerInfo:
     runtime: str
     device: str
     max_model_len: int
-    methods: list[str]  # the drafters that are loaded and enabled
-    workloads: list[str]  # the classes that a request may name
-    precision: dict[str, str] = field(default_factory=dict)  # settings that round the target, if not default
-    max_in_flight: int = 288  # requests that may run or wait
+    methods: list[str]  # These drafters are loaded and enabled.
+    workloads: list[str]  # A request may name these classes.
+    precision: dict[str, str] = field(default_factory=dict)  # These settings round the target.
+    max_in_flight: int = 288  # This many requests may run or wait.

@@ -1,6 +1,6 @@
-"""The seam between the frontend and a runtime: token ids go in, step events come out."""
+"""Defines the seam between the frontend and a runtime: token ids go in, and step events come out."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import chain
 from typing import Annotated, Literal, NamedTuple, Protocol
@@ -10,77 +10,71 @@ from pydantic import BaseModel, ConfigDict, Field
 from specserve.core.config import INTERACTIVE, Policy
 from specserve.core.errors import InvalidRequest, Unavailable
 from specserve.core.methods import MAX_DRAFT_TOKENS
-
-MAX_TOP_LOG_PROBS = 20
+from specserve.core.options import MAX_TOP_LOG_PROBS, GuideKind, Sampling
 
 FinishReason = Literal["", "stop", "length"]
-GuideKind = Literal["json", "json_schema", "regex", "ebnf_grammar"]
-Likeliest = tuple[tuple[int, float], ...]  # ids with their log-probabilities, best first
-
-
-class Sampling(BaseModel):
-    """How the next token is chosen from the target's logits."""
-
-    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
-
-    temperature: Annotated[float, Field(ge=0)] = 0.0
-    top_k: Annotated[int, Field(ge=0)] = 0
-    top_p: Annotated[float, Field(gt=0, le=1)] = 1.0
-    min_p: Annotated[float, Field(ge=0, le=1)] = 0.0
-    seed: Annotated[int, Field(ge=0, lt=2**64)] | None = None
-    repetition_penalty: Annotated[float, Field(ge=0.01, le=100)] = 1.0
-    presence_penalty: Annotated[float, Field(ge=-100, le=100)] = 0.0
-    frequency_penalty: Annotated[float, Field(ge=-100, le=100)] = 0.0
-    min_tokens: Annotated[int, Field(ge=0)] = 0
-
-    @property
-    def is_penalised(self) -> bool:
-        return bool(self.repetition_penalty != 1 or self.presence_penalty or self.frequency_penalty)
+TopLogProbs = tuple[tuple[int, float], ...]  # Each pair is an id and its log-probability, best first.
 
 
 class Guide(NamedTuple):
-    """What the answer must match."""
+    """The answer must match its guide."""
 
     kind: GuideKind
     text: str
 
 
 class Lane(NamedTuple):
-    """What health is measured for, and what the metrics are labelled with."""
+    """Health is measured for each lane, and the metrics are labelled with its fields."""
 
     method: str
     workload: str
     sampling: Literal["greedy", "sampled"]
 
 
-class Request(BaseModel):
-    """Validated on construction, since it crosses from the BLS to the engine model as JSON."""
+class _RuntimeOptions(BaseModel):
+    """A runtime may lack any of these options, or of `Sampling`'s. `Capabilities` lists those that it has."""
 
     model_config = ConfigDict(extra="forbid", frozen=True)
+
+    bad_words: tuple[Annotated[tuple[int, ...], Field(min_length=1)], ...] = ()
+    logit_bias: dict[int, Annotated[float, Field(allow_inf_nan=False)]] = {}
+    guide: Guide | None = None
+    prediction: tuple[int, ...] = ()
+    return_log_probs: bool = False
+    top_log_probs: Annotated[int, Field(ge=0, le=MAX_TOP_LOG_PROBS)] = 0
+
+
+_DEFAULTS = dict(Sampling()) | dict(_RuntimeOptions())
+_INPUT_NAMES = {"guide": "guided_decoding_guide_type", "logit_bias": "logit_bias_ids"}
+
+
+class Request(_RuntimeOptions):
+    """A request is validated on construction, since it crosses from the BLS to the engine model as JSON."""
 
     id: str
     prompt: Annotated[list[int], Field(min_length=1)]
     max_tokens: Annotated[int, Field(ge=1)]
     sampling: Sampling = Sampling()
     stop_ids: tuple[int, ...] = ()
-    bad_words: tuple[Annotated[tuple[int, ...], Field(min_length=1)], ...] = ()  # never completed
-    logit_bias: dict[int, Annotated[float, Field(allow_inf_nan=False)]] = {}
-    guide: Guide | None = None
-    prediction: tuple[int, ...] = ()  # for prompt lookup to search too
-    cache_salt: str | None = ""  # it shares cached prefixes with requests of the same, and with None none
-    methods: tuple[str, ...] = ()  # the drafters that the gate allowed
+    cache_salt: str | None = ""  # Requests with equal salts share cached prefixes, and None shares nothing.
+    methods: tuple[str, ...] = ()  # The gate has allowed these drafters.
     num_draft_tokens: Annotated[int, Field(ge=1, le=MAX_DRAFT_TOKENS)] | None = None
-    # In its place, where clients may not dictate.
+    # Without `allow_request_override`, the client's `num_draft_tokens` is only this upper limit.
     most_draft_tokens: Annotated[int, Field(ge=1)] | None = None
-    return_log_probs: bool = False
-    top_log_probs: Annotated[int, Field(ge=0, le=MAX_TOP_LOG_PROBS)] = 0
     workload: str = INTERACTIVE
     is_background: bool = False
-    overrides: bool = False  # it named its method, and may therefore draft where that seems not to pay
+    overrides: bool = False  # The client named its method, so it may draft where that seems not to pay.
+
+    def options_outside(self, supported: frozenset[str]) -> list[str]:
+        """Returns the options that differ from their defaults and are not in `supported`."""
+        values = dict(self) | dict(self.sampling)
+        return [
+            name for name, default in _DEFAULTS.items() if name not in supported and values[name] != default
+        ]
 
     @property
     def is_dictated(self) -> bool:
-        """Whether the client chose how it drafts."""
+        """A request is dictated if the client chose how it drafts."""
         return self.overrides or self.num_draft_tokens is not None
 
     def lane(self, method: str) -> Lane:
@@ -89,11 +83,11 @@ class Request(BaseModel):
 
 @dataclass(frozen=True)
 class DraftCounts:
-    """A request's totals so far."""
+    """The counts are one request's totals so far."""
 
-    passes: int = 0  # target passes that emitted tokens
-    drafted: int = 0  # a tree counts its depth
-    accepted: int = 0  # drafted tokens that were emitted
+    passes: int = 0  # Only target passes that emitted tokens count.
+    drafted: int = 0  # A tree counts its depth.
+    accepted: int = 0  # An accepted token counts only if it was emitted.
 
     def plus(self, passes: int, drafted: int, accepted: int) -> "DraftCounts":
         return DraftCounts(self.passes + passes, self.drafted + drafted, self.accepted + accepted)
@@ -101,30 +95,46 @@ class DraftCounts:
 
 @dataclass(frozen=True)
 class StepEvent:
-    """What one target pass gave one request. The accepted draft tokens come first."""
+    """Holds what one target pass gave one request. The accepted draft tokens come first."""
 
     token_ids: tuple[int, ...]
     counts: DraftCounts
     log_probs: tuple[float, ...] = ()
-    gate_reason: str = ""  # why the runtime has withheld drafts that the gate allowed
+    gate_reason: str = ""  # It says why the runtime has withheld drafts that the gate allowed.
     finish_reason: FinishReason = ""
-    method: str = ""  # that drafted for this pass
-    is_predicted: bool = False  # its draft was copied from the request's prediction
-    top_log_probs: tuple[Likeliest, ...] = ()
-    num_cached_tokens: int = 0  # of the prompt, that came from the prefix cache
+    method: str = ""  # This method drafted for the pass.
+    is_predicted: bool = False  # The draft was copied from the request's prediction.
+    top_log_probs: tuple[TopLogProbs, ...] = ()
+    num_cached_tokens: int = 0  # This many of the prompt's tokens came from the prefix cache.
+
+
+class MethodSupport(NamedTuple):
+    """Lists the options with which a method may draft."""
+
+    greedy: frozenset[str]
+    sampled: frozenset[str] = frozenset()  # Without "temperature", the method is for greedy requests only.
+    has_own_engine: bool = False  # Such a method excludes all others, and drafts only at its built depth.
 
 
 @dataclass(frozen=True)
 class Capabilities:
+    """Says what a runtime supports. With the defaults, which are the native runtime's, that is everything."""
+
     max_model_len: int
-    vocab_size: int  # ids from 0 up to this can be read and written
+    vocab_size: int  # Only the ids below this can be read and written.
+    options: frozenset[str] = frozenset(_DEFAULTS)
+    drafting: Mapping[str, MethodSupport] | None = None  # It is keyed by method, and None sets no limits.
 
     def check(self, request: Request) -> None:
-        if len(request.prompt) >= self.max_model_len:
-            raise InvalidRequest(
-                f"text_input: {len(request.prompt)} tokens leave no room for an answer in the context of "
-                f"{self.max_model_len} (max_model_len)"
-            )
+        """A runtime calls this once for each request that is submitted."""
+        for name in request.options_outside(self.options):
+            cause = "this runtime does not support it; use the native runtime"
+            if name in Sampling.model_fields:
+                cause += f", or send {_DEFAULTS[name]} if the value is the checkpoint's default"
+            raise InvalidRequest(_INPUT_NAMES.get(name, name), cause)
+        if (count := len(request.prompt)) >= self.max_model_len:
+            cause = f"{count} tokens leave no room for an answer in the context of {self.max_model_len}"
+            raise InvalidRequest("text_input", f"{cause} (max_model_len)")
         named: dict[str, Iterable[int]] = {
             "text_input": request.prompt,
             "end_id": request.stop_ids,
@@ -134,16 +144,14 @@ class Capabilities:
         }
         for name, ids in named.items():
             if outside := [token for token in ids if not 0 <= token < self.vocab_size]:
-                raise InvalidRequest(
-                    f"{name}: id {outside[0]} is outside the vocabulary of {self.vocab_size}"
-                )
+                raise InvalidRequest(name, f"id {outside[0]} is outside the vocabulary of {self.vocab_size}")
 
 
 @dataclass(frozen=True)
 class HealthFigures:
-    """Over a lane's rolling window. Each is published as the gauge of its name."""
+    """The figures cover a lane's rolling window. Each is published as the gauge of its name."""
 
-    acceptance_rate: float | None  # None without a draft in the window, as are the next two
+    acceptance_rate: float | None  # This and the next two are None without a draft in the window.
     first_token_acceptance: float | None
     tokens_per_pass: float | None
     draft_length: float
@@ -164,7 +172,7 @@ class Status:
     running: int
     waiting: int
     lanes: tuple[LaneStatus, ...] = ()
-    # Known only where the engine is ours.
+    # Only the native runtime knows these.
     steps: int = 0
     free_blocks: int = 0
     total_blocks: int = 0
@@ -191,14 +199,14 @@ class Runtime(Protocol):
 
 
 def cut_at_end(tokens: list[int], stop_ids: Sequence[int], remaining: int) -> tuple[list[int], FinishReason]:
-    """A step's tokens up to the first EOS, or to the `remaining` that the request may have."""
+    """Cuts a step's tokens after the first EOS, or at the `remaining` that the request may have."""
     for count, token in enumerate(tokens[:remaining], 1):
         if token in stop_ids:
             return tokens[:count], "stop"
     return tokens[:remaining], "length" if len(tokens) >= remaining else ""
 
 
-def check_room(request: Request, in_flight: int, places: int) -> None:
-    """Background requests leave a quarter of the places, or a backlog of them would lock the others out."""
-    if in_flight >= places - (places // 4 if request.is_background else 0):
+def check_room(request: Request, in_flight: int, max_in_flight: int) -> None:
+    """Background requests leave a quarter of the room, or a backlog of them would lock the others out."""
+    if in_flight >= max_in_flight - (max_in_flight // 4 if request.is_background else 0):
         raise Unavailable(f"the queue is full, with {in_flight} requests running or waiting")

@@ -11,8 +11,8 @@ from specserve.backends.base import Model, Segment
 from specserve.core.arrays import Floats
 from specserve.core.draft import Draft
 from specserve.core.errors import SpecserveError
-from specserve.core.runtime import Likeliest, Request
-from specserve.core.sampling import Sampler, likeliest, log_prob
+from specserve.core.runtime import Request, TopLogProbs
+from specserve.core.sampling import Sampler, log_prob, top_log_probs
 from specserve.core.verify import verify
 
 
@@ -27,7 +27,7 @@ class RunnerOutput(NamedTuple):
     tokens: Sequence[int] = ()  # The middle of a prompt gives none.
     num_accepted: int = 0  # So many of them are draft tokens, whose keys and values now follow the text's.
     log_probs: tuple[float, ...] = ()
-    top_log_probs: tuple[Likeliest, ...] = ()
+    top_log_probs: tuple[TopLogProbs, ...] = ()
 
 
 class ModelRunner(Protocol):
@@ -63,5 +63,5 @@ class HostRunner:
         if not request.return_log_probs:
             return RunnerOutput(tokens, len(path))
         rows = [logits[0], *(logits[node + 1] for node in path)][: len(tokens)]
-        top = tuple(likeliest(row, request.top_log_probs) for row in rows if request.top_log_probs)
+        top = tuple(top_log_probs(row, request.top_log_probs) for row in rows if request.top_log_probs)
         return RunnerOutput(tokens, len(path), tuple(map(log_prob, rows, tokens)), top)

@@ -1,5 +1,6 @@
-"""One request's answer: the runtime's step events, turned into text and cut at a stop string."""
+"""Turns one request's step events into text, which is cut at a stop string."""
 
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
@@ -27,14 +28,14 @@ class Chunk:
     num_input_tokens: int
     num_output_tokens: int
     counts: DraftCounts
-    method: str = ""  # that drafted for the last pass
-    predicted: DraftCounts = field(default_factory=DraftCounts)  # the prediction's part of `counts`
-    top_log_probs: tuple[dict[str, Any], ...] = ()  # for each token, as in OpenAI's API
+    method: str = ""  # This method drafted for the last pass.
+    predicted: DraftCounts = field(default_factory=DraftCounts)  # This part of `counts` is the prediction's.
+    top_log_probs: tuple[dict[str, Any], ...] = ()  # Each token has an entry, as in OpenAI's API.
     num_cached_tokens: int = 0
 
 
 def join(chunks: Iterable[Chunk]) -> Chunk | None:
-    """A whole answer as one chunk, or None if it was cancelled."""
+    """Returns a whole answer as one chunk, or None if it was cancelled."""
     parts = list(chunks)
     return merge(parts) if parts and parts[-1].finish_reason else None
 
@@ -67,7 +68,7 @@ class Generation:
         stops = StopFilter(inputs.stop_words)
         text = "" if inputs.exclude_input_in_output else inputs.text_input
         special = {index: token for token, index in self.tokenizer.special_ids.items()}
-        written = 0  # characters, those that a stop string holds back included
+        written = 0  # It counts characters, those that a stop string holds back included.
         emitted, cum_log_prob, before, predicted = 0, 0.0, DraftCounts(), DraftCounts()
         for event in self.events:
             kept, counts, offsets = 0, event.counts, []
@@ -103,13 +104,15 @@ class Generation:
                 method=event.method,
                 predicted=predicted,
                 num_cached_tokens=event.num_cached_tokens,
-                top_log_probs=() if inputs.top_log_probs is None else self._spell_out(event, offsets),
+                top_log_probs=() if inputs.top_log_probs is None else self._top_log_probs(event, offsets),
             )
             if stops.stopped:
-                return self._drain()
+                with suppress(SpecserveError):  # A later step's failure does not concern the client.
+                    deque(self.events, maxlen=0)
+                return
             text, before = "", counts
 
-    def _spell_out(self, event: StepEvent, offsets: Sequence[int]) -> tuple[dict[str, Any], ...]:
+    def _top_log_probs(self, event: StepEvent, offsets: Sequence[int]) -> tuple[dict[str, Any], ...]:
         """`offsets` says where each token that is kept begins in the answer's text."""
         spelling = self.tokenizer.token_bytes("top_log_probs")
 
@@ -119,15 +122,8 @@ class Generation:
 
         others = event.top_log_probs or [()] * len(event.token_ids)
         return tuple(
-            entry(token, value)
-            | {"text_offset": offset, "top_logprobs": [entry(*other) for other in likeliest]}
-            for offset, token, value, likeliest in zip(
+            entry(token, value) | {"text_offset": offset, "top_logprobs": [entry(*other) for other in top]}
+            for offset, token, value, top in zip(
                 offsets, event.token_ids, event.log_probs, others, strict=False
             )
         )
-
-    def _drain(self) -> None:
-        """The answer is complete, so neither a later step nor its failure concerns the client."""
-        with suppress(SpecserveError):
-            for _ in self.events:
-                pass

@@ -1,37 +1,23 @@
-"""A request as a client writes it. The fields are named after the Triton inputs."""
+"""Validates a request as a client writes it. The fields are Triton's inputs."""
 
 import re
 from collections.abc import Mapping
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import (
-    BaseModel,
-    ConfigDict,
-    Field,
-    TypeAdapter,
-    ValidationError,
-    field_validator,
-    model_validator,
-)
+from pydantic import BaseModel, ConfigDict, Field, TypeAdapter, ValidationError, model_validator
 
-from specserve.core.config import INTERACTIVE
-from specserve.core.errors import InvalidRequest, explain
+from specserve.core.errors import InvalidRequest, explain, invalid_request
 from specserve.core.json_size import check_keys, check_structure
-from specserve.core.methods import MAX_DRAFT_TOKENS
-from specserve.core.runtime import MAX_TOP_LOG_PROBS, Guide, GuideKind, Sampling
+from specserve.core.options import ClientOptions, Sampling
+from specserve.core.runtime import Guide
 
-MAX_STOP_WORDS = 64
-MAX_STOP_LENGTH = 1024
-MAX_WORDS = 1024  # that are banned or biased
-MAX_WORD_LENGTH = 128
-MAX_GUIDE_LENGTH = 65536
 MAX_SALT_LENGTH = 128
-MAX_MESSAGES = 4096  # a chat template holds the GIL while it runs
+MAX_MESSAGES = 4096  # A chat template holds the GIL while it runs.
 
-# What specserve_client and the gateway put before the user's own salt, to tell one client from another.
+# The client and the gateway put this prefix before the user's own salt, to tell one client from another.
 _AUTOMATIC_SALT = re.compile(r"\Aauto-[0-9a-f]{32,64}:")
 
-# Inputs that NVIDIA's clients send and that are not served, each with the value that asks for nothing.
+# NVIDIA's clients send these inputs, which are not served. Only the value that asks for nothing is accepted.
 NEUTRAL: dict[str, Any] = {
     "beam_width": 1,
     "decoder_text_input": "",
@@ -43,16 +29,9 @@ NEUTRAL: dict[str, Any] = {
     "return_generation_logits": False,
     "use_draft_logits": False,
 }
-# Inputs that every value satisfies: there is never any padding, and the counts are always returned.
-_ALWAYS_MET = ("pad_id", "return_num_input_tokens", "return_num_output_tokens")
-# What -1 stands for, as in vLLM and llama.cpp: fresh randomness, no limit, and up to the context's end.
+_WEIGHTS = {"embedding_bias_words": "embedding_bias_weights", "logit_bias_ids": "logit_bias_weights"}
+# As in vLLM and llama.cpp, -1 stands for fresh randomness, no limit, and the rest of the context.
 _MINUS_ONE = {"seed": None, "top_k": 0, "max_tokens": 2**31 - 1}
-
-_StopWord = Annotated[str, Field(min_length=1, max_length=MAX_STOP_LENGTH)]
-_Words = Annotated[
-    tuple[Annotated[str, Field(min_length=1, max_length=MAX_WORD_LENGTH)], ...], Field(max_length=MAX_WORDS)
-]
-_Weights = Annotated[tuple[Annotated[float, Field(ge=-1e6, le=1e6)], ...], Field(max_length=MAX_WORDS)]
 
 
 class _Message(BaseModel):
@@ -65,7 +44,7 @@ class _Message(BaseModel):
     @classmethod
     def _check_size(cls, values: Any) -> Any:
         if isinstance(values, dict):
-            if len(values) > 8:  # or each key would get an error of its own
+            if len(values) > 8:  # Each unknown key would otherwise get an error of its own.
                 raise ValueError("should have only role and content")
             check_keys(values)
         return values
@@ -74,55 +53,36 @@ class _Message(BaseModel):
 _CONVERSATION = TypeAdapter[list[_Message]](Annotated[list[_Message], Field(min_length=1, fail_fast=True)])
 
 
-class Inputs(Sampling):
-    text_input: str
-    chat: bool = False
-    conversation: bool = False  # `text_input` is a JSON list of messages
-    max_tokens: Annotated[int, Field(ge=1)] = 256
-    stream: bool = False
-    stop_words: Annotated[tuple[_StopWord, ...], Field(max_length=MAX_STOP_WORDS)] = ()
-    bad_words: _Words = ()
-    embedding_bias_words: _Words = ()
-    embedding_bias_weights: _Weights = ()
-    logit_bias_ids: Annotated[tuple[int, ...], Field(max_length=MAX_WORDS)] = ()
-    logit_bias_weights: _Weights = ()
-    guided_decoding_guide_type: Literal[GuideKind, ""] = ""
-    guided_decoding_guide: Annotated[str, Field(max_length=MAX_GUIDE_LENGTH)] = ""
-    prediction: str = ""
-    cache_salt: str = ""
-    timeout_seconds: Annotated[float, Field(gt=0)] | None = None
-    end_id: Annotated[int, Field(ge=-1)] | None = None  # replaces the model's EOS ids; -1 is none at all
-    exclude_input_in_output: bool = True
-    return_log_probs: bool = False
-    top_log_probs: Annotated[int, Field(ge=0, le=MAX_TOP_LOG_PROBS)] | None = None
-    return_perf_metrics: bool = False
-    speculation: str = "auto"
-    workload: str = INTERACTIVE
-    num_draft_tokens: Annotated[int, Field(ge=0, le=MAX_DRAFT_TOKENS)] | None = None
+class Inputs(ClientOptions):
+    """Adds the inputs that only the wire has."""
 
-    @field_validator("cache_salt")
-    @classmethod
-    def _check_salt(cls, salt: str) -> str:
-        if (length := len(_AUTOMATIC_SALT.sub("", salt))) > MAX_SALT_LENGTH:
-            raise ValueError(f"should have at most {MAX_SALT_LENGTH} characters, not {length}")
-        return salt
+    text_input: str
+    conversation: bool = False  # With it, `text_input` is a JSON list of messages.
+    stream: bool = False
+    describe: bool = False
+    return_perf_metrics: bool = False
+    min_length: int | None = None  # `parse_inputs` moves it to `min_tokens`.
+    # NVIDIA's clients send these. Any value is met, as nothing is padded and counts are always returned.
+    pad_id: int = 0
+    return_num_input_tokens: bool = True
+    return_num_output_tokens: bool = True
 
     @model_validator(mode="after")
     def _check_together(self) -> Self:
+        if (length := len(self.own_salt)) > MAX_SALT_LENGTH:
+            cause = f"should have at most {MAX_SALT_LENGTH} characters, not {length}"
+            raise InvalidRequest("cache_salt", cause)
         if self.min_tokens > self.max_tokens:
-            raise ValueError(f"min_tokens: {self.min_tokens} is above max_tokens ({self.max_tokens})")
-        for keys, weights in (
-            ("embedding_bias_words", "embedding_bias_weights"),
-            ("logit_bias_ids", "logit_bias_weights"),
-        ):
+            raise InvalidRequest("min_tokens", f"{self.min_tokens} is above max_tokens ({self.max_tokens})")
+        for keys, weights in _WEIGHTS.items():
             if len(getattr(self, keys)) != len(getattr(self, weights)):
-                raise ValueError(f"{weights}: should have one weight for each of {keys} that is not empty")
+                raise InvalidRequest(weights, f"should have one weight for each of {keys} that is not empty")
         kind, guide = self.guided_decoding_guide_type, self.guided_decoding_guide
         if (kind in ("", "json")) == bool(guide):
             needs = "is required by" if not guide else "needs json_schema, regex or ebnf_grammar as"
-            raise ValueError(f"guided_decoding_guide: {needs} guided_decoding_guide_type")
+            raise InvalidRequest("guided_decoding_guide", f"{needs} guided_decoding_guide_type")
         if self.conversation and not self.exclude_input_in_output:
-            raise ValueError("exclude_input_in_output: must be true for a conversation")
+            raise InvalidRequest("exclude_input_in_output", "must be true for a conversation")
         return self
 
     @property
@@ -139,18 +99,14 @@ class Inputs(Sampling):
         return self.return_log_probs or self.top_log_probs is not None
 
     def messages(self) -> list[dict[str, str]]:
+        check_structure("text_input", self.text_input)
         try:
-            check_structure(self.text_input)
             messages = _CONVERSATION.validate_json(self.text_input)
         except ValidationError as error:
             cause = explain(error.errors()[0], _Message.model_fields)
-            raise InvalidRequest(f"text_input: not a conversation: {cause}") from None
-        except ValueError as error:
-            raise InvalidRequest(f"text_input: {error}") from None
-        if len(messages) > MAX_MESSAGES:
-            raise InvalidRequest(
-                f"text_input: should have at most {MAX_MESSAGES} messages, not {len(messages)}"
-            )
+            raise InvalidRequest("text_input", f"not a conversation: {cause}") from None
+        if (count := len(messages)) > MAX_MESSAGES:
+            raise InvalidRequest("text_input", f"should have at most {MAX_MESSAGES} messages, not {count}")
         return [message.model_dump() for message in messages]
 
     @property
@@ -165,27 +121,27 @@ def parse_inputs(values: Mapping[str, Any], defaults: Mapping[str, Any]) -> Inpu
         value = _decode(name, value)
         if name in NEUTRAL:
             if value != NEUTRAL[name]:
-                raise InvalidRequest(f"{name}: not served; only {NEUTRAL[name]!r} is accepted")
+                raise InvalidRequest(name, f"not served; only {NEUTRAL[name]!r} is accepted")
         elif name in _MINUS_ONE and value == -1:
             served[name] = _MINUS_ONE[name]
-        elif name not in _ALWAYS_MET:
+        else:
             served[name] = value
     if "min_length" in served:
         alias = served.pop("min_length")
         if served.setdefault("min_tokens", alias) != alias:
-            raise InvalidRequest("min_length: is another name for min_tokens, and they differ")
+            raise InvalidRequest("min_length", "is another name for min_tokens, and they differ")
     try:
         return Inputs.model_validate(served)
     except ValidationError as error:
-        raise InvalidRequest(explain(error.errors()[0], Inputs.model_fields)) from None
+        raise invalid_request(error.errors()[0], Inputs.model_fields) from None
 
 
 def _decode(name: str, value: Any) -> Any:
-    if isinstance(value, list):
-        return [_decode(name, item) for item in value if item not in ("", b"")]  # NVIDIA's examples send [""]
+    if isinstance(value, list):  # NVIDIA's examples send [""] for an empty list.
+        return [_decode(name, item) for item in value if item not in ("", b"")]
     try:
         if isinstance(value, str):
-            value.encode()  # raises on a lone surrogate, which the tokenizer cannot take
+            value.encode()  # This raises on a lone surrogate, which the tokenizer cannot take.
         return value.decode() if isinstance(value, bytes) else value
     except (UnicodeDecodeError, UnicodeEncodeError) as error:
-        raise InvalidRequest(f"{name}: not UTF-8 text, at byte {error.start}") from None
+        raise InvalidRequest(name, f"not UTF-8 text, at byte {error.start}") from None

@@ -1,9 +1,9 @@
-"""From token ids to text that is safe to send: whole characters only, and no part of a stop string."""
+"""Turns token ids into text that is safe to send: whole characters only, and no part of a stop string."""
 
 from collections.abc import Callable, Sequence
 
-_REPLACEMENT = "\ufffd"  # what the bytes of an unfinished character decode to
-_CONTEXT = 4  # tokens decoded again with each new one, as a tokenizer may drop a text's first space
+_REPLACEMENT = "\ufffd"  # The bytes of an unfinished character decode to this.
+_CONTEXT = 4  # So many tokens are decoded again with each new one, as a tokenizer may drop a first space.
 
 
 class Detokenizer:
@@ -12,7 +12,7 @@ class Detokenizer:
     def __init__(self, decode: Callable[[Sequence[int]], str], prompt: Sequence[int]) -> None:
         self._decode = decode
         self._window = list(prompt)
-        self._sent = 0  # characters of the window's text
+        self._sent = 0  # This many characters of the window's text have been returned.
         self._slide()
 
     def push(self, token: int) -> str:
@@ -25,7 +25,7 @@ class Detokenizer:
         return new
 
     def flush(self) -> str:
-        """What a character that was cut off decodes to."""
+        """Returns what a character that was cut off decodes to."""
         return self._decode(self._window)[self._sent :]
 
     def _slide(self) -> None:
@@ -72,8 +72,8 @@ class _Search:
 
     def __init__(self, words: Sequence[str]) -> None:
         self.has_matched = False
-        self.is_shown: list[bool] = []  # for each character that is kept
-        self._may_begin: list[bool] = []  # likewise
+        self.is_shown: list[bool] = []  # This list and the next have a flag for each character that is kept.
+        self._may_begin: list[bool] = []
         self._words = words
         self._kept = ""
 
@@ -81,20 +81,20 @@ class _Search:
         text, words = self._kept + shown + hidden, self._words
         # A stop string may begin with a special token, but not inside one: "end" is not in "<|im_end|>".
         may_begin = self._may_begin + [True] * len(shown) + [at == 0 for at in range(len(hidden))]
-        places = [at for at, is_allowed in enumerate(may_begin) if is_allowed]
+        starts = [at for at, is_allowed in enumerate(may_begin) if is_allowed]
         # A match must end in the new text; an earlier one was passed over because of `min_tokens`.
         matches = (
             at
             for word in words
             if may_stop and word in text
-            for at in places
+            for at in starts
             if at + len(word) > len(self._kept) and text.startswith(word, at)
         )
         if (start := min(matches, default=-1)) >= 0:
             self.has_matched = True
         else:
             start = next(
-                (at for at in places if any(word.startswith(text[at:]) for word in words)), len(text)
+                (at for at in starts if any(word.startswith(text[at:]) for word in words)), len(text)
             )
         self._kept, self._may_begin = text[start:], may_begin[start:]
         self.is_shown = (self.is_shown + [True] * len(shown) + [False] * len(hidden))[start:]

@@ -1,4 +1,4 @@
-"""The routes."""
+"""Serves the routes of OpenAI's API."""
 
 import asyncio
 import hmac
@@ -11,15 +11,14 @@ from functools import partial
 
 from aiohttp import web
 from aiohttp.typedefs import Handler
-from pydantic import ValidationError
 
 from specserve.core import errors
 from specserve.gateway.bodies import Body, ChatBody, CompletionBody
 from specserve.gateway.replies import Json, Replies, describe_error, error_body
-from specserve.proxy.access import NO_KEY, has_key, why_a_web_page
+from specserve.proxy.access import NO_KEY, has_key, web_page_refusal
 from specserve.proxy.intake import STALL_SECONDS, Budget, Share, read_body, status_of
-from specserve.triton.wire import SPARE_PLACES
-from specserve_client import AsyncClient, AsyncStream, ClientError, InvalidRequest, Response, ServerInfo
+from specserve.triton.wire import OVERFLOW_REQUESTS
+from specserve_client import AsyncClient, AsyncStream, ClientError, Response, ServerInfo
 
 _INFO_SECONDS = 10
 _HEALTH_SECONDS = 0.3  # If the server is too busy to answer by then, its last answer stands.
@@ -29,13 +28,13 @@ class Gateway:
     def __init__(self, client: AsyncClient, api_key: str) -> None:
         self._client = client
         self._api_key = api_key
-        self._info: ServerInfo | None = None  # None while the server fails to give it
+        self._info: ServerInfo | None = None  # It is None while the server fails to give it.
         self._asking: asyncio.Task[ServerInfo] | None = None
         self._started = int(time.time())
         self._budget = Budget()
         self._in_flight = 0
-        self._turnstile = asyncio.Lock()
-        self._secret = secrets.token_bytes()  # so that no client of Triton's ports can work out a salt
+        self._entry_lock = asyncio.Lock()
+        self._secret = secrets.token_bytes()  # With it, no client of Triton's ports can work out a salt.
 
     def application(self) -> web.Application:
         app = web.Application(middlewares=[self._guard])
@@ -50,16 +49,18 @@ class Gateway:
     async def _guard(self, request: web.Request, handler: Handler) -> web.StreamResponse:
         if request.path != "/health" and not has_key(request.headers.get("Authorization", ""), self._api_key):
             return _error(401, NO_KEY, code="invalid_api_key")
-        if not self._api_key and (cause := why_a_web_page(request)):
-            return _error(403, cause)
+        if not self._api_key and (refusal := web_page_refusal(request)):
+            return _error(403, str(refusal))
         try:
             return await handler(request)
+        except errors.InvalidRequest as error:
+            return _error(status_of(error), str(error), None if error.field in ("", "body") else error.field)
         except errors.SpecserveError as error:
             return _error(status_of(error), str(error))
         except web.HTTPException as error:
             return _error(error.status, f"{request.method} {request.path:.100}: {error.reason}")
         except ClientError as error:
-            return _failure(error, None)
+            return _error(*describe_error(error, None))
 
     async def _health(self, request: web.Request) -> web.Response:
         asking = self._ask()
@@ -81,13 +82,13 @@ class Gateway:
         with Share(self._budget) as share:
             data = await read_body(request, share)
             info = self._info or await self._describe(None)
-            if self._in_flight >= info.max_in_flight + SPARE_PLACES:
+            if self._in_flight >= info.max_in_flight + OVERFLOW_REQUESTS:
                 raise errors.Unavailable(f"the queue is full, with {self._in_flight} requests open")
             self._in_flight += 1
             try:
-                async with self._turnstile:  # A crowd enters one by one, and the streams get turns between.
+                async with self._entry_lock:  # Requests enter one by one, so that open streams run between.
                     await asyncio.sleep(0)
-                return await self._complete(request, _parse(kind, data))
+                return await self._complete(request, kind.parse(data))
             finally:
                 self._in_flight -= 1
 
@@ -98,19 +99,18 @@ class Gateway:
         options["cache_salt"] = self._salt(request, body)
         try:
             if not body.stream:
-                response = web.json_response(
-                    Replies(body).whole(await self._client.generate(body.text, **options))
-                )
+                answer = await self._client.generate(body.text, **options)
+                response = web.json_response(Replies(body).whole(answer))
                 with _dropping_if_stalled(request):
                     async with asyncio.timeout(STALL_SECONDS):
                         await response.prepare(request)
                         await response.write_eof()
                 return response
             async with self._client.stream(body.text, **options) as stream:
-                first = await anext(stream)  # before the headers, so that a refusal has its status
+                first = await anext(stream)  # The headers wait for this, so that a refusal has its status.
                 return await _stream(request, body, first, stream)
         except ClientError as error:
-            return _failure(error, body)
+            return _error(*describe_error(error, body))
 
     def _salt(self, request: web.Request, body: Body) -> str:
         """A header only divides the scope of the address that sent it, so a forged one gains nothing."""
@@ -123,7 +123,7 @@ class Gateway:
         return self._info if self._info and self._info.model == model else await asyncio.shield(self._ask())
 
     def _ask(self) -> asyncio.Task[ServerInfo]:
-        """All who wait share one call."""
+        """Asks for the server's description. All who wait share one call."""
 
         def note(task: asyncio.Task[ServerInfo]) -> None:
             self._asking, self._info = None, None if task.cancelled() or task.exception() else task.result()
@@ -132,13 +132,6 @@ class Gateway:
             self._asking = asyncio.create_task(self._client.info(timeout=_INFO_SECONDS))
             self._asking.add_done_callback(note)
         return self._asking
-
-
-def _parse(kind: type[Body], data: bytes) -> Body:
-    try:
-        return kind.model_validate_json(data)
-    except ValidationError as error:
-        raise InvalidRequest(errors.explain(error.errors()[0], kind.model_fields)) from None
 
 
 def _unknown_model(name: str, served: str) -> web.Response:
@@ -162,7 +155,7 @@ async def _stream(request: web.Request, body: Body, first: Response, rest: Async
             async for chunk in rest:
                 await send(*replies.events(chunk))
         except ClientError as error:
-            await send(describe_error(error, body)[1])
+            await send(error_body(*describe_error(error, body)))
         await send("[DONE]")
     return response
 
@@ -178,8 +171,3 @@ def _dropping_if_stalled(request: web.Request) -> Iterator[None]:
 
 def _error(status: int, message: str, param: str | None = None, code: str | None = None) -> web.Response:
     return web.json_response(error_body(status, message, param, code), status=status)
-
-
-def _failure(error: ClientError, body: Body | None) -> web.Response:
-    status, described = describe_error(error, body)
-    return web.json_response(described, status=status)

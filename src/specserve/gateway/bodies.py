@@ -1,16 +1,25 @@
-"""OpenAI's request bodies, as the client's options. The server checks the values' ranges."""
+"""Translates OpenAI's request bodies to the client's options."""
 
 import json
 from typing import Annotated, Any, Literal, Self, cast
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
+from pydantic import (
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    ValidationError,
+    create_model,
+    model_validator,
+)
 
+from specserve.core.errors import InvalidRequest, invalid_request
 from specserve.core.json_size import check_keys, check_structure
+from specserve.core.options import CommonOptions, value_types
 from specserve_client import Message, Options
 
-_TO_THE_CONTEXTS_END = 2**31 - 1
-_MOST_ENTRIES = 1024
-_FRESH_SEEDS = (-1, 2**32 - 1)  # llama.cpp's clients also send -1 as it reports it, unsigned
+_MAX_ENTRIES = 1024
+_FRESH_SEEDS = (-1, 2**32 - 1)  # llama.cpp's clients also send -1 as an unsigned number.
 
 
 class _Object(BaseModel):
@@ -28,8 +37,8 @@ class _Object(BaseModel):
         for key, value in [("", values), *values.items()]:
             if isinstance(value, dict) and key != "schema":
                 check_keys(value)
-            if isinstance(value, list | dict) and len(value) > _MOST_ENTRIES:
-                raise ValueError(f"{key:.80}: " * bool(key) + f"should have at most {_MOST_ENTRIES} entries")
+            if isinstance(value, list | dict) and len(value) > _MAX_ENTRIES:
+                raise InvalidRequest(key[:80], f"should have at most {_MAX_ENTRIES} entries")
         return {key: value for key, value in values.items() if value not in (None, []) or key == "messages"}
 
 
@@ -62,7 +71,7 @@ class _Prediction(_Object):
 class _Schema(_Object):
     name: str = ""
     description: str = ""
-    strict: bool = True  # the schema is always enforced
+    strict: bool = True  # The schema is enforced with either value.
     definition: dict[str, Any] = Field(default={}, alias="schema")
 
 
@@ -83,26 +92,14 @@ class _StreamOptions(_Object):
     include_obfuscation: Literal[False] = False
 
 
-class _Shared(_Object):
-    """Passed on under the same names."""
-
-    temperature: float | None = None
-    top_p: float | None = None
-    presence_penalty: float | None = None
-    frequency_penalty: float | None = None
-    top_k: int | None = None
-    min_p: float | None = None
-    repetition_penalty: float | None = None
-    min_tokens: int | None = None
-    bad_words: list[str] | None = None
-    speculation: str | None = None
-    num_draft_tokens: int | None = None
-    workload: str | None = None
-    cache_salt: str | None = None
-    timeout_seconds: float | None = None
+# These fields are passed on under their own names, and the server checks their ranges.
+_COMMON: dict[str, Any] = {
+    name: ((list[item] if is_list else item) | None, None)  # type: ignore[valid-type]
+    for name, (item, is_list, _) in value_types(CommonOptions).items()
+}
 
 
-class Body(_Shared):
+class Body(_Object, create_model("_Common", **_COMMON)):  # type: ignore[misc]
     model: str
     stream: bool = False
     stream_options: _StreamOptions = _StreamOptions()
@@ -114,6 +111,7 @@ class Body(_Shared):
     guided_regex: str | None = None
     prediction: _Prediction | None = None
     ignore_eos: bool = False
+    timeout_seconds: float | None = None
     n: Literal[1] = 1
     # These cannot change an answer.
     user: str = ""
@@ -124,34 +122,39 @@ class Body(_Shared):
     store: Literal[False] = False
 
     @classmethod
-    def model_validate_json(cls, json_data: str | bytes | bytearray, **options: Any) -> Self:
-        """Refuses a body that would take long to parse, since all streams wait meanwhile."""
+    def parse(cls, data: bytes) -> Self:
+        check_structure("", data)
         try:
-            check_structure(json_data)
-        except ValueError as error:
-            raise ValidationError.from_exception_data(
-                cls.__name__, [{"type": "value_error", "input": None, "ctx": {"error": error}}]
-            ) from None
-        return super().model_validate_json(json_data, **options)
+            return cls.model_validate_json(data)
+        except ValidationError as error:
+            raise invalid_request(error.errors()[0], cls.model_fields) from None
 
     @model_validator(mode="after")
     def _check_guides(self) -> "Body":
         if self.guided_regex is not None and self.response_format.type != "text":
-            raise ValueError("guided_regex: cannot be given with response_format")
+            raise InvalidRequest("guided_regex", "cannot be given with response_format")
         return self
 
     @property
     def scope(self) -> list[str]:
-        """What tells apart the users who share a key and an address."""
+        """These fields tell apart the users who share a key and an address."""
         return [self.user, self.safety_identifier, self.prompt_cache_key]
 
     @property
     def text(self) -> str | list[Message]:
         raise NotImplementedError
 
+    @property
+    def field_names(self) -> dict[str, str]:
+        """Maps the names in the client's errors to this body's fields, where they differ."""
+        names = {"stop_words": "stop", "end_id": "ignore_eos", "regex": "guided_regex"}
+        names |= {"text_input": "prompt", "top_log_probs": "logprobs", "return_log_probs": "logprobs"}
+        guides = ["json_schema", "guided_decoding_guide", "guided_decoding_guide_type"]
+        return names | dict.fromkeys(guides, "response_format")
+
     def options(self) -> Options:
-        options = cast(Options, self.model_dump(include=set(_Shared.model_fields)))
-        if self.top_p == 0:  # which OpenAI allows: only the best token is left
+        options = cast(Options, self.model_dump(include={*_COMMON, "timeout_seconds"}))
+        if self.top_p == 0:  # OpenAI allows 0, which leaves only the best token.
             options["top_p"], options["top_k"] = None, 1
         options["stop_words"] = self.stop
         options["seed"] = None if self.seed is None or self.seed in _FRESH_SEEDS else self.seed % 2**64
@@ -185,7 +188,7 @@ class CompletionBody(Body):
 class ChatBody(Body):
     messages: Annotated[list[_Message], Field(min_length=1, fail_fast=True)]
     modalities: list[Literal["text"]] = ["text"]
-    tool_choice: Literal["none", "auto"] = "none"  # there are never any tools
+    tool_choice: Literal["none", "auto"] = "none"  # Both mean the same, as there are never any tools.
     parallel_tool_calls: bool = False
     max_completion_tokens: int | None = None
     logprobs: bool = False
@@ -194,9 +197,9 @@ class ChatBody(Body):
     @model_validator(mode="after")
     def _check_together(self) -> "ChatBody":
         if self.top_logprobs and not self.logprobs:
-            raise ValueError("top_logprobs: needs logprobs to be true")
+            raise InvalidRequest("top_logprobs", "needs logprobs to be true")
         if len({self.max_tokens, self.max_completion_tokens} - {None}) > 1:
-            raise ValueError("max_tokens: is another name for max_completion_tokens, and they differ")
+            raise InvalidRequest("max_tokens", "is another name for max_completion_tokens, and they differ")
         return self
 
     @property
@@ -206,8 +209,14 @@ class ChatBody(Body):
             for each in self.messages
         ]
 
+    @property
+    def field_names(self) -> dict[str, str]:
+        limit = "max_tokens" if self.max_completion_tokens is None else "max_completion_tokens"
+        own = {"text_input": "messages", "chat": "messages", "top_log_probs": "top_logprobs"}
+        return super().field_names | own | {"max_tokens": limit}
+
     def options(self) -> Options:
-        limits = (self.max_completion_tokens, self.max_tokens, _TO_THE_CONTEXTS_END)
+        limits = (self.max_completion_tokens, self.max_tokens, -1)
         return {
             **super().options(),
             "max_tokens": next(limit for limit in limits if limit is not None),

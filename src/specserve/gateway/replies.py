@@ -1,4 +1,4 @@
-"""The client's responses and errors, in OpenAI's shapes."""
+"""Translates the client's responses and errors to OpenAI's shapes."""
 
 import time
 import uuid
@@ -10,23 +10,11 @@ from specserve_client import ClientError, InvalidRequest, RequestTimeout, Respon
 
 Json = dict[str, Any]
 
-_STATUSES: dict[type[ClientError], int] = {InvalidRequest: 400, Unavailable: 503, RequestTimeout: 504}
-_FIELDS = {
-    "stop_words": "stop",
-    "logit_bias_ids": "logit_bias",
-    "end_id": "ignore_eos",
-}  # by the server's name
-_DRAFT_FIGURES = [
-    "draft_method",
-    "gate_reason",
-    "num_target_passes",
-    "total_draft_tokens",
-    "total_accepted_draft_tokens",
-]
+_DRAFT_FIGURES = "draft_method gate_reason num_target_passes total_draft_tokens total_accepted_draft_tokens"
 
 
 class Replies:
-    """For one request."""
+    """Builds the replies to one request."""
 
     def __init__(self, body: Body) -> None:
         self._body, self._is_chat = body, isinstance(body, ChatBody)
@@ -46,7 +34,7 @@ class Replies:
 
     def events(self, chunk: Response) -> list[Json]:
         events = [self._with_usage(self._reply(chunk), chunk)]
-        if self._owes_role:  # OpenAI's Node SDK would count the logprobs of a first chunk twice
+        if self._owes_role:  # OpenAI's Node SDK would count the logprobs of a first chunk twice.
             delta = {"role": "assistant", "content": "", "refusal": None}
             choice = {"index": 0, "finish_reason": None, "logprobs": None, "delta": delta}
             nothing = replace(
@@ -75,7 +63,7 @@ class Replies:
             choice["message"] = {"role": "assistant", "content": response.text, "refusal": None}
         reply = self._head | {"choices": [choice]}
         if response.finish_reason:
-            reply["speculation"] = {name: getattr(response, name) for name in _DRAFT_FIGURES}
+            reply["speculation"] = {name: getattr(response, name) for name in _DRAFT_FIGURES.split()}
         return reply
 
     def _log_probs(self, response: Response) -> Json:
@@ -99,7 +87,7 @@ def _chat_entry(entry: Json) -> Json:
 
 
 def _name(entry: Json) -> str:
-    """A token's text, or OpenAI's form for one that holds part of a character."""
+    """Returns a token's text, or OpenAI's form for one that holds part of a character."""
     try:
         return bytes(entry["bytes"]).decode()
     except UnicodeDecodeError:
@@ -121,29 +109,13 @@ def error_body(status: int, message: str, param: str | None = None, code: str | 
     return {"error": {"message": message, "type": kind, "param": param, "code": code}}
 
 
-def describe_error(error: ClientError, body: Body | None) -> tuple[int, Json]:
-    """The status and the body. The input that the server names becomes the field that the caller wrote."""
-    status = _STATUSES.get(type(error), 500)
-    if status != 400:
-        return status, error_body(status, str(error))
-    is_chat, is_regex = isinstance(body, ChatBody), body is not None and body.guided_regex is not None
-    fields = _FIELDS | {
-        **dict.fromkeys(["text_input", "chat"], "messages" if is_chat else "prompt"),
-        **dict.fromkeys(
-            ["guided_decoding_guide", "guided_decoding_guide_type"],
-            "guided_regex" if is_regex else "response_format",
-        ),
-        "top_log_probs": "top_logprobs" if is_chat else "logprobs",
-        "return_log_probs": "logprobs",
-    }
-    if isinstance(body, ChatBody) and body.max_completion_tokens is not None:
-        fields["max_tokens"] = "max_completion_tokens"
-    name, _, cause = str(error).partition(": ")
-    if not cause or " " in name:
-        return status, error_body(status, str(error))
-    name = fields.get(name.partition("[")[0], name)
-    code = "context_length_exceeded" if "(max_model_len)" in cause else None
-    return status, error_body(status, f"{name}: {cause}", name, code)
+def describe_error(error: ClientError, body: Body | None) -> tuple[int, str, str | None, str | None]:
+    """Returns the arguments of `error_body`. A bad field is named as the caller wrote it."""
+    if not isinstance(error, InvalidRequest):
+        return {Unavailable: 503, RequestTimeout: 504}.get(type(error), 500), str(error), None, None
+    field = (body.field_names if body else {}).get(error.field.partition("[")[0], error.field)
+    code = "context_length_exceeded" if "(max_model_len)" in error.cause else None
+    return 400, str(InvalidRequest(field, error.cause)), field or None, code
 
 
 def _usage(response: Response) -> Json:

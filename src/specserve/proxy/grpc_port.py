@@ -1,4 +1,4 @@
-"""Triton's gRPC port: which methods are served, and to whom."""
+"""Decides which of Triton's gRPC methods are served, and to whom."""
 
 import asyncio
 from collections.abc import Awaitable, Callable
@@ -20,25 +20,19 @@ from specserve.triton.wire import encode_error
 
 _SERVICE = "/inference.GRPCInferenceService/"
 _HEALTH = ("/grpc.health.v1.Health/Check", f"{_SERVICE}ServerLive", f"{_SERVICE}ServerReady")
-_READING = (
-    "ServerMetadata",
-    "ModelReady",
-    "ModelMetadata",
-    "ModelConfig",
-    "ModelStatistics",
-    "RepositoryIndex",
-)
+_READ_ONLY = {"ServerMetadata", "RepositoryIndex"}
+_READ_ONLY |= {"ModelReady", "ModelMetadata", "ModelConfig", "ModelStatistics"}
 _CONTROL = {
     "RepositoryModelLoad": service_pb2.RepositoryModelLoadRequest,
     "RepositoryModelUnload": service_pb2.RepositoryModelUnloadRequest,
 }
-_MOST_QUESTION_BYTES = 1024
+_MAX_QUERY_BYTES = 1024
 _CODES = {InvalidRequest: grpc.StatusCode.INVALID_ARGUMENT, Unavailable: grpc.StatusCode.UNAVAILABLE}
 
 # A local socket needs no pings to measure its bandwidth.
 _CHANNEL_OPTIONS = [("grpc.max_receive_message_length", -1), ("grpc.http2.bdp_probe", 0)]
 SERVER_OPTIONS = [
-    # A little more than the limit, so that `spec_decode` can name the input that is just too long.
+    # This is a little over the limit, so that `spec_decode` can name the input that is just too long.
     ("grpc.max_receive_message_length", MAX_REQUEST_BYTES + 2**16),
     ("grpc.so_reuseport", 0),
 ]
@@ -57,7 +51,7 @@ class GrpcPort(grpc.GenericRpcHandler):  # type: ignore[misc]
             handler = self._stream
         elif name == "ModelInfer":
             handler = self._infer
-        elif path in _HEALTH or name in _READING or (name in _CONTROL and self._config.allow_model_control):
+        elif path in _HEALTH or name in _READ_ONLY or (name in _CONTROL and self._config.allow_model_control):
             handler = partial(self._ask, path)
         else:
             handler = partial(_refuse, name)
@@ -65,7 +59,7 @@ class GrpcPort(grpc.GenericRpcHandler):  # type: ignore[misc]
         async def guarded(_: object, context: ServicerContext) -> None:
             authorization = dict(call.invocation_metadata).get("authorization", "")
             if not (path in _HEALTH or has_key(authorization, self._api_key)):
-                refusal = InvalidRequest(f"api_key: {NO_KEY}")
+                refusal = InvalidRequest("api_key", NO_KEY)
                 await context.abort(grpc.StatusCode.UNAUTHENTICATED, encode_error(refusal))
             try:
                 return await handler(context)
@@ -78,12 +72,12 @@ class GrpcPort(grpc.GenericRpcHandler):  # type: ignore[misc]
         return grpc.stream_stream_rpc_method_handler(guarded)
 
     async def _ask(self, path: str, context: ServicerContext) -> None:
-        question = b"" if path in _HEALTH else await _read(context)  # Without the key, nothing is read.
+        query = b"" if path in _HEALTH else await _read(context)  # Without the key, nothing is read.
         if kind := _CONTROL.get(path.removeprefix(_SERVICE)):
-            checks.check_control(decode(kind, question).parameters)
-        if len(question) > _MOST_QUESTION_BYTES:
-            raise InvalidRequest(f"request: should have at most {_MOST_QUESTION_BYTES} bytes")
-        await write(context, await self._triton.unary_unary(path)(question))
+            checks.check_control(decode(kind, query).parameters)
+        if len(query) > _MAX_QUERY_BYTES:
+            raise InvalidRequest("request", f"should have at most {_MAX_QUERY_BYTES} bytes")
+        await write(context, await self._triton.unary_unary(path)(query))
 
     async def _infer(self, context: ServicerContext) -> None:
         async def call(message: bytes) -> bytes:
@@ -95,19 +89,18 @@ class GrpcPort(grpc.GenericRpcHandler):  # type: ignore[misc]
             await write(context, await ticket.run(call(message)))
 
     async def _stream(self, context: ServicerContext) -> None:
-        ticket, places = Ticket(self._cancelled), self._config.max_num_seqs + self._config.max_queue
+        ticket, max_in_flight = Ticket(self._cancelled), self._config.max_num_seqs + self._config.max_queue
         triton = self._triton.stream_stream(f"{_SERVICE}ModelStreamInfer")
-        await ticket.run(Stream(context, triton, ticket, self._budget, places).relay())
+        await ticket.run(Stream(context, triton, ticket, self._budget, max_in_flight).relay())
 
 
 async def _read(context: ServicerContext) -> bytes:
     try:
         return bytes(await asyncio.wait_for(context.read(), STALL_SECONDS) or b"")
     except TimeoutError:
-        raise InvalidRequest(f"request: did not arrive within {STALL_SECONDS} s") from None
+        raise InvalidRequest("request", f"did not arrive within {STALL_SECONDS} s") from None
 
 
 async def _refuse(name: str, context: ServicerContext) -> None:
-    await context.abort(
-        grpc.StatusCode.PERMISSION_DENIED, encode_error(InvalidRequest(f"{name:.80}: not served"))
-    )
+    refusal = InvalidRequest(name[:80], "not served")
+    await context.abort(grpc.StatusCode.PERMISSION_DENIED, encode_error(refusal))

@@ -14,14 +14,14 @@ from specserve.proxy.checks import MAX_ID_LENGTH, check_message
 from specserve.proxy.intake import STALL_SECONDS, Budget, Share
 from specserve.proxy.ticket import Ticket
 from specserve.triton.tensors import ENSEMBLE
-from specserve.triton.wire import SPARE_PLACES, TICKET_PARAMETER, decode_error, encode_error
+from specserve.triton.wire import OVERFLOW_REQUESTS, TICKET_PARAMETER, decode_error, encode_error
 
 _Response = service_pb2.ModelStreamInferResponse
 _STRICT = ("triton_grpc_error", "true")  # With this header, an error ends the whole stream with its code.
 
 
 class Stream:
-    """A client's stream. Its requests share a ticket, and each has a stream of its own to Triton.
+    """Relays a client's stream. Its requests share a ticket, and each has its own stream to Triton.
 
     Triton 2.51 can abort if one stream mixes a decoupled model's responses with any others.
     """
@@ -32,16 +32,16 @@ class Stream:
         triton: StreamStreamMultiCallable,
         ticket: Ticket,
         budget: Budget,
-        places: int,
+        max_in_flight: int,
     ) -> None:
         self._client, self._triton, self._ticket, self._budget = client, triton, ticket, budget
         self._is_strict = _STRICT in map(tuple, client.invocation_metadata())
-        self._room = asyncio.Semaphore(places + SPARE_PLACES)  # Further requests wait unread.
+        self._room = asyncio.Semaphore(max_in_flight + OVERFLOW_REQUESTS)  # Further requests wait unread.
         self._tasks = asyncio.TaskGroup()
         self._reading: asyncio.Task[None] | None = None
         self._last_ordered: asyncio.Task[None] | None = None
         self._writing = asyncio.Lock()
-        self._failure: SpecserveError | None = None  # After it, nothing more passes in either direction.
+        self._failure: SpecserveError | None = None  # After a failure, nothing passes in either direction.
 
     async def relay(self) -> None:
         async with self._tasks:
@@ -68,7 +68,7 @@ class Stream:
             self._room.release()
             await self._refuse(request_id, error.with_traceback(None))
             return True
-        is_ordered = request.model_name == ENSEMBLE  # Triton answers a model that is not decoupled in order.
+        is_ordered = request.model_name == ENSEMBLE  # Triton 2.51 answers in order unless decoupled.
         task = self._tasks.create_task(
             self._answer(message, share, self._last_ordered if is_ordered else None)
         )
@@ -122,11 +122,11 @@ def decode(kind: Any, message: bytes) -> Any:
     try:
         return kind.FromString(message)
     except DecodeError:
-        raise InvalidRequest(f"request: not a {kind.__name__}") from None
+        raise InvalidRequest("request", f"not a {kind.__name__}") from None
 
 
 def admit(request: service_pb2.ModelInferRequest, share: Share, ticket: Ticket) -> bytes:
-    """The message for Triton."""
+    """Checks the request, and returns the message for Triton."""
     check_message(request)
     request.DiscardUnknownFields()
     request.parameters[TICKET_PARAMETER].string_param = ticket.name

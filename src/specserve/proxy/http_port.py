@@ -1,4 +1,4 @@
-"""Triton's HTTP and metrics ports."""
+"""Serves Triton's HTTP and metrics ports."""
 
 import asyncio
 from collections.abc import Mapping
@@ -9,7 +9,7 @@ from aiohttp.typedefs import Handler
 
 from specserve.core.errors import InvalidRequest, SpecserveError, Unavailable
 from specserve.proxy import checks
-from specserve.proxy.access import NO_KEY, has_key, why_a_web_page
+from specserve.proxy.access import NO_KEY, has_key, web_page_refusal
 from specserve.proxy.intake import STALL_SECONDS, Budget, Share, read_body, status_of
 from specserve.proxy.ticket import Ticket
 from specserve.triton.wire import encode_error
@@ -27,7 +27,7 @@ class HttpPort:
         self._api_key = api_key
         self._triton = ClientSession(
             "http://triton",
-            # An idle connection would keep Triton from stopping.
+            # An idle connection would keep Triton 2.51 from stopping.
             connector=UnixConnector(str(socket), limit=0, force_close=True),
             timeout=ClientTimeout(),
             auto_decompress=False,
@@ -62,15 +62,15 @@ class HttpPort:
     async def _guard(self, request: web.Request, handler: Handler) -> web.StreamResponse:
         is_open = request.path.rstrip("/") in ("/v2/health/live", "/v2/health/ready", "/metrics")
         if not (is_open or has_key(request.headers.get("Authorization", ""), self._api_key)):
-            return _error(401, InvalidRequest(f"api_key: {NO_KEY}"))
-        if not self._api_key and (cause := why_a_web_page(request)):
-            return _error(403, InvalidRequest(cause))
+            return _error(401, InvalidRequest("api_key", NO_KEY))
+        if not self._api_key and (refusal := web_page_refusal(request)):
+            return _error(403, refusal)
         try:
             return await handler(request)
         except SpecserveError as error:
             return _error(status_of(error), error)
         except web.HTTPException as error:
-            return _error(error.status, InvalidRequest(f"{request.method} {request.path:.100}: not served"))
+            return _error(error.status, InvalidRequest(f"{request.method} {request.path:.100}", "not served"))
 
     async def _ask(self, request: web.Request) -> web.StreamResponse:
         return await self._forward(request, None, {})
@@ -80,7 +80,7 @@ class HttpPort:
         return await self._forward(request, checks.rewrite_control(body), {})
 
     async def _infer(self, request: web.Request, share: Share, ticket: Ticket) -> web.StreamResponse:
-        headers = {"Content-Type": "application/json"}  # Triton parses a form's body on its stack.
+        headers = {"Content-Type": "application/json"}  # Triton 2.51 parses a form's body on its stack.
         checks.check_model(request.match_info["model"])
         body = await read_body(request, share)
         if request.match_info["route"] == "infer":
@@ -113,7 +113,7 @@ async def _relay(answer: ClientResponse, request: web.Request) -> web.StreamResp
                 await response.write(chunk)
     except (TimeoutError, ConnectionError, ClientError):
         if request.transport:
-            request.transport.abort()  # which cancels the handler, and so the ticket
+            request.transport.abort()  # This cancels the handler, and so the ticket.
         while not answer.content.exception() and await answer.content.readany():
             pass
     return response

@@ -10,16 +10,16 @@ from aiohttp.http import HttpProcessingError
 from specserve.core.config import MAX_REQUEST_BYTES
 from specserve.core.errors import InvalidRequest, SpecserveError, Unavailable
 
-STALL_SECONDS = 60  # for a body to arrive, and for a client to take any of its answer
+STALL_SECONDS = 60  # A body has this long to arrive, and a client to take any of its answer.
 
-_FREE_BYTES = 128 * 2**10  # of each request, so that large ones never crowd out the usual ones
+_FREE_BYTES = 128 * 2**10  # A request's first bytes are free, so large ones never crowd out the usual ones.
 _SHARED_BYTES = 32 * 2**20
 _GZIP_OR_DEFLATE = zlib.MAX_WBITS | 32
 
 
 class TooLarge(InvalidRequest):
     def __init__(self) -> None:
-        super().__init__(f"body: a request holds at most {MAX_REQUEST_BYTES} bytes")
+        super().__init__("body", f"a request holds at most {MAX_REQUEST_BYTES} bytes")
 
 
 class TooSlow(InvalidRequest):
@@ -27,15 +27,13 @@ class TooSlow(InvalidRequest):
 
 
 class Budget:
-    """The bytes that a process's open requests may hold together."""
+    """Counts the bytes that a process's open requests may hold together."""
 
     def __init__(self) -> None:
         self.left = _SHARED_BYTES
 
 
 class Share:
-    """One request's part of a budget."""
-
     def __init__(self, budget: Budget) -> None:
         self.taken = 0
         self._budget = budget
@@ -63,7 +61,7 @@ def status_of(error: SpecserveError) -> int:
 
 
 async def read_body(request: web.Request, share: Share) -> bytes:
-    """Whatever its content type."""
+    """Reads and decompresses the body, whatever its content type."""
     if (request.content_length or 0) > MAX_REQUEST_BYTES:
         raise TooLarge
     body = bytearray()
@@ -73,18 +71,18 @@ async def read_body(request: web.Request, share: Share) -> bytes:
                 body += chunk
                 _admit(len(body), share)
     except TimeoutError:
-        raise TooSlow(f"body: did not arrive within {STALL_SECONDS} s") from None
+        raise TooSlow("body", f"did not arrive within {STALL_SECONDS} s") from None
     except (web.RequestPayloadError, HttpProcessingError):
-        raise InvalidRequest("body: is cut short, or its chunks are broken") from None
+        raise InvalidRequest("body", "is cut short, or its chunks are broken") from None
     encoding = request.headers.get("Content-Encoding", "identity").lower()
     if encoding == "identity":
         return bytes(body)
     if encoding not in ("gzip", "deflate"):
-        raise InvalidRequest(f"Content-Encoding: should be gzip or deflate, not {encoding:.40}")
+        raise InvalidRequest("Content-Encoding", f"should be gzip or deflate, not {encoding:.40}")
     try:
         plain = zlib.decompressobj(_GZIP_OR_DEFLATE).decompress(body, MAX_REQUEST_BYTES + 1)
     except zlib.error as error:
-        raise InvalidRequest(f"body: not {encoding} data: {error}") from None
+        raise InvalidRequest("body", f"not {encoding} data: {error}") from None
     _admit(len(plain), share)
     return plain
 

@@ -1,4 +1,4 @@
-"""What each runtime needs of the launcher. Making one runs every check that need not wait for Triton."""
+"""Says what each runtime needs of the launcher, after every check that need not wait for Triton."""
 
 import shutil
 from dataclasses import dataclass, field, replace
@@ -7,24 +7,27 @@ from typing import Any
 
 from specserve.core.config import GIB, Config
 from specserve.core.errors import ConfigError
-from specserve.core.heap import THRIFTY
+from specserve.core.heap import MALLOC_ENVIRONMENT
+from specserve.core.runtime import MethodSupport
 from specserve.engine.plan import make_plan
 from specserve.models.checkpoint import Checkpoint
 from specserve.models.tokenizer import Tokenizer
 from specserve.triton.wire import PLANNED_VARIABLE
 from specserve.trtllm.manifest import REPOSITORY, TARGET, check_current, engine_dir, read_manifest
+from specserve.trtllm.support import DRAFTING
 
 
 @dataclass(frozen=True)
 class Deployment:
     repository: Path
     target: Checkpoint
-    drafters: dict[str, Checkpoint]  # by method, those that the models read
-    settings: dict[str, Any]  # decided here, so that the models do not decide again
-    place: str  # for the user, as is `context`
+    drafters: dict[str, Checkpoint]  # Triton's models read these checkpoints, by method.
+    settings: dict[str, Any]  # These are decided here, so that the models do not decide again.
+    device: str  # This and `context` are shown to the user.
     context: str
     has_chat_template: bool
-    wrapper: list[str] = field(default_factory=list)  # the command that Triton runs under
+    drafting: dict[str, MethodSupport] | None = None  # The runtime's `Capabilities` will say the same.
+    wrapper: list[str] = field(default_factory=list)  # Triton runs under this command.
     flags: list[str] = field(default_factory=list)
     environment: dict[str, str] = field(default_factory=dict)
 
@@ -46,10 +49,10 @@ def _native(config: Config) -> Deployment:
         target=plan.target.network.checkpoint,
         drafters=drafters,
         settings={"max_model_len": context, "kv_cache_memory_bytes": plan.cache_bytes},
-        place=config.device,
+        device=config.device,
         context=f"{context} tokens; the KV cache takes up to {plan.cache_bytes / GIB:.2f} GiB",
         has_chat_template=plan.tokenizer.has_chat_template,
-        environment={PLANNED_VARIABLE: "1", **THRIFTY},
+        environment={PLANNED_VARIABLE: "1", **MALLOC_ENVIRONMENT},
     )
 
 
@@ -62,16 +65,17 @@ def _tensorrt_llm(config: Config) -> Deployment:
         target=checkpoint,
         drafters={},
         settings={"engine_dir": str(engine_dir(config))},
-        place=f"TensorRT-LLM {manifest.tensorrt_llm}",
+        device=f"TensorRT-LLM {manifest.tensorrt_llm}",
         context=f"{manifest.engines[TARGET].max_model_len} tokens",
         has_chat_template=Tokenizer(checkpoint, config.chat_template).has_chat_template,
-        flags=["--model-load-thread-count=1"],  # an engine sizes its cache by the memory that it finds free
+        drafting=DRAFTING,
+        flags=["--model-load-thread-count=1"],  # An engine sizes its cache by the memory that is free.
         # Each rank would set aside a gigabyte for sending its cache to other servers, which we never do.
         environment={"TRTLLM_KVCACHE_TRANSFER_BUFFER_SIZE": "1MB"},
     )
     if sum(len(engine.gpus) for engine in manifest.engines.values()) == 1:
         return deployment
-    # Orchestrator mode: one Triton, which has MPI spawn a worker for each rank of each engine.
+    # In orchestrator mode, one Triton has MPI spawn a worker for each rank of each engine.
     if not shutil.which("mpirun"):
         raise ConfigError(
             "several engines or ranks need mpirun, which is not installed; use `docker compose up gpu`"

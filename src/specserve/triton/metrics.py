@@ -1,7 +1,7 @@
-"""specserve's metrics, on Triton's own /metrics. docs/monitoring.md explains each.
+"""Publishes specserve's metrics on Triton's own /metrics. docs/monitoring.md explains each.
 
 Counts are gathered in Python and handed over when a request ends, and once a second. Each update is a call to
-Triton's process, and two at once crash it, so all are made under one lock.
+Triton's process, and two at once crash Triton 2.51, so all are made under one lock.
 """
 
 import threading
@@ -17,7 +17,7 @@ from specserve.core.config import Config
 from specserve.core.errors import InvalidRequest, Unavailable
 from specserve.core.runtime import DraftCounts, Lane, Status
 from specserve.frontend.generation import Chunk, Generation
-from specserve.triton.turn import Turn
+from specserve.triton.metrics_lock import MetricsLock
 
 _DRAFTS, _DRAFTED, _ACCEPTED = (
     f"spec_decode_num_{n}_total" for n in ("drafts", "draft_tokens", "accepted_tokens")
@@ -61,14 +61,15 @@ def _labels(lane: Lane, **more: object) -> _Labels:
 
 class Metrics:
     def __init__(self) -> None:
-        self._lock = threading.Lock()  # for calls to Triton
+        self._lock = threading.Lock()  # It is held for every call to Triton.
         self._pending_lock = threading.Lock()
         self._pending: Counter[tuple[str, _Labels]] = Counter()
         self._families: dict[str, Any] = {}
         self._series: dict[tuple[str, _Labels], Any] = {}
         self._is_closed = False
-        self._turn = Turn()
-        self._held: deque[tuple[str, _Labels, float]] = deque(maxlen=100_000)  # until it is our turn
+        self._metrics_lock = MetricsLock()
+        # Updates wait here until this instance has the metrics lock.
+        self._held: deque[tuple[str, _Labels, float]] = deque(maxlen=100_000)
 
     def watch(self, generation: Generation, arrived: float) -> Iterator[Chunk]:
         """Counts what the client is told. The counters have it all before the last response is sent."""
@@ -120,10 +121,10 @@ class Metrics:
     def show_reload(self, is_successful: bool) -> None:
         self._update("config_reload_successful", (), is_successful)
 
-    def make_way(self) -> None:
-        """For a newer instance of the model, if there is one."""
+    def close_if_replaced(self) -> None:
+        """Deletes the metrics if a newer instance of the model is waiting to publish its own."""
         with self._lock:
-            is_outdated = self._turn.is_asked_for()
+            is_outdated = self._metrics_lock.is_wanted()
         if is_outdated:
             self.close()
 
@@ -133,19 +134,17 @@ class Metrics:
             self._is_closed = True
             self._series.clear()
             self._families.clear()
-            self._turn.give_up()
+            self._metrics_lock.release()
 
     def _count_pass(self, chunk: Chunk, before: DraftCounts, own: _Labels, lane: Lane) -> None:
         with self._pending_lock:
             self._pending["generation_tokens_total", own] += len(chunk.token_ids)
             if drafted := chunk.counts.drafted - before.drafted:
                 labels, accepted = _labels(lane), chunk.counts.accepted - before.accepted
-                self._pending.update(
-                    {(_DRAFTS, labels): 1, (_DRAFTED, labels): drafted, (_ACCEPTED, labels): accepted}
-                )
-                self._pending.update(
-                    (_BY_POSITION, (*labels, ("position", str(at)))) for at in range(accepted)
-                )
+                for name, count in (_DRAFTS, 1), (_DRAFTED, drafted), (_ACCEPTED, accepted):
+                    self._pending[name, labels] += count
+                for at in range(accepted):
+                    self._pending[_BY_POSITION, (*labels, ("position", str(at)))] += 1
 
     def _flush(self) -> None:
         # The lock is held throughout, or a request could end while another thread still holds its counts.
@@ -161,7 +160,7 @@ class Metrics:
 
     def _send(self, name: str, labels: _Labels, value: float) -> None:
         self._held.append((name, labels, value))
-        while self._held and not self._is_closed and self._turn.take():
+        while self._held and not self._is_closed and self._metrics_lock.acquire():
             self._publish(*self._held.popleft())
 
     def _publish(self, name: str, labels: _Labels, value: float) -> None:

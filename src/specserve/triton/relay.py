@@ -1,7 +1,7 @@
-"""The `relay` model, the one step of `ensemble`. It calls `spec_decode`, so both share one gate.
+"""The `relay` model is the one step of `ensemble`. It calls `spec_decode`, so both share one gate.
 
-A decoupled step would make the ensemble decoupled too, which /infer and unary gRPC refuse. So the relay is
-not decoupled, yet answers from a thread, which lets concurrent calls reach the engine together.
+In Triton 2.51 a decoupled step makes its ensemble decoupled, which /infer and unary gRPC refuse. So the relay
+is not decoupled, yet answers from a thread, which lets concurrent calls reach the engine together.
 """
 
 import threading
@@ -9,15 +9,15 @@ from typing import Any
 
 from specserve.core.arrays import Array
 from specserve.core.errors import InvalidRequest, Unavailable
-from specserve.triton.stub import Responder, call, lingering, loading, read_inputs
+from specserve.triton.stub import Responder, call, finished_calls, loading, read_inputs
 from specserve.triton.tensors import OUTPUTS, SPEC_DECODE
-from specserve.triton.wire import SPARE_PLACES
+from specserve.triton.wire import OVERFLOW_REQUESTS
 
 
 class TritonPythonModel:
     def initialize(self, args: dict[str, str]) -> None:
         with loading() as config:
-            self._threads = threading.Semaphore(config.max_num_seqs + config.max_queue + SPARE_PLACES)
+            self._threads = threading.Semaphore(config.max_num_seqs + config.max_queue + OVERFLOW_REQUESTS)
 
     def execute(self, requests: list[Any]) -> None:
         for request in requests:
@@ -25,7 +25,7 @@ class TritonPythonModel:
             try:
                 inputs = read_inputs(request)
                 if "stream" in inputs and inputs["stream"].any():
-                    raise InvalidRequest(f"stream: this model gives one response; stream from {SPEC_DECODE}")
+                    raise InvalidRequest("stream", f"this model answers once; stream from {SPEC_DECODE}")
                 if not self._threads.acquire(blocking=False):
                     raise Unavailable("the queue is full")
                 threading.Thread(target=self._relay, args=(inputs, responder), daemon=True).start()
@@ -33,7 +33,7 @@ class TritonPythonModel:
                 responder.fail(error)
 
     def finalize(self) -> None:
-        lingering.clear()
+        finished_calls.clear()
 
     def _relay(self, inputs: dict[str, Array], responder: Responder) -> None:
         try:

@@ -1,4 +1,4 @@
-"""The tensors of `spec_decode` and `ensemble`, and their conversion from and to typed values."""
+"""Defines the tensors of `spec_decode` and `ensemble`, and converts them from and to typed values."""
 
 import json
 from collections.abc import Mapping
@@ -9,7 +9,8 @@ import numpy as np
 from specserve.core.arrays import Array
 from specserve.core.config import MAX_REQUEST_BYTES
 from specserve.core.errors import InvalidRequest
-from specserve.frontend.inputs import MAX_WORDS, Inputs
+from specserve.core.options import MAX_WORDS, ValueType, value_types
+from specserve.frontend.inputs import NEUTRAL, Inputs
 
 if TYPE_CHECKING:  # The proxy needs no tokenizer.
     from specserve.frontend.generation import Chunk
@@ -19,28 +20,22 @@ SPEC_DECODE, ENSEMBLE, RELAY, ENGINE = "spec_decode", "ensemble", "relay", "engi
 
 class Tensor(NamedTuple):
     dtype: str
-    dims: tuple[int, ...] = (1,)  # without the batch dimension
+    dims: tuple[int, ...] = (1,)  # The batch dimension is left out.
 
 
 def _each(tensor: Tensor, names: str) -> dict[str, Tensor]:
     return dict.fromkeys(names.split(), tensor)
 
 
+def _input(kind: ValueType) -> Tensor:
+    dtype = {bool: "BOOL", int: "INT32", float: "FP32", str: "STRING"}[kind.item]
+    return Tensor("UINT64" if kind.is_uint64 else dtype, (-1,) if kind.is_list else (1,))
+
+
 INPUTS = {
-    **_each(Tensor("STRING"), "text_input speculation workload prediction decoder_text_input"),
-    **_each(Tensor("STRING"), "guided_decoding_guide_type guided_decoding_guide cache_salt"),
-    **_each(Tensor("STRING", (-1,)), "stop_words bad_words embedding_bias_words"),
-    **_each(Tensor("BOOL"), "chat stream describe exclude_input_in_output use_draft_logits return_log_probs"),
-    **_each(Tensor("BOOL"), "conversation"),
-    **_each(Tensor("BOOL"), "return_perf_metrics return_num_input_tokens return_num_output_tokens"),
-    **_each(Tensor("BOOL"), "return_context_logits return_generation_logits"),
-    **_each(Tensor("INT32"), "max_tokens min_tokens min_length top_k num_draft_tokens end_id pad_id"),
-    **_each(Tensor("INT32"), "beam_width num_return_sequences prompt_vocab_size top_log_probs"),
-    **_each(Tensor("INT32", (-1,)), "logit_bias_ids"),
-    **_each(Tensor("UINT64"), "seed prompt_table_extra_id"),
-    **_each(Tensor("FP32"), "temperature top_p min_p length_penalty timeout_seconds"),
-    **_each(Tensor("FP32"), "repetition_penalty presence_penalty frequency_penalty"),
-    **_each(Tensor("FP32", (-1,)), "embedding_bias_weights logit_bias_weights"),
+    **{name: _input(kind) for name, kind in value_types(Inputs).items()},
+    **{name: _input(ValueType(type(value))) for name, value in NEUTRAL.items()},
+    "prompt_table_extra_id": Tensor("UINT64"),
 }
 OUTPUTS = {
     **_each(Tensor("STRING", (-1,)), "text_output"),
@@ -62,13 +57,12 @@ def to_values(arrays: Mapping[str, Array]) -> dict[str, Any]:
         for name, array in arrays.items()
     }
     if sum(sizes.values()) > MAX_REQUEST_BYTES:
-        raise InvalidRequest(
-            f"{max(sizes, key=sizes.__getitem__)}: a request holds at most {MAX_REQUEST_BYTES} bytes"
-        )
+        largest = max(sizes, key=sizes.__getitem__)
+        raise InvalidRequest(largest, f"a request holds at most {MAX_REQUEST_BYTES} bytes")
     values = {}
     for name, array in arrays.items():
         if array.size > MAX_WORDS:
-            raise InvalidRequest(f"{name}: should have at most {MAX_WORDS} entries, not {array.size}")
+            raise InvalidRequest(name, f"should have at most {MAX_WORDS} entries, not {array.size}")
         # Through its shortest decimal form, an fp32 0.7 is 0.7 again and not just under a limit of 0.7.
         items = (
             [float(str(item)) for item in array.flat] if array.dtype == np.float32 else array.ravel().tolist()
@@ -78,7 +72,7 @@ def to_values(arrays: Mapping[str, Array]) -> dict[str, Any]:
 
 
 def text_array(text: str) -> Array:
-    """With no batch dimension: NVIDIA's clients read `text_output` as `array[0].decode()`."""
+    """The array has no batch dimension, as NVIDIA's clients read `text_output` as `array[0].decode()`."""
     return np.array([text.encode()], object)
 
 
@@ -103,11 +97,11 @@ def to_outputs(chunk: "Chunk", inputs: Inputs) -> dict[str, Any]:
     if inputs.top_log_probs is not None:
         outputs["output_top_log_probs"] = json.dumps(chunk.top_log_probs)
     if inputs.wants_log_probs:
-        outputs["output_log_probs"] = [chunk.log_probs]  # [beam, tokens]
+        outputs["output_log_probs"] = [chunk.log_probs]  # The shape is [beam, tokens].
         outputs["cum_log_probs"] = chunk.cum_log_prob
     if inputs.return_perf_metrics:
         outputs["acceptance_rate"] = counts.accepted / max(1, counts.drafted)
-    if chunk.finish_reason:  # for NVIDIA's clients, which take a missing one as 0
+    if chunk.finish_reason:  # NVIDIA's clients read these, and take a missing one as 0.
         outputs |= {"batch_index": 0, "sequence_index": 0}
     return outputs
 

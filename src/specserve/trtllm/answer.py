@@ -1,4 +1,4 @@
-"""A request's text so far. Turns what the engines return into step events."""
+"""Holds a request's tokens so far, and turns what the engines return into step events."""
 
 import logging
 from collections.abc import Sequence
@@ -25,7 +25,7 @@ class Answer:
 
     @property
     def tokens(self) -> Array:
-        """The prompt and the output."""
+        """Returns the prompt and the output."""
         return self._buffer[: self._length]
 
     @property
@@ -51,11 +51,5 @@ class Answer:
         self.is_finished = bool(reason)
         accepted = min(accepted, len(kept))
         self._counts = self._counts.plus(max(1, len(kept) - accepted), drafted, accepted)
-        return StepEvent(
-            tuple(kept),
-            self._counts,
-            tuple(log_probs[: len(kept)]),
-            self.gate_reason,
-            reason,
-            method if drafted else "",
-        )
+        ids, values = tuple(kept), tuple(log_probs[: len(kept)])
+        return StepEvent(ids, self._counts, values, self.gate_reason, reason, method if drafted else "")

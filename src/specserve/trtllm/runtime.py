@@ -1,4 +1,4 @@
-"""The TensorRT-LLM `Runtime`. The engines batch and queue; a request decodes on its reader's thread."""
+"""Implements `Runtime` on TensorRT-LLM, whose engines batch. A request decodes on its reader's thread."""
 
 import time
 import uuid
@@ -8,19 +8,20 @@ from functools import cached_property
 from specserve.core.config import Config, Policy
 from specserve.core.errors import ConfigError, InvalidRequest
 from specserve.core.methods import HEADS
-from specserve.core.runtime import Capabilities, DraftCounts, Request, Sampling, Status, StepEvent
+from specserve.core.options import Sampling
+from specserve.core.runtime import Capabilities, DraftCounts, Request, Status, StepEvent
 from specserve.policy.controller import Clock, Controller
 from specserve.policy.health import Pass
-from specserve.trtllm import decoding
+from specserve.trtllm import decoding, support
+from specserve.trtllm.admission import AdmissionQueue
 from specserve.trtllm.answer import Answer
 from specserve.trtllm.calls import Call, Calls
-from specserve.trtllm.lobby import Lobby
 from specserve.trtllm.manifest import TARGET, Manifest
 from specserve.trtllm.proposer import Proposer
 from specserve.trtllm.tensors import MAX_TOP_K
 from specserve.trtllm.timings import PLAIN_SAMPLE, Timings
 
-_LONG_ANSWER = 48  # tokens; a shorter one is not asked for a plain sample
+_LONG_ANSWER = 48  # An answer of fewer tokens is not used to time plain decoding.
 
 
 class TensorRtRuntime:
@@ -32,27 +33,26 @@ class TensorRtRuntime:
         self._call = call
         self._controller = Controller(config.policy, clock)
         self._timings = Timings()
-        self._lobby = Lobby(config.max_num_seqs, config.max_queue)
+        self._queue = AdmissionQueue(config.max_num_seqs, config.max_queue)
 
     def capabilities(self) -> Capabilities:
-        return Capabilities(self._manifest.engines[TARGET].max_model_len, self._manifest.vocab_size)
+        return support.capabilities(self._manifest.engines[TARGET].max_model_len, self._manifest.vocab_size)
 
     def submit(self, request: Request) -> Iterator[StepEvent]:
         self._check(request)
         answer = Answer(request, self.capabilities().max_model_len)
-        # A request without a scope is one of its own, since its rounds need the cache.
-        calls = Calls(
-            self._call, request.id, request.id if request.cache_salt is None else request.cache_salt
-        )
-        self._lobby.enter(request, calls)
-        self._controller.note_load(self._lobby.load)
+        # A request without a salt gets its own cache scope, since its rounds need the cache.
+        salt = request.id if request.cache_salt is None else request.cache_salt
+        calls = Calls(self._call, request.id, salt)
+        self._queue.enter(request, calls)
+        self._controller.note_load(self._queue.load)
         return self._track(answer, calls)
 
     def cancel(self, request_id: str) -> None:
-        self._lobby.cancel(request_id)
+        self._queue.cancel(request_id)
 
     def status(self) -> Status:
-        return Status(*self._lobby.counts(), self._controller.lanes())
+        return Status(*self._queue.counts(), self._controller.lanes())
 
     def update_policy(self, policy: Policy) -> None:
         longest = self._manifest.engines[TARGET].max_draft_len
@@ -71,35 +71,22 @@ class TensorRtRuntime:
         self._controller.update_policy(policy)
 
     def _check(self, request: Request) -> None:
-        options, longest = request.sampling, self._manifest.engines[TARGET].max_draft_len
-        if options.min_p:
-            raise InvalidRequest(
-                "min_p: TensorRT-LLM's Triton backend has no such input; use the native runtime, or send 0 "
-                "if the value is the checkpoint's default"
-            )
-        if request.guide:
-            raise InvalidRequest(
-                "guided_decoding_guide_type: the TensorRT-LLM engines are loaded without a grammar backend; "
-                "use the native runtime"
-            )
-        if request.top_log_probs:
-            raise InvalidRequest("top_log_probs: TensorRT-LLM reports only the chosen token's, so at most 0")
+        self.capabilities().check(request)
+        longest = self._manifest.engines[TARGET].max_draft_len
         if request.return_log_probs and not self._has_log_probs:
-            raise InvalidRequest(
-                "return_log_probs: the TensorRT-LLM engine reports none; use the native runtime"
-            )
-        if options.top_k > MAX_TOP_K:
-            raise InvalidRequest(f"top_k: at most {MAX_TOP_K} on TensorRT-LLM, or 0 for no limit")
+            raise InvalidRequest("return_log_probs", "the engine reports none; use the native runtime")
+        if request.sampling.top_k > MAX_TOP_K:
+            raise InvalidRequest("top_k", f"at most {MAX_TOP_K} on TensorRT-LLM, or 0 for no limit")
         if set(request.methods) - set(HEADS) and (request.num_draft_tokens or 0) > longest:
-            raise InvalidRequest(f"num_draft_tokens: the target engine was built for at most {longest}")
+            raise InvalidRequest("num_draft_tokens", f"the target engine was built for at most {longest}")
 
     @cached_property
     def _has_log_probs(self) -> bool:
-        """By NVIDIA's source, an engine built for external drafts leaves them all 0. So ask it once."""
+        """By NVIDIA's source, an engine built for external drafts leaves them 0, so this asks it once."""
         probe = Request(
             id="", prompt=[0], max_tokens=4, sampling=Sampling(temperature=2), return_log_probs=True
         )
-        events = decoding.plainly(Answer(probe, 5), Calls(self._call, uuid.uuid4().hex), 0)
+        events = decoding.without_drafts(Answer(probe, 5), Calls(self._call, uuid.uuid4().hex), 0)
         return any([value for event in events for value in event.log_probs])  # noqa: C419 (reads to the end)
 
     def _decode(self, answer: Answer, calls: Calls) -> Iterator[StepEvent]:
@@ -107,14 +94,14 @@ class TensorRtRuntime:
         request, controller = answer.request, self._controller
         heads = next((method for method in request.methods if method in HEADS), None)
         # An engine with heads always drafts, and at its built depth, so it is gated only now.
-        if heads and not (permit := controller.limits(request, heads)).depth:
-            answer.gate_reason = permit.reason
+        if heads and not (limits := controller.limits(request, heads)).depth:
+            answer.gate_reason = limits.reason
         if not request.methods or answer.gate_reason:
-            yield from decoding.plainly(answer, calls, self._manifest.embedding_size)
+            yield from decoding.without_drafts(answer, calls, self._manifest.embedding_size)
             return
         may_sample = answer.remaining >= _LONG_ANSWER and not request.is_dictated
         if may_sample and self._timings.claim_plain_sample(controller.clock()):
-            yield from decoding.opening(answer, calls, 1 + PLAIN_SAMPLE)
+            yield from decoding.stream(answer, calls, TARGET, 1 + PLAIN_SAMPLE)
         if not heads:
             proposer = Proposer(answer, self._manifest, controller, self._timings)
             yield from decoding.in_rounds(answer, calls, proposer, self._manifest.logits_size)
@@ -124,13 +111,13 @@ class TensorRtRuntime:
     def _track(self, answer: Answer, calls: Calls) -> Iterator[StepEvent]:
         request = answer.request
         try:
-            self._lobby.wait_for_turn(request, calls)
-            self._controller.note_load(self._lobby.load)
+            self._queue.wait_to_start(request, calls)
+            self._controller.note_load(self._queue.load)
             for event in self._measure(request, self._decode(answer, calls)):
                 if event.finish_reason:
-                    self._leave(request.id)  # before the client hears of it, and sends its next request
+                    self._leave(request.id)  # The slot is free before the client can send its next request.
                 else:
-                    self._lobby.note_token(request.id)
+                    self._queue.note_token(request.id)
                 yield event
         finally:
             self._leave(request.id)
@@ -144,22 +131,22 @@ class TensorRtRuntime:
             now, counts = clock(), event.counts
             if event.method:
                 timings.drafted_passes += 1
-                plain = timings.plain_seconds(self._lobby.load)
+                plain = timings.plain_seconds(self._queue.load)
                 drafted, accepted = counts.drafted - before.drafted, counts.accepted - before.accepted
                 self._controller.record(
                     request, event.method, Pass(drafted, accepted, plain, now - last - plain if plain else 0)
                 )
-            elif method:  # the stream had to start again, which is the drafts' doing
-                plain = timings.plain_seconds(self._lobby.load)
+            elif method:  # The drafts made the stream start again, so they are charged for that.
+                plain = timings.plain_seconds(self._queue.load)
                 self._controller.charge(request, method, max(0, now - last - plain) if plain else 0)
             elif before.passes:
                 plain_tokens, plain_seconds = plain_tokens + len(event.token_ids), plain_seconds + now - last
                 if plain_tokens >= PLAIN_SAMPLE:
-                    timings.observe_plain(now, self._lobby.load, plain_seconds / plain_tokens)
+                    timings.observe_plain(now, self._queue.load, plain_seconds / plain_tokens)
                     plain_tokens, plain_seconds = 0, 0.0
             before, last, method = counts, now, event.method
             yield event
 
     def _leave(self, request_id: str) -> None:
-        self._lobby.leave(request_id)
-        self._controller.note_load(self._lobby.load)
+        self._queue.leave(request_id)
+        self._controller.note_load(self._queue.load)

@@ -1,6 +1,6 @@
 """Clears up after a Triton, even if the launcher is killed outright and cannot.
 
-    python -m specserve.triton.janitor SESSION FOLDER SHM_PREFIX
+    python -m specserve.triton.cleanup SESSION FOLDER SHM_PREFIX
 
 waits for its standard input to end, which it does when the launcher does.
 """
@@ -14,7 +14,7 @@ from pathlib import Path
 
 
 def sweep(session: int, shm_prefix: str) -> None:
-    """By session, since MPI puts its processes in groups of their own."""
+    """Kills processes by session, since MPI puts its own in groups of their own."""
     for pid in (int(name) for name in os.listdir("/proc") if name.isdecimal()):
         with contextlib.suppress(OSError):
             if os.getsid(pid) == session:

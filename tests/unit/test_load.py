@@ -1,6 +1,7 @@
 """The load generator's traffic and arithmetic, on a clock that only the scripted server moves."""
 
 import itertools
+import pickle
 import subprocess
 import sys
 import threading
@@ -14,7 +15,7 @@ from specserve_client.load import BadSetting, plan
 from specserve_client.load.figures import UNFINISHED, Sample, Target, goodput, summarise
 from specserve_client.load.prompts import Prompt, load_prompts
 from specserve_client.load.step import Load, Step
-from specserve_client.load.traffic import BUILT_IN, Script, Traffic, arrivals
+from specserve_client.load.traffic import BUILT_IN, RequestSequence, Traffic, arrivals
 from support import wait_for
 
 TRAFFIC = Traffic([Prompt(str(n), "chat", f"p{n}") for n in range(9)], {"chat": 1}, {0.0: 1}, max_tokens=13)
@@ -63,7 +64,7 @@ class Scripted:
 
 def play(client, load, target=TARGET):
     step = client.step(load)
-    step.play()
+    step.run_user()
     return step.close(target)
 
 
@@ -107,7 +108,7 @@ def test_a_request_that_is_open_at_a_stop_is_a_miss_once_it_is_late(stall, met_s
 
     step = (client := Scripted(kill)).step(Load())
     with pytest.raises(KeyboardInterrupt):
-        step.play()
+        step.run_user()
     result = step.close(TARGET)
     assert (goodput([result], TARGET)["met_share"], result.left_out) == (met_share, left_out)
     assert summarise([result])["errors"] == ({UNFINISHED: 1} if stall else {})
@@ -125,7 +126,7 @@ def test_users_start_apart_and_keep_up_the_load_until_the_last_scored_answer():
             step.done.wait()
 
     step = (client := Scripted(hold)).step(Load(users=2, seconds=1))
-    users = [threading.Thread(target=step.play, daemon=True) for _ in range(2)]
+    users = [threading.Thread(target=step.run_user, daemon=True) for _ in range(2)]
     users[0].start()
     wait_for(lambda: client.now == 8)
     users[1].start()
@@ -136,7 +137,7 @@ def test_users_start_apart_and_keep_up_the_load_until_the_last_scored_answer():
 
 def test_only_the_traffic_is_seeded_and_no_prompt_is_sent_twice():
     traffic = read_plan().traffic
-    first, again, other = ([Script(traffic, seed)[n] for n in range(40)] for seed in "001")
+    first, again, other = ([RequestSequence(traffic, seed)[n] for n in range(40)] for seed in "001")
     assert [each.options for each in first] == [each.options for each in again]
     assert (
         [each.prompt for each in first] == [each.prompt for each in again] != [each.prompt for each in other]
@@ -144,12 +145,12 @@ def test_only_the_traffic_is_seeded_and_no_prompt_is_sent_twice():
     assert not any("seed" in each.options for each in first)
     assert all(each.text.endswith(each.prompt.text) for each in first)
     assert len({each.text for each in first + again}) >= 79  # six random digits may meet once
-    bare = Script(read_plan("--no-prefix").traffic, "0")[0]
+    bare = RequestSequence(read_plan("--no-prefix").traffic, "0")[0]
     assert bare.text == bare.prompt.text
 
 
 def test_a_short_stretch_is_close_to_the_mix():
-    script = Script(read_plan().traffic, "0")
+    script = RequestSequence(read_plan().traffic, "0")
     requests = [script[n] for n in range(20)]
     tasks = Counter(each.task for each in requests)
     assert tasks == pytest.approx({"chat": 10, "summarization": 4, "rag": 4, "batch": 2}, abs=1)
@@ -172,7 +173,7 @@ def test_arrivals_are_irregular_but_keep_the_rate_in_every_window():
 def test_options_become_steps():
     def loads(*flags, users=1):
         made = read_plan(*flags, users=users)
-        assert plan.Plan.from_json(made.to_json()) == made
+        assert pickle.loads(pickle.dumps(made)) == made
         return [(each.users, each.rate, each.seconds, each.requests) for each in made.loads]
 
     assert loads(users=5) == [(0, 0, None, None)]

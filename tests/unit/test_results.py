@@ -14,7 +14,7 @@ from contextlib import nullcontext
 from specserve.cli import bench, loadtest, main
 from specserve_client import Response, ServerInfo
 from specserve_client.load.figures import Result, Sample
-from specserve_client.load.traffic import Script
+from specserve_client.load.traffic import RequestSequence
 
 def note(options):
     with open("sent.jsonl", "a", encoding="utf-8") as file:
@@ -34,7 +34,7 @@ class Client(nullcontext):
     generate = stream
 
 def run_locust(url, plan):
-    note(Script(plan.traffic, "0")[0].options)
+    note(RequestSequence(plan.traffic, "0")[0].options)
     sample = Sample("1", "résumé", 0, 0, 10, 1, [1] * 9, 10, 9, 10, 8, 4, error="")
     return [Result(1, 100, [sample] * 10) for _ in plan.loads]
 

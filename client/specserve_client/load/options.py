@@ -2,47 +2,53 @@
 
 import math
 import re
-from argparse import ArgumentParser, Namespace
+from argparse import ArgumentParser, Namespace, _ActionsContainer
 from collections import Counter
-from typing import NamedTuple
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from typing import Any, NamedTuple, TypeVar
 
 from specserve_client.load import BadSetting
 from specserve_client.load.prompts import Prompt
 from specserve_client.load.traffic import BATCH, BUILT_IN_MIX, Traffic
 from specserve_client.messages import Options
 
+_Value = TypeVar("_Value")
+
 
 class Limit(NamedTuple):
     value: float
-    is_relative: bool  # a multiple of one user's plain decoding; otherwise milliseconds
+    is_relative: bool  # If so, `value` is a multiple of one user's plain decoding; otherwise it is in ms.
 
     @property
     def label(self) -> str:
         return f"{self.value:g}{'x' if self.is_relative else 'ms'}"
 
 
-def add_traffic_options(parser: ArgumentParser) -> None:
-    def add(flag: str, default: str, metavar: str, purpose: str) -> None:
-        note = f" (default: {default})" if default else ""
-        parser.add_argument(flag, default=default, metavar=metavar, help=purpose + note)
+def add_flag(
+    parser: _ActionsContainer, usage: str, purpose: str = "", default: Any = None, **more: Any
+) -> None:
+    """`usage` is a switch such as `--raw`, or a flag and its metavar. A FILE or DIR is read as a `Path`."""
+    flag, _, metavar = usage.partition(" ")
+    if default not in (None, "") and "default" not in purpose:
+        purpose = f"{purpose} (default: {default})" if purpose else f"default: {default}"
+    more |= {"metavar": metavar, "default": default} if metavar else {"action": "store_true"}
+    if metavar in ("FILE", "DIR"):
+        more["type"] = Path
+    parser.add_argument(flag, help=purpose or None, **more)
 
-    add(
-        "--mix",
-        "",
-        "TASK=W,...",
-        f"weights of the prompts' tasks (default: {BUILT_IN_MIX}, or as in the file)",
-    )
-    add("--temperatures", "0=3,0.7=1", "T=W,...", "temperatures and their weights")
-    add("--max-tokens", "96", "N", "the longest answer")
-    add("--requests", "", "N", "fixed work: each user sends exactly this many requests")
-    add("--traffic-seed", "0", "SEED", "fixes the order of the prompts and the arrival times")
-    add("--timeout", "120", "SECONDS", "an answer that takes longer is an error")
-    parser.add_argument("--raw", action="store_true", help="send the text without the chat template")
-    parser.add_argument(
-        "--no-prefix",
-        action="store_true",
-        help="put no random number before each prompt; only for a server without a prefix cache",
-    )
+
+def add_traffic_options(parser: ArgumentParser) -> None:
+    add = partial(add_flag, parser)
+    add("--mix TASK=W,...", f"weights of the prompts' tasks (default: {BUILT_IN_MIX}, or as in the file)", "")
+    add("--temperatures T=W,...", "temperatures and their weights", "0=3,0.7=1")
+    add("--max-tokens N", "the longest answer", "96")
+    add("--requests N", "fixed work: each user sends exactly this many requests", "")
+    add("--traffic-seed SEED", "fixes the order of the prompts and the arrival times", "0")
+    add("--timeout SECONDS", "an answer that takes longer is an error", "120")
+    add("--raw", "send the text without the chat template")
+    add("--no-prefix", "put no random number before each prompt; only for a server without a prefix cache")
 
 
 def read_traffic(options: Namespace, prompts: list[Prompt], is_built_in: bool) -> Traffic:
@@ -61,9 +67,9 @@ def read_traffic(options: Namespace, prompts: list[Prompt], is_built_in: bool) -
 
 
 def read_inputs(flag: str, text: str) -> Options:
-    """Such as `speculation=draft_model,num_draft_tokens=5`."""
+    """`text` is, for example, `speculation=draft_model,num_draft_tokens=5`."""
     inputs: Options = {}
-    for item in items(flag, text) if text else []:
+    for item in _items(flag, text) if text else []:
         name, _, value = (part.strip() for part in item.partition("="))
         if name == "speculation" and value:
             inputs["speculation"] = value
@@ -82,7 +88,11 @@ def limit(flag: str, text: str) -> Limit:
     return Limit(number(flag, found[1]) * (1e3 if found[2] == "s" else 1), found[2] == "x")
 
 
-def items(flag: str, text: str) -> list[str]:
+def listed(parse: Callable[..., _Value], flag: str, text: str | None, **more: bool) -> list[_Value]:
+    return [] if text is None else [parse(flag, item, **more) for item in _items(flag, text)]
+
+
+def _items(flag: str, text: str) -> list[str]:
     if not (found := [item.strip() for item in text.split(",") if item.strip()]):
         raise BadSetting(f"{flag}: is empty")
     return found
@@ -106,7 +116,7 @@ def whole(flag: str, text: str) -> int:
 
 def _weights(flag: str, text: str) -> dict[str, float]:
     weights: dict[str, float] = {}
-    for item in items(flag, text):
+    for item in _items(flag, text):
         name, has_weight, weight = (part.strip() for part in item.partition("="))
         if name in weights:
             raise BadSetting(f"{flag}: {name} is listed twice")

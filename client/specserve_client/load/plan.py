@@ -1,16 +1,16 @@
-"""A whole test: from the locust file's options, or from the file that `specserve loadtest` hands it."""
+"""A whole test: from the locust file's options, or pickled for it by `specserve loadtest`."""
 
-import json
 from argparse import ArgumentParser, Namespace
-from dataclasses import asdict, dataclass
-from typing import Self
+from functools import partial
+from typing import NamedTuple
 
 from specserve_client.load import BadSetting
 from specserve_client.load.figures import Target
 from specserve_client.load.options import (
+    add_flag,
     add_traffic_options,
-    items,
     limit,
+    listed,
     number,
     read_inputs,
     read_traffic,
@@ -23,43 +23,20 @@ from specserve_client.load.traffic import Traffic
 _STEP_SECONDS = 60.0
 
 
-@dataclass(frozen=True)
-class Plan:
+class Plan(NamedTuple):
     traffic: Traffic
     loads: list[Load]
     timeout: float
 
-    def to_json(self) -> str:
-        return json.dumps(asdict(self))
-
-    @classmethod
-    def from_json(cls, text: str) -> Self:
-        values = json.loads(text)
-        return cls(
-            Traffic.from_json(values["traffic"]),
-            [Load(**load) for load in values["loads"]],
-            values["timeout"],
-        )
-
 
 def add_options(parser: ArgumentParser) -> None:
-    add = parser.add_argument
-    add("--ttft", default="5s", metavar="TIME", help="the target for time to first token (default: 5s)")
-    add(
-        "--tpot",
-        default="200ms",
-        metavar="TIME",
-        help="the target for time per output token (default: 200ms)",
-    )
-    add("--steps", default="", metavar="N,N", help="user counts, one after another")
-    add("--rate", default="", metavar="R,R", help="arrivals a second in place of users; several make steps")
-    add("--step-time", default="", metavar="SECONDS", help=f"each step's window (default: {_STEP_SECONDS:g})")
-    add(
-        "--inputs",
-        default="",
-        metavar="K=V,...",
-        help="speculation, num_draft_tokens or workload, for all requests",
-    )
+    add = partial(add_flag, parser)
+    add("--ttft TIME", "the target for time to first token", "5s")
+    add("--tpot TIME", "the target for time per output token", "200ms")
+    add("--steps N,N", "user counts, one after another", "")
+    add("--rate R,R", "arrivals a second in place of users; several make steps", "")
+    add("--step-time SECONDS", f"each step's window (default: {_STEP_SECONDS:g})", "")
+    add("--inputs K=V,...", "speculation, num_draft_tokens or workload, for all requests", "")
     add_traffic_options(parser)
 
 
@@ -79,9 +56,9 @@ def read_plan(options: Namespace, prompts: list[Prompt], is_built_in: bool) -> P
     requests = whole("--requests", options.requests) if options.requests else None
     seconds = number("--step-time", options.step_time) if options.step_time else None
     if options.rate:
-        sizes = [(0, number("--rate", text)) for text in items("--rate", options.rate)]
+        sizes = [(0, rate) for rate in listed(number, "--rate", options.rate)]
     elif options.steps:
-        sizes = [(whole("--steps", text), 0.0) for text in items("--steps", options.steps)]
+        sizes = [(count, 0.0) for count in listed(whole, "--steps", options.steps)]
     else:
         sizes = [(users if seconds or requests else 0, 0.0)]
     if (options.steps or len(sizes) > 1) and not requests:

@@ -33,12 +33,12 @@ _OTHER_STARTS = {
     "YAML": r"%YAML|---\n|[\w-]+: *\n+ *- |- [\w-]+: .*\n +\S",
 }
 _MARKDOWN = re.compile(r"^(#+ |```|[-*>|] |[-=]{3,}$)", re.MULTILINE)
-# Bytes that are not UTF-8, half characters, and the control characters that no text holds.
+# This finds bytes that are not UTF-8, surrogates, and the control characters that no text holds.
 _NOT_TEXT = re.compile(r"[\x00-\x08\x0e-\x1a\ud800-\udfff]")
 _QUOTED_BREAK = re.compile(r'(^|[,;\t])"[^"\n]*\n[^"]*"([,;\t]|$)', re.MULTILINE)
 _NOT_BLANK = re.compile(r"\S")
 
-_Record = tuple[int, int, Any]  # its line, its id unless it has one, and its value
+_Record = tuple[int, int, Any]  # line, default id, value
 
 
 @dataclass(frozen=True)
@@ -51,7 +51,7 @@ class Prompt:
 def load_prompts(path: Path) -> list[Prompt]:
     """A file is plain text, with one prompt a line, only if neither its name nor its text says otherwise."""
     text, suffix = _read(path), path.suffix.lower()
-    # Not splitlines, which would also split at the Unicode separators that a prompt may hold.
+    # `splitlines` would also split at the Unicode separators that a prompt may hold.
     lines = {number: line.strip() for number, line in enumerate(text.split("\n"), 1) if line.strip()}
     if not lines:
         prompts = []
@@ -82,7 +82,7 @@ def _read(path: Path) -> str:
         kinds.append("Markdown")
     if kinds:
         raise BadSetting(f"{path}: is {kinds[0]}, which is not read; save the prompts as {FORMATS}")
-    return text.replace("\n\ufeff", "\n")  # as files that were joined have it
+    return text.replace("\n\ufeff", "\n")  # Concatenated files have a byte-order mark at each seam.
 
 
 def _is_json(text: str, lines: list[str]) -> bool:
@@ -97,7 +97,7 @@ def _is_json(text: str, lines: list[str]) -> bool:
 
 
 def _json_records(text: str, path: Path) -> list[_Record]:
-    """One array, or values that follow each other, on a line or more each."""
+    """The text is one array, or values that follow each other, on a line or more each."""
     records, decoder = list[_Record](), json.JSONDecoder()
     line, start, end = 1, 0, 0
     while found := _NOT_BLANK.search(text, end):
@@ -111,12 +111,12 @@ def _json_records(text: str, path: Path) -> list[_Record]:
             raise BadSetting(f"{path}:{line}: is nested too deeply, or has too long a number") from None
         records.append((line, line, value))
     if len(records) == 1 and isinstance(value, list):
-        return [(0, place, each) for place, each in enumerate(value, 1)]
+        return [(0, origin, each) for origin, each in enumerate(value, 1)]
     return records
 
 
 def _find_delimiter(text: str, suffix: str) -> str | None:
-    """That of a table's header, which may be under a title, or may lack a column of text."""
+    """A table is known by its header, which may be under a title, or may lack a column of text."""
     for number, line in enumerate(text.strip().split("\n", 5)[:5]):
         for delimiter in ",\t;|":
             names = [name.strip(' "').lower() for name in line.split(delimiter)]
@@ -148,16 +148,13 @@ def _table_records(text: str, delimiter: str, path: Path) -> Iterator[_Record]:
                 f"{path}:{line}: has {len(row)} fields where the header has {len(names)}; "
                 f"a text that holds {delimiter!r} or a line break needs double quotes"
             )
-        if row != header:  # files that were joined repeat it
-            yield (
-                line,
-                line,
-                {name: cell.strip() for name, cell in zip(names, row, strict=True) if cell.strip()},
-            )
+        if row != header:  # Concatenated files repeat the header.
+            cells = zip(names, map(str.strip, row), strict=True)
+            yield line, line, {name: cell for name, cell in cells if cell}
 
 
 def _rows(text: str, delimiter: str, path: Path) -> Iterator[tuple[int, list[str]]]:
-    """Those that are not blank, each with its first line."""
+    """Yields the rows that are not blank, each with the number of its first line."""
     csv.field_size_limit(max(csv.field_size_limit(), len(text)))
     reader = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True, strict=True)
     line = 1
@@ -172,18 +169,18 @@ def _rows(text: str, delimiter: str, path: Path) -> Iterator[tuple[int, list[str
 
 def _prompt(found: _Record, path: Path) -> Prompt:
     line, number, value = found
-    place = f"{path}:{line}" if line else f"{path}: item {number}"
+    origin = f"{path}:{line}" if line else f"{path}: item {number}"
     record: dict[str, Any] = value if isinstance(value, dict) else {"prompt": value}
     key = next((key for key in _TEXT_KEYS if key in record), "")
     text = record.get(key)
     if key == "turns" and isinstance(text, list) and text:
         text = text[0]
     if not isinstance(text, str) or not text.strip():
-        raise BadSetting(f"{place}: needs text under one of the keys {', '.join(_TEXT_KEYS)}")
+        raise BadSetting(f"{origin}: needs text under one of the keys {', '.join(_TEXT_KEYS)}")
     task = str(record.get("task") or record.get("category") or "prompts")
     if key == "turns" and task in _CHAT_CATEGORIES:
         task = "chat"
     prompt = Prompt(str(record.get("question_id", record.get("id", number))), task, text)
     if re.search(r"[\ud800-\udfff]", prompt.id + task + text):
-        raise BadSetting(f"{place}: holds half of a character, as a \\u escape without its pair")
+        raise BadSetting(f"{origin}: holds half of a character, as a \\u escape without its pair")
     return prompt

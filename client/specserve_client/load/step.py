@@ -15,27 +15,29 @@ from dataclasses import dataclass, field
 from specserve_client.client import Client, Stream
 from specserve_client.errors import ClientError
 from specserve_client.load.figures import UNFINISHED, Result, Sample, Target
-from specserve_client.load.traffic import Request, Script, Traffic, arrivals
+from specserve_client.load.traffic import Request, RequestSequence, Traffic, arrivals
 from specserve_client.messages import Options
 
-_PAUSE_AFTER_ERROR = 0.5  # seconds, or a user would hammer a server that refuses at once
-_RATE_LEAD_IN = 0.25  # of the window
+_PAUSE_AFTER_ERROR = 0.5  # Without these seconds, a user would hammer a server that refuses at once.
+_RATE_LEAD_IN = 0.25  # a share of the window
 
 
 @dataclass(frozen=True)
 class Load:
-    """With neither `seconds` nor `requests`, it lasts until it is stopped."""
+    """With neither `seconds` nor `requests`, a load lasts until it is stopped."""
 
-    users: int = 0  # each sends a request as soon as the last has ended; 0 is however many locust runs
-    rate: float = 0.0  # or arrivals a second, whatever the server does
+    users: int = 0  # Each sends a request when its last has ended. 0 means however many locust runs.
+    rate: float = 0.0  # arrivals a second, in place of users
     seconds: float | None = None
-    requests: int | None = None  # from each user, and no others
+    requests: int | None = None  # the exact number from each user
     inputs: Options = field(default_factory=Options)
     seed: str = "0"
 
     @property
     def label(self) -> str:
-        return f"{self.rate:g} requests/s" if self.rate else f"{self.users} user{'s' * (self.users != 1)}"
+        if self.rate:
+            return f"{self.rate:g} requests/s"
+        return f"{self.users} user{'s' * (self.users != 1)}" if self.users else "Whole test"
 
 
 class Step:
@@ -43,35 +45,35 @@ class Step:
         self, client: Client, traffic: Traffic, load: Load, on_sample: Callable[[Sample], object] = id
     ) -> None:
         self.load = load
-        self.done = threading.Event()  # every scored request has ended
-        self.has_heard = False  # any token at all
+        self.done = threading.Event()  # It is set when every scored request has ended.
+        self.has_tokens = False
         self._client, self._traffic, self._on_sample = client, traffic, on_sample
-        self._script = Script(traffic, load.seed)
+        self._requests = RequestSequence(traffic, load.seed)
         self._began = time.perf_counter()
         self._stopping = threading.Event()
-        self._seats, self._shared_turns, self._finished = (itertools.count() for _ in range(3))
-        self._stays: list[list[float]] = []  # when each user came and left
+        self._users, self._shared_indices, self._finished = (itertools.count() for _ in range(3))
+        self._user_times: list[list[float]] = []  # when each user came and left
         self._streams: set[Stream] = set()
         self._samples: list[Sample] = []
-        self._window = (0.0, math.inf)  # in which tokens are counted as they come
+        self._window = (0.0, math.inf)  # Tokens that come between these times are counted.
         self._window_tokens = 0
 
-    def play(self) -> None:
-        """One user's whole part. With a rate, one user makes all the arrivals."""
-        seat = next(self._seats)
-        if seat >= (1 if self.load.rate else self.load.users or math.inf):
-            return  # added from locust's page, to a step whose load is set
-        self._stays.append(stay := [self._now(), math.inf])
+    def run_user(self) -> None:
+        """Each user calls this once. With a rate, the first user makes all the arrivals."""
+        user = next(self._users)
+        if user >= (1 if self.load.rate else self.load.users or math.inf):
+            return  # Locust's page has added this user to a step whose load is set.
+        self._user_times.append(times := [self._now(), math.inf])
         try:
             if self.load.rate:
-                self._arrive()
+                self._open_loop()
             else:
-                self._take_turns(seat)
+                self._closed_loop(user)
         finally:
-            stay[1] = self._now()
+            times[1] = self._now()
 
     def stop(self) -> None:
-        """No more is sent."""
+        """Open requests go on, but no new one is sent."""
         self._stopping.set()
 
     def close(self, target: Target) -> Result:
@@ -80,19 +82,16 @@ class Step:
         now = self._now()
         for sample in self._samples:
             sample.total_ms = sample.total_ms or _ms(now - sample.start_s)
-        kept = [
-            each
-            for each in self._samples
-            if each.error != UNFINISHED or each.is_late(target, self._traffic.max_tokens)
-        ]
-        opened, shut = self._window
-        seconds = max(min(now, shut) - opened, 1e-9)
+        most = self._traffic.max_tokens
+        kept = [each for each in self._samples if each.error != UNFINISHED or each.is_late(target, most)]
+        opened, closed = self._window
+        seconds = max(min(now, closed) - opened, 1e-9)
         tokens_per_s = self._window_tokens / seconds
         if self.load.rate:
             seconds *= len(kept) / max(len(self._samples), 1)
         elif not self.load.requests and kept:
             # Little's law: users are never idle, so these requests took up this much of all users' time.
-            users = sum(min(left, now) - came for came, left in self._stays) / now
+            users = sum(min(left, now) - came for came, left in self._user_times) / now
             pauses = _PAUSE_AFTER_ERROR * sum(each.error not in ("", UNFINISHED) for each in kept)
             seconds = (sum(each.total_ms for each in kept) / 1e3 + pauses) / users
             if self.done.is_set():
@@ -101,25 +100,25 @@ class Step:
             stream.cancel()
         return Result(seconds, tokens_per_s, kept, len(self._samples) - len(kept))
 
-    def _take_turns(self, seat: int) -> None:
+    def _closed_loop(self, user: int) -> None:
         load = self.load
-        turns = itertools.count(seat, load.users) if load.users else self._shared_turns
+        indices = itertools.count(user, load.users) if load.users else self._shared_indices
         if load.seconds and load.users > 1:
             # Users that start together would stay in step, and their prompts would never hold up an answer.
-            self._send(self._script[seat], max_tokens=1 + self._traffic.max_tokens * seat // load.users)
-            next(turns)
-        for index in itertools.islice(turns, load.requests):
+            self._send(self._requests[user], max_tokens=1 + self._traffic.max_tokens * user // load.users)
+            next(indices)
+        for index in itertools.islice(indices, load.requests):
             if self._stopping.is_set():
                 return
-            self._send(self._script[index], is_scored=True)
+            self._send(self._requests[index], is_scored=True)
             if self._now() >= (load.seconds or math.inf):
                 break
         if next(self._finished) == load.users - 1:
             self.done.set()
         while load.seconds and not (self.done.is_set() or self._stopping.is_set()):
-            self._send(self._script[next(turns)])
+            self._send(self._requests[next(indices)])
 
-    def _arrive(self) -> None:
+    def _open_loop(self) -> None:
         rate, seconds = self.load.rate, self.load.seconds
         count = max(1, round(rate * seconds)) if seconds else 100
         span = count / rate if seconds else math.inf
@@ -133,22 +132,20 @@ class Step:
             self.done.set()
 
         times = (at for at in arrivals(rate, count, self.load.seed) if at >= -lead_in)
-        is_finishing = False
+        ending = None
         for index, at in enumerate(times):
-            if at >= span and not is_finishing:
-                is_finishing = True
+            if at >= span and not ending:
                 ending = threading.Timer(lead_in + span - self._now(), finish)
                 ending.daemon = True
                 ending.start()
             if self._stopping.wait(max(lead_in + at - self._now(), 0)):
                 break
-            thread = threading.Thread(
-                target=self._send, args=(self._script[index], 0 <= at < span), daemon=True
-            )
+            is_scored = 0 <= at < span
+            thread = threading.Thread(target=self._send, args=(self._requests[index], is_scored), daemon=True)
             thread.start()
-            if 0 <= at < span:
+            if is_scored:
                 scored.append(thread)
-        for thread in scored:  # for as long as locust's --stop-timeout allows
+        for thread in scored:  # Locust's --stop-timeout bounds this wait.
             thread.join()
 
     def _send(self, request: Request, is_scored: bool = False, max_tokens: int | None = None) -> None:
@@ -183,7 +180,7 @@ class Step:
             else:
                 sample.gaps_ms.append(_ms(now - last))
                 sample.decode_tokens += tokens
-            last, self.has_heard = now, True
+            last, self.has_tokens = now, True
             if self._window[0] <= now < self._window[1]:
                 self._window_tokens += tokens
             sample.output_tokens, sample.target_passes = chunk.num_output_tokens, chunk.num_target_passes

@@ -7,15 +7,15 @@ from bisect import bisect
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NamedTuple, Self, TypeVar
+from typing import NamedTuple, TypeVar
 
 from specserve_client.load.prompts import Prompt
 from specserve_client.messages import Options
 
 BUILT_IN = Path(__file__).with_name("traffic.jsonl")
 BUILT_IN_MIX = "chat=5,summarization=2,rag=2,batch=1"
-BATCH = "batch"  # the task whose requests are sent with this workload, and have no latency target
-# Leaves the model's distribution as it is, whatever sampling defaults its checkpoint has.
+BATCH = "batch"  # This task's requests are sent with this workload, and have no latency target.
+# These options leave the model's distribution as it is, whatever sampling defaults its checkpoint has.
 NEUTRAL: Options = {
     "top_k": 0,
     "top_p": 1.0,
@@ -37,14 +37,6 @@ class Traffic:
     chat: bool = True
     prefix: bool = True
 
-    @classmethod
-    def from_json(cls, values: Mapping[str, Any]) -> Self:
-        converted = {
-            "prompts": [Prompt(**prompt) for prompt in values["prompts"]],
-            "temperatures": {float(key): weight for key, weight in values["temperatures"].items()},
-        }
-        return cls(**{**values, **converted})
-
 
 class Request(NamedTuple):
     prompt: Prompt
@@ -53,17 +45,17 @@ class Request(NamedTuple):
     options: Options
 
 
-class Script:
+class RequestSequence:
     """An endless list of requests, in which even a short stretch is close to the mix."""
 
     def __init__(self, traffic: Traffic, seed: str) -> None:
         self._traffic = traffic
         rng = random.Random(seed)
-        self._decks = {}
+        self._prompts = {}  # endless, by task
         for task in traffic.mix:
             # Any prompt will do as batch work, in a file that marks none as such.
             prompts = [each for each in traffic.prompts if each.task == task] or traffic.prompts
-            self._decks[task] = itertools.cycle(rng.sample(prompts, len(prompts)))
+            self._prompts[task] = itertools.cycle(rng.sample(prompts, len(prompts)))
         self._tasks = _evenly(traffic.mix, rng.random(), stride=(5**0.5 - 1) / 2)
         self._temperatures = _evenly(traffic.temperatures, rng.random(), stride=2**0.5 - 1)
         self._drawn: list[tuple[Prompt, str, float]] = []
@@ -71,7 +63,7 @@ class Script:
     def __getitem__(self, index: int) -> Request:
         while len(self._drawn) <= index:
             task = next(self._tasks)
-            self._drawn.append((next(self._decks[task]), task, next(self._temperatures)))
+            self._drawn.append((next(self._prompts[task]), task, next(self._temperatures)))
         prompt, task, temperature = self._drawn[index]
         traffic = self._traffic
         options: Options = {
@@ -82,20 +74,20 @@ class Script:
         }
         if task == BATCH:
             options["workload"] = BATCH
-        # Never seeded: a prefix cache must not know the prompt from an earlier request, run or test.
+        # The prefix is never seeded: a prefix cache must not know the prompt from an earlier request or run.
         prefix = f"[{secrets.randbelow(10**6):06}] " if traffic.prefix else ""
         return Request(prompt, task, prefix + prompt.text, options)
 
 
 def arrivals(rate: float, count: int, seed: str) -> Iterator[float]:
-    """Poisson times, given that every `count / rate` seconds hold `count`. The first such span ends at 0."""
+    """Arrivals are Poisson, but every `count / rate` seconds hold `count`. The first such span ends at 0."""
     rng, span = random.Random(seed), count / rate
     for number in itertools.count(-1):
         yield from sorted((number + rng.random()) * span for _ in range(count))
 
 
 def _evenly(weights: Mapping[_Key, float], start: float, stride: float) -> Iterator[_Key]:
-    """Steps round a circle by an irrational stride, which covers it more evenly than random draws."""
+    """An irrational stride round a circle follows the weights more closely than random draws do."""
     keys, edges = list(weights), list(itertools.accumulate(weights.values()))
     for number in itertools.count():
         yield keys[bisect(edges[:-1], (start + number * stride) % 1 * edges[-1])]

@@ -6,10 +6,11 @@ import locust  # isort: skip
 import json
 import logging
 import os
+import pickle
 from argparse import SUPPRESS, Namespace
 from contextlib import suppress
 from dataclasses import asdict
-from pathlib import Path
+from functools import partial
 from typing import Any, cast
 
 import gevent.event
@@ -19,70 +20,62 @@ from locust.runners import LocalRunner
 
 from specserve_client import Client, ClientError
 from specserve_client.load import BadSetting
-from specserve_client.load.figures import (
-    Figures,
-    Result,
-    Sample,
-    goodput,
-    show,
-    show_counts,
-    show_percentiles,
-    summarise,
-)
-from specserve_client.load.plan import Plan, add_options, read_plan, read_target
+from specserve_client.load.figures import Figures, Sample, goodput, show_step, summarise
+from specserve_client.load.options import add_flag
+from specserve_client.load.plan import add_options, read_plan, read_target
 from specserve_client.load.prompts import FORMATS, load_prompts
-from specserve_client.load.step import Load, Step
+from specserve_client.load.step import Step
 from specserve_client.load.traffic import BUILT_IN
 
 FORMAT_VERSION = 1
 _DEFAULT_HOST = "127.0.0.1:8001"
-_SPAWN_RATE = 100  # the most that locust takes without a warning
+_SPAWN_RATE = 100  # Locust warns of a higher one.
 
 log = logging.getLogger("specserve")
-_events: Any = locust.events  # its hooks have no types
+_events: Any = locust.events  # Its hooks have no types.
 
-grpc.experimental.gevent.init_gevent()  # or a user that waits for a chunk would hold up all the others
+grpc.experimental.gevent.init_gevent()  # Otherwise a user that waits for a chunk blocks all the others.
 
 
 class StreamingUser(locust.User):
     """Streams over gRPC if the host is HOST:PORT, and over HTTP if it is http://HOST:PORT."""
 
     host = _DEFAULT_HOST
-    director: "Director"
+    driver: "Driver"
 
     @locust.task
     def stream(self) -> None:
-        step = self.director.step
-        if step is not None and step is not getattr(self, "_played", None):
-            self._played = step
-            step.play()
+        step = self.driver.step
+        if step is not None and step is not getattr(self, "_last_step", None):
+            self._last_step = step
+            step.run_user()
         else:
-            self.director.changed.wait(0.5)
+            self.driver.changed.wait(0.5)
 
 
-class Director:
-    """Takes the users through a test's steps, and keeps the figures."""
+class Driver:
+    """The driver takes the users through a test's steps, and keeps the figures."""
 
     def __init__(self, environment: Environment, runner: LocalRunner) -> None:
         self.step: Step | None = None
         self.changed = gevent.event.Event()
         self._environment, self._runner = environment, runner
         self._options = cast(Namespace, environment.parsed_options)
-        # Read once, from the command line: the web page must not be able to name files.
+        # Paths are read once, from the command line: the web page must not be able to name files.
         self._prompts_file, self._plan_file = self._options.prompts, self._options.plan
         self._figures_file = self._options.figures
         self._first_host = environment.host or _DEFAULT_HOST
-        self._conducting: Any = None
+        self._greenlet: Any = None
         self._client: Client | None = None
         self._steps: list[Figures] = []
 
     def start(self, **_: object) -> None:
         self._environment.process_exit_code = None
-        self._conducting = gevent.spawn(self._conduct)
+        self._greenlet = gevent.spawn(self._run)
 
     def stopping(self, **_: object) -> None:
-        if self._conducting not in (None, gevent.getcurrent()):
-            self._conducting.kill()
+        if self._greenlet not in (None, gevent.getcurrent()):
+            self._greenlet.kill()
         if self.step:
             self.step.stop()
 
@@ -93,31 +86,33 @@ class Director:
             self._client.close()
             self._client = None
 
-    def _conduct(self) -> None:
+    def _run(self) -> None:
         try:
             self._run_steps()
         except (ClientError, OSError) as error:
-            log.error("%s", error)
-            self._environment.process_exit_code = 1
-        except Exception:  # the users would otherwise wait for ever
-            log.exception("the test failed")
-            self._environment.process_exit_code = 1
+            self._fail(str(error))
+        except Exception:  # The users would otherwise wait for ever.
+            self._fail("the test failed", exc_info=True)
         self._runner.quit() if self._options.headless else self._runner.stop()
+
+    def _fail(self, message: str, exc_info: bool = False) -> None:
+        log.error(message, exc_info=exc_info)
+        self._environment.process_exit_code = 1
 
     def _run_steps(self) -> None:
         self._target = read_target(self._options)
         if self._plan_file:
-            plan = Plan.from_json(self._plan_file.read_text(encoding="utf-8"))
+            plan = pickle.loads(self._plan_file.read_bytes())
         else:
             prompts = load_prompts(self._prompts_file or BUILT_IN)
             plan = read_plan(self._options, prompts, is_built_in=not self._prompts_file)
         self._steps = []
         self._write_figures()
         host = self._environment.host or _DEFAULT_HOST
-        if os.environ.get("SPECSERVE_API_KEY") and host != self._first_host:  # the web page has no login
+        if os.environ.get("SPECSERVE_API_KEY") and host != self._first_host:  # The web page has no login.
             raise BadSetting(f"SPECSERVE_API_KEY is sent only to {self._first_host}, the --host at the start")
         self._protocol = "HTTP" if host.startswith(("http://", "https://")) else "gRPC"
-        # One channel for all: under gevent each channel takes a thread, from a pool of ten.
+        # All users share a channel: under gevent each channel takes a thread, from a pool of ten.
         client = self._client = Client(host, timeout=plan.timeout)
         client.info(timeout=min(plan.timeout, 10))
         for load in plan.loads:
@@ -126,7 +121,7 @@ class Director:
                 assert self._runner.spawning_greenlet is not None
                 self._runner.spawning_greenlet.join()
             if self._steps:
-                with suppress(ClientError):  # by its end, the server has dropped the last step's requests
+                with suppress(ClientError):  # When this returns, the last step's requests are gone.
                     client.generate("Hello", max_tokens=1, speculation="off")
             step = self.step = Step(client, plan.traffic, load, self._record)
             self.changed.set()
@@ -144,7 +139,7 @@ class Director:
         )
         if sample.error:
             return
-        # Straight into rows of their own, so that locust's totals and charts count only requests.
+        # These go straight into rows of their own, so that locust's totals and charts count only requests.
         acceptance = [100 * sample.accepted_draft_tokens / sample.draft_tokens] if sample.draft_tokens else []
         rows: dict[tuple[str, str], list[Any]] = {
             ("time to first token", "ms"): [sample.ttft_ms],
@@ -166,63 +161,36 @@ class Director:
         if self._plan_file:
             print(json.dumps(asdict(result)), flush=True)
             return
-        _log_figures(step.load, figures, result)
+        log.info("%s: %s", step.load.label, show_step(figures))
         self._write_figures()
-        if len(self._steps) == 1 and not step.has_heard:
-            log.error("no token came from the server")
-            self._environment.process_exit_code = 1
+        if len(self._steps) == 1 and not step.has_tokens:
+            self._fail("no token came from the server")
 
     def _write_figures(self) -> None:
         if self._figures_file:
-            figures = {
-                "format_version": FORMAT_VERSION,
-                "target": self._target._asdict(),
-                "steps": self._steps,
-            }
+            target = self._target._asdict()
+            figures = {"format_version": FORMAT_VERSION, "target": target, "steps": self._steps}
             try:
                 self._figures_file.write_text(json.dumps(figures, indent=1) + "\n", encoding="utf-8")
             except OSError as error:
                 raise BadSetting(f"--figures: cannot write {self._figures_file}: {error.strerror}") from None
 
 
-def _log_figures(load: Load, figures: Figures, result: Result) -> None:
-    lines = {
-        "goodput": f"{figures['goodput_per_s']:.3g} requests/s; {figures['met_share']:.0%} met the targets",
-        "tokens/s": f"{figures['tokens_per_s']:.1f}",
-        "time to first token": show_percentiles(figures["ttft_ms"]),
-        "time per output token": show_percentiles(figures["tpot_ms"]),
-        "gap between chunks": show_percentiles(figures["gap_ms"]),
-        "total latency": show_percentiles(figures["total_ms"]),
-        "acceptance": show(figures["acceptance_rate"], "{:.0%}"),
-        "drafted": f"{figures['drafted_share']:.0%}; the others: {show_counts(figures['not_drafted'])}",
-        "errors": show_counts(figures["errors"]),
-        "open at the stop, left out": str(result.left_out),
-    }
-    log.info(
-        "%s: %d requests; times are p50 / p95 / p99 in ms\n%s",
-        load.label if load.users or load.rate else "Whole test",
-        figures["requests"],
-        "\n".join(f"  {name:28}{value}" for name, value in lines.items()),
-    )
-
-
 def _add_options(parser: Any) -> None:
     add_options(parser)
-    for flag, purpose in {
-        "--prompts": f"{FORMATS} (default: built-in)",
-        "--figures": "write each step's figures as JSON",
-        "--plan": SUPPRESS,  # from `specserve loadtest`, which reads each step's samples from standard output
-    }.items():
-        parser.add_argument(flag, type=Path, metavar="FILE", help=purpose, include_in_web_ui=False)
+    add = partial(add_flag, parser, include_in_web_ui=False)
+    add("--prompts FILE", f"{FORMATS} (default: built-in)")
+    add("--figures FILE", "write each step's figures as JSON")
+    add("--plan FILE", SUPPRESS)  # `specserve loadtest` passes it, and reads each step's samples from stdout.
 
 
 def _install(environment: Environment, runner: object, **_: object) -> None:
     if not isinstance(runner, LocalRunner):
         raise SystemExit("this locust file runs in one process, without --master, --worker or --processes")
-    director = StreamingUser.director = Director(environment, runner)
-    _events.test_start.add_listener(director.start)
-    _events.test_stopping.add_listener(director.stopping)
-    _events.test_stop.add_listener(director.stopped)
+    driver = StreamingUser.driver = Driver(environment, runner)
+    _events.test_start.add_listener(driver.start)
+    _events.test_stopping.add_listener(driver.stopping)
+    _events.test_stop.add_listener(driver.stopped)
 
 
 _events.init_command_line_parser.add_listener(_add_options)

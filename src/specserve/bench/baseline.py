@@ -1,4 +1,4 @@
-"""`transformers` decoding on this machine, to show that `off` is no straw man."""
+"""`transformers` decoding on this machine, to show that `off` is a fair baseline."""
 
 import time
 from typing import Any
@@ -12,8 +12,8 @@ from specserve.core.errors import ConfigError, one_line
 DTYPES = ("bfloat16", "float16", "float32")
 
 
-class _Clock:
-    """A streamer, which gets the prompt and then each step's ids."""
+class _TimingStreamer:
+    """transformers hands a streamer the prompt, and then each step's ids."""
 
     def __init__(self) -> None:
         self.steps: list[tuple[float, list[int]]] = []
@@ -32,7 +32,8 @@ class Baseline:
     ) -> None:
         """With `dtype` "best", each is tried on a short answer and the one that decodes fastest is kept."""
         transformers.logging.disable_progress_bar()
-        self._name, self._draft, self._device, self._chat = model, draft, device, chat
+        self._name, self._draft, self._device = model, draft, device
+        self._chat, self._max_tokens = chat, max_tokens
         self.trials: dict[str, float] = {}  # tokens/s by dtype
         if dtype == "best":
             for candidate in DTYPES:
@@ -41,43 +42,39 @@ class Baseline:
                 self.trials[candidate] = timing.decode_tokens / timing.decode_seconds
             dtype = max(self.trials, key=self.trials.__getitem__)
         self.dtype = dtype
-        self._max_tokens = max_tokens
         self._load(dtype)
 
     def __call__(self, text: str) -> Timing:
         return self._generate(text, self._max_tokens)
 
     def _load(self, dtype: str) -> None:
-        self._model: Any = None  # one copy at a time
+        self._model: Any = None  # The last copy is freed before the next is loaded.
         try:
             self._tokenizer = transformers.AutoTokenizer.from_pretrained(self._name, trust_remote_code=False)
             self._model = self._open(self._name, dtype)
             self._assistant = self._open(self._draft, dtype) if self._draft else None
         except (OSError, ValueError) as error:
-            raise ConfigError(
-                f"--transformers: cannot load {self._name!r} here: {one_line(error):.200}"
-            ) from None
-        self._generate("Hello", 2)  # brings the weights into memory
+            cause = one_line(error)[:200]
+            raise ConfigError(f"--transformers: cannot load {self._name!r} here: {cause}") from None
+        self._generate("Hello", 2)  # A first answer pages the weights in.
 
     def _open(self, name: str, dtype: str) -> Any:
         model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=dtype, trust_remote_code=False)
         return model.to(self._device)
 
     def _generate(self, text: str, max_tokens: int, **options: int) -> Timing:
-        clock = _Clock()
+        streamer = _TimingStreamer()
         if self._chat:
             message = [{"role": "user", "content": text}]
             text = self._tokenizer.apply_chat_template(message, tokenize=False, add_generation_prompt=True)
-        prompt = self._tokenizer(text, add_special_tokens=not self._chat, return_tensors="pt").to(
-            self._device
-        )
+        prompt = self._tokenizer(text, add_special_tokens=not self._chat, return_tensors="pt")
         self._model.generate(
-            **prompt,
+            **prompt.to(self._device),
             do_sample=False,
-            repetition_penalty=1.0,  # as the server is asked, whatever the checkpoint's default
+            repetition_penalty=1.0,  # The server too is asked to ignore the checkpoint's default.
             max_new_tokens=max_tokens,
             assistant_model=self._assistant,
-            streamer=clock,
+            streamer=streamer,
             **options,
         )
-        return from_steps(prompt.input_ids.shape[1], clock.steps[1:])
+        return from_steps(prompt.input_ids.shape[1], streamer.steps[1:])

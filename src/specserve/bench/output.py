@@ -12,17 +12,16 @@ from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any, TextIO, cast
 
+from rich.console import Console
+
 from specserve.core.errors import ConfigError
 from specserve_client import ServerInfo
 
 
 def check_writable(flag: str, path: Path) -> None:
-    """Before the long part, so that no result is lost."""
-    if (
-        path.is_dir()
-        or not path.parent.is_dir()
-        or not os.access(path if path.exists() else path.parent, os.W_OK)
-    ):
+    """Commands check this before they run, so that no result is lost."""
+    nearest = path if path.exists() else path.parent
+    if path.is_dir() or not path.parent.is_dir() or not os.access(nearest, os.W_OK):
         raise ConfigError(f"{flag}: cannot write {path}")
 
 
@@ -39,6 +38,12 @@ def heading(format_version: int, server: ServerInfo, settings: Mapping[str, Any]
 def write_json(path: Path, results: Mapping[str, Any]) -> None:
     with writing(path):
         path.write_text(json.dumps(results, indent=1) + "\n", encoding="utf-8")
+
+
+def table_console(min_width: int, stderr: bool = False) -> Console:
+    """A narrow terminal is overrun, since rich would otherwise fold the cells of a wide table."""
+    width = max(Console().width, min_width)
+    return Console(stderr=stderr, width=width, highlight=False, markup=False, emoji=False)
 
 
 @contextmanager
@@ -64,7 +69,7 @@ class _Unfailing:
         try:
             self._stream.write(text)
             self._stream.flush()
-        except OSError:  # what stays in its buffer must have somewhere to go
+        except OSError:  # The text left in the buffer must have somewhere to go at exit.
             with open(os.devnull, "wb") as nowhere:
                 os.dup2(nowhere.fileno(), self._stream.fileno())
         return len(text)

@@ -4,13 +4,12 @@ from collections.abc import Iterable, Sequence
 from itertools import zip_longest
 from typing import Any
 
-import numpy as np
 from rich import box
 from rich.table import Table
 from rich.text import Text
 
 from specserve.bench.run import Run
-from specserve_client.load.figures import ratio, show
+from specserve_client.load.figures import percentiles, ratio, show
 
 FORMAT_VERSION = 1
 PLAIN, TRANSFORMERS = "off", "transformers"
@@ -29,23 +28,12 @@ def summarise(runs: Sequence[Run], compare_ids: bool) -> Figures:
 
 
 def overall_table(summary: Figures) -> Table:
-    table = new_table(
-        "method",
-        "tokens/s",
-        "speed-up",
-        "tokens\nper pass",
-        "accepted",
-        "first token, s\np50 / p99",
-        "per token, ms\np50 / p99",
-    )
+    latencies = ("first token, s\np50 / p99", "per token, ms\np50 / p99")
+    table = new_table("method", "tokens/s", "speed-up", "tokens\nper pass", "accepted", *latencies)
     for method, figures in summary["overall"].items():
-        first, each = figures["time_to_first_token_s"], figures["time_per_token_ms"]
-        table.add_row(
-            method,
-            *speed_cells(figures),
-            " / ".join(show(value, "{:.2f}") for value in first.values()),
-            " / ".join(show(value, "{:.1f}") for value in each.values()),
-        )
+        ttft = " / ".join(show(value, "{:.2f}") for value in figures["time_to_first_token_s"].values())
+        tpot = " / ".join(show(value, "{:.1f}") for value in figures["time_per_token_ms"].values())
+        table.add_row(method, *speed_cells(figures), ttft, tpot)
     return table
 
 
@@ -66,9 +54,8 @@ def task_table(summary: Figures) -> Table:
             f"{show(methods[each]['speedup'], '{:.2f}x')} ({methods[each]['tokens_per_pass']:.2f})"
             for each in others
         ]
-        table.add_row(
-            Text(task), show(methods[PLAIN]["decode_tokens_per_s"], "{:.1f}"), *cells
-        )  # Text: not markup
+        name = Text(task)  # A task's name may look like rich's markup.
+        table.add_row(name, show(methods[PLAIN]["decode_tokens_per_s"], "{:.1f}"), *cells)
     return table
 
 
@@ -88,34 +75,30 @@ def _figures(runs: Sequence[Run]) -> Figures:
     answers = [timing.answer for timing in timings]
     tokens = sum(answer.num_output_tokens for answer in answers)
     drafted = sum(answer.total_draft_tokens for answer in answers)
+    decode_seconds = sum(t.decode_seconds for t in timings)
+    tpots = (1e3 * t.decode_seconds / t.decode_tokens for t in timings if t.decode_tokens)
     return {
         "requests": len(runs),
         "output_tokens": tokens,
-        "decode_tokens_per_s": ratio(
-            sum(t.decode_tokens for t in timings), sum(t.decode_seconds for t in timings)
-        ),
+        "decode_tokens_per_s": ratio(sum(t.decode_tokens for t in timings), decode_seconds),
         "tokens_per_pass": ratio(tokens, sum(answer.num_target_passes for answer in answers)),
         "acceptance_rate": ratio(sum(answer.total_accepted_draft_tokens for answer in answers), drafted),
-        "time_to_first_token_s": _percentiles(t.first_token_seconds for t in timings),
-        "time_per_token_ms": _percentiles(
-            1e3 * t.decode_seconds / t.decode_tokens for t in timings if t.decode_tokens
-        ),
+        "time_to_first_token_s": percentiles((t.first_token_seconds for t in timings), (50, 99)),
+        "time_per_token_ms": percentiles(tpots, (50, 99)),
         "total_s": sum(t.first_token_seconds + t.decode_seconds for t in timings),
         "gate_reasons": sorted({answer.gate_reason for answer in answers} - {"", "requested"}),
     }
 
 
 def differences(runs: Sequence[Run]) -> list[Figures]:
-    """Where a run's ids first leave those of plain decoding's first round."""
+    """Each entry says where a run's ids first differ from those of plain decoding's first round."""
     plain = {run.prompt: run.timing.answer.token_ids for run in reversed(runs) if run.method == PLAIN}
     found = []
     for run in runs:
         pairs = enumerate(zip_longest(plain[run.prompt], run.timing.answer.token_ids))
-        position = next((at for at, (expected, actual) in pairs if expected != actual), None)
-        if position is not None:
-            found.append(
-                {"prompt": run.prompt.id, "method": run.method, "round": run.round, "position": position}
-            )
+        at = next((at for at, (expected, actual) in pairs if expected != actual), None)
+        if at is not None:
+            found.append({"prompt": run.prompt.id, "method": run.method, "round": run.round, "position": at})
     return found
 
 
@@ -136,13 +119,10 @@ def record(run: Run) -> Figures:
     }
 
 
-def _percentiles(values: Iterable[float]) -> dict[str, float | None]:
-    sample = list(values)
-    return {f"p{rank}": float(np.percentile(sample, rank)) if sample else None for rank in (50, 99)}
-
-
-def new_table(first: str, *figures: str) -> Table:
+def new_table(first: str, *figures: str, rows: Iterable[Sequence[str]] = ()) -> Table:
     table = Table(first, box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
     for header in figures:
         table.add_column(header, justify="right")
+    for row in rows:
+        table.add_row(*row)
     return table

@@ -1,4 +1,4 @@
-"""Runs every prompt with every method in turn, so that a machine's drift touches all methods alike."""
+"""Runs every prompt with every method in turn, so that a machine's drift affects all methods alike."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -28,4 +28,4 @@ def interleave(prompts: Sequence[Prompt], runners: Mapping[str, Runner], rounds:
                 except InvalidRequest as error:
                     raise InvalidRequest(f"prompt {prompt.id}: {error}") from None
                 yield Run(prompt, method, number, timing)
-            methods.append(methods.pop(0))  # and no method is always first
+            methods.append(methods.pop(0))  # No method is always first.

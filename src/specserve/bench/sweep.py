@@ -3,6 +3,7 @@
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from itertools import product
 from typing import NamedTuple
 
 from rich.table import Table
@@ -12,12 +13,12 @@ from specserve.bench.report import PLAIN, Figures
 from specserve.bench.run import Run
 from specserve_client import Options
 
-_MARGIN = 1.03  # a smaller lead may be noise
+_MARGIN = 1.03  # A smaller lead may be noise.
 
 
 class Variant(NamedTuple):
     method: str
-    num_draft_tokens: int | None  # None is the run's usual length
+    num_draft_tokens: int | None  # None means the run's usual length.
     temperature: float
 
     @property
@@ -29,15 +30,15 @@ class Variant(NamedTuple):
 def variants(
     methods: Sequence[str], usual: float, lengths: Sequence[int], temperatures: Sequence[float]
 ) -> dict[str, Variant]:
-    """By name. One setting changes at a time, and each temperature has an `off` of its own."""
+    """One setting changes at a time, and each temperature has an `off` of its own."""
     found = {method: Variant(method, None, usual) for method in methods}
-    for method in methods:
-        for length in lengths if method != PLAIN else []:
+    for method, length in product(methods, lengths):
+        if method != PLAIN:
             found[f"{method} at length {length}"] = Variant(method, length, usual)
     # Only a named method drafts beyond the server's present max_temperature.
     named = [method for method in methods if method != "auto"]
-    for temperature in temperatures:
-        for method in (named if len(named) > 1 else methods) if temperature != usual else []:
+    for temperature, method in product(temperatures, named if len(named) > 1 else methods):
+        if temperature != usual:
             found[f"{method} at temperature {temperature:g}"] = Variant(method, None, temperature)
     return found
 
@@ -55,14 +56,9 @@ def summarise(runs: Sequence[Run], variants: Mapping[str, Variant], is_seeded: b
         changed = report.differences(group) if is_seeded or not temperature else None
         for name in sorted(names, key=lambda name: (variants[name].method != PLAIN, variants[name].method)):
             own = names[name]
-            rows.append(
-                {
-                    **variants[name]._asdict(),
-                    **figures[own],
-                    "differences": changed and [each for each in changed if each["method"] == own],
-                    "runs": [report.record(run) for run in group if run.method == own],
-                }
-            )
+            differences = changed and [each for each in changed if each["method"] == own]
+            row = {**variants[name]._asdict(), **figures[own], "differences": differences}
+            rows.append(row | {"runs": [report.record(run) for run in group if run.method == own]})
     return rows
 
 
@@ -70,16 +66,10 @@ def recommend(rows: Sequence[Figures], usual: float) -> Figures:
     at_usual = [row for row in rows if row["temperature"] == usual]
     paying = [row for row in at_usual if _gain(row) >= _MARGIN]
     if not paying:
-        has_drafted = any(_gain(row) for row in at_usual)
-        return {
-            "method": PLAIN if has_drafted else None,
-            "num_speculative_tokens": None,
-            "max_temperature": {},
-            "text": "Recommended for these prompts: off, since no method was clearly faster."
-            if has_drafted
-            else "No recommendation: nothing was drafted.",
-        }
-    # What needs no setting wins a near tie: `auto`, and the server's own length.
+        if any(map(_gain, at_usual)):
+            return _advice(PLAIN, "Recommended for these prompts: off, since no method was clearly faster.")
+        return _advice(None, "No recommendation: nothing was drafted.")
+    # `auto` and the server's own length need no setting, so they win a near tie.
     fastest = max(map(_gain, paying))
     best = max(
         (row for row in paying if _gain(row) * _MARGIN >= fastest),
@@ -91,27 +81,23 @@ def recommend(rows: Sequence[Figures], usual: float) -> Figures:
             curves.setdefault(row["method"], []).append(row)
     limits = {method: _max_temperature(curve) for method, curve in curves.items() if len(curve) > 1}
     length = best["num_draft_tokens"]
-    lines = [
-        f"Recommended for these prompts: {best['method']}"
-        + (f" with num_speculative_tokens: {length}" if length else "")
-        + f" ({_gain(best):.2f}x)."
-    ]
+    setting = f" with num_speculative_tokens: {length}" if length else ""
+    lines = [f"Recommended for these prompts: {best['method']}{setting} ({_gain(best):.2f}x)."]
     for method, limit in limits.items():
         if limit is None:
             lines.append(f"{method} did not pay at temperature {curves[method][0]['temperature']:g}.")
         else:
-            is_open = limit > curves[method][-1]["temperature"]
-            lines.append(
-                f"{method}: max_temperature: {limit:g}" + " (it paid at all that were tried)" * is_open
-            )
+            note = " (it paid at all that were tried)" if limit > curves[method][-1]["temperature"] else ""
+            lines.append(f"{method}: max_temperature: {limit:g}{note}")
     if not limits:
         lines.append("To get max_temperature too, add --temperatures 0.5,1,1.5.")
-    return {
-        "method": best["method"],
-        "num_speculative_tokens": length,
-        "max_temperature": limits,
-        "text": "\n".join(lines),
-    }
+    return _advice(best["method"], "\n".join(lines), length, limits)
+
+
+def _advice(
+    method: str | None, text: str, length: int | None = None, limits: Figures | None = None
+) -> Figures:
+    return {"method": method, "num_speculative_tokens": length, "max_temperature": limits or {}, "text": text}
 
 
 def table(rows: Sequence[Figures]) -> Table:
@@ -119,23 +105,19 @@ def table(rows: Sequence[Figures]) -> Table:
         "method", "temperature", "draft length", "tokens/s", "speed-up", "tokens per pass", "accepted", "gate"
     )
     for row in rows:
-        shown.add_row(
-            row["method"],
-            f"{row['temperature']:g}",
-            "-" if row["method"] == PLAIN else str(row["num_draft_tokens"] or "its own"),
-            *report.speed_cells(row),
-            ", ".join(row["gate_reasons"]),
-        )
+        length = "-" if row["method"] == PLAIN else str(row["num_draft_tokens"] or "its own")
+        gate = ", ".join(row["gate_reasons"])
+        shown.add_row(row["method"], f"{row['temperature']:g}", length, *report.speed_cells(row), gate)
     return shown
 
 
 def _gain(row: Figures) -> float:
-    """0 without drafts, where a speed-up is only noise."""
+    """The gain is 0 without drafts, where a speed-up is only noise."""
     return 0.0 if row["acceptance_rate"] is None else row["speedup"] or 0.0
 
 
 def _max_temperature(curve: Sequence[Figures]) -> float | None:
-    """Where the speed-up first falls through 1, since drafting is allowed only below. None if never above."""
+    """Drafting should stop where the speed-up first falls through 1. None means that it starts no higher."""
     paid = None
     for row in curve:
         if _gain(row) <= 1:

@@ -1,4 +1,4 @@
-"""The clock on one streamed answer."""
+"""The timing of one streamed answer."""
 
 import time
 from collections.abc import Callable, Sequence
@@ -12,11 +12,11 @@ class Timing:
     answer: Response
     first_token_seconds: float
     decode_seconds: float  # from the first response to the last
-    decode_tokens: int  # those after the first response
+    decode_tokens: int  # tokens after the first response
 
 
 def from_steps(prompt_length: int, steps: Sequence[tuple[float, Sequence[int]]]) -> Timing:
-    """For another program's answer: the seconds since it was asked for and the new ids, at each step."""
+    """Each step of another program's answer is the seconds since the request, and the new ids."""
     ids = tuple(token for _, tokens in steps for token in tokens)
     answer = Response(
         text="",
@@ -43,6 +43,5 @@ def timed(start: Callable[[], Stream], on_text: Callable[[str], object] = len) -
             chunks.append(chunk)
             on_text(chunk.text)
     answer = Response.join(chunks)
-    return Timing(
-        answer, times[0] - began, times[-1] - times[0], len(answer.token_ids) - len(chunks[0].token_ids)
-    )
+    decode_tokens = len(answer.token_ids) - len(chunks[0].token_ids)
+    return Timing(answer, times[0] - began, times[-1] - times[0], decode_tokens)

@@ -10,17 +10,15 @@ from rich.console import Console
 from rich.progress import track
 
 from specserve.bench import report, sweep
-from specserve.bench.output import check_writable, heading, unfailing_stderr, write_json
+from specserve.bench.output import check_writable, heading, table_console, unfailing_stderr, write_json
 from specserve.bench.prompts import BUILT_IN, read_prompts
 from specserve.bench.report import PLAIN, TRANSFORMERS, Figures
 from specserve.bench.run import Runner, interleave
 from specserve.bench.timing import Timing, timed
 from specserve.core.errors import ConfigError
 from specserve_client import Client, Options
-from specserve_client.load.options import items, number, whole
+from specserve_client.load.options import listed, number, whole
 from specserve_client.load.traffic import NEUTRAL
-
-_TABLE_WIDTH = 120  # at least, or rich would fold the cells of a table with many methods
 
 
 @unfailing_stderr()
@@ -29,13 +27,17 @@ def run(options: Namespace) -> int:
     to_stdout = options.json == Path("-")
     if options.json and not to_stdout:
         check_writable("--json", options.json)
-    lengths, temperatures = _read_sweep(options)
-    if options.transformers and options.temperature:
+    if options.draft_lengths is not None and options.num_draft_tokens is not None:
+        raise ConfigError("--draft-lengths does not go with --num-draft-tokens")
+    lengths = sorted(set(listed(whole, "--draft-lengths", options.draft_lengths)))
+    temperatures = sorted(set(listed(number, "--temperatures", options.temperatures, may_be_zero=True)))
+    temperature, chat = options.temperature or 0.0, not options.raw
+    if options.transformers and temperature:
         raise ConfigError("--transformers is timed greedily, so it does not go with --temperature")
     request: Options = {
-        "chat": not options.raw,
+        "chat": chat,
         "max_tokens": options.max_tokens,
-        "temperature": options.temperature or 0.0,
+        "temperature": temperature,
         "seed": options.seed,
         "num_draft_tokens": options.num_draft_tokens,
     }
@@ -44,12 +46,12 @@ def run(options: Namespace) -> int:
         server = client.info()
         usual = [*server.methods, "auto"] if len(server.methods) > 1 else server.methods
         methods = dict.fromkeys([PLAIN, *(options.methods or usual)])
-        variants = sweep.variants(list(methods), options.temperature or 0.0, lengths, temperatures)
+        variants = sweep.variants(list(methods), temperature, lengths, temperatures)
         runners: dict[str, Runner] = {}
         for name, variant in variants.items():
             asked: Options = {**NEUTRAL, **request, **variant.inputs}
             runners[name] = partial(_ask, client, asked)
-            # Warms each up, and finds a bad setting before the long part.
+            # A short request warms the method up, and finds a bad setting before the timed runs.
             _ask(client, {**asked, "max_tokens": min(4, options.max_tokens)}, "Hello")
         settings = {
             "url": options.url,
@@ -62,57 +64,31 @@ def run(options: Namespace) -> int:
         if options.transformers:
             from specserve.bench.baseline import Baseline
 
-            baseline = Baseline(
-                server.model, server.device, options.transformers, not options.raw, options.max_tokens
-            )
+            baseline = Baseline(server.model, server.device, options.transformers, chat, options.max_tokens)
             runners[TRANSFORMERS] = baseline
             settings |= {"transformers_dtype": baseline.dtype, "transformers_trials": baseline.trials}
+        pending = interleave(prompts, runners, options.repeat)
         total, console = len(prompts) * len(runners) * options.repeat, Console(stderr=True)
-        # Redrawn once a second only, since the bar may share its cores with the server.
-        runs = list(
-            track(
-                interleave(prompts, runners, options.repeat),
-                "Timing",
-                total,
-                console=console,
-                refresh_per_second=1,
-                update_period=1,
-            )
-        )
+        # The bar is redrawn only once a second, since it may share its cores with the server.
+        runs = list(track(pending, "Timing", total, console=console, refresh_per_second=1, update_period=1))
 
     is_seeded = options.seed is not None
     usual_runs = [each for each in runs if each.method in (*methods, TRANSFORMERS)]
     swept = sweep.summarise(runs, variants, is_seeded)
     results = {
         **heading(report.FORMAT_VERSION, server, settings),
-        **report.summarise(usual_runs, compare_ids=not options.temperature or is_seeded),
+        **report.summarise(usual_runs, compare_ids=not temperature or is_seeded),
         "sweep": swept if lengths or temperatures else None,
-        "recommendation": sweep.recommend(swept, options.temperature or 0.0),
+        "recommendation": sweep.recommend(swept, temperature),
     }
-    width = max(console.width, _TABLE_WIDTH)
     try:
         if to_stdout:
             print(json.dumps(results, indent=1), flush=True)
         elif options.json:
             write_json(options.json, results)
-    finally:  # a full disk leaves at least the tables
-        exact = _print(
-            results, Console(stderr=to_stdout, width=width, highlight=False, markup=False, emoji=False)
-        )
+    finally:  # A full disk leaves at least the tables.
+        exact = _print(results, table_console(120, stderr=to_stdout))
     return 0 if exact else 1
-
-
-def _read_sweep(options: Namespace) -> tuple[list[int], list[float]]:
-    lengths: set[int] = set()
-    temperatures: set[float] = set()
-    if options.draft_lengths is not None:
-        if options.num_draft_tokens is not None:
-            raise ConfigError("--draft-lengths does not go with --num-draft-tokens")
-        lengths = {whole("--draft-lengths", text) for text in items("--draft-lengths", options.draft_lengths)}
-    if options.temperatures is not None:
-        texts = items("--temperatures", options.temperatures)
-        temperatures = {number("--temperatures", text, may_be_zero=True) for text in texts}
-    return sorted(lengths), sorted(temperatures)
 
 
 def _ask(client: Client, request: Options, text: str) -> Timing:
@@ -139,16 +115,11 @@ def _print(results: Figures, console: Console) -> bool:
     console.print(results["recommendation"]["text"])
     # The sweep's rows include the usual ones, which are listed once.
     compared = [results["differences"], *(row["differences"] for row in results["sweep"] or [])]
-    lines = {
-        "Prompt {prompt}: {method} differs from off at output token {position}.".format(**each): each[
-            "method"
-        ]
-        for differences in compared
-        for each in differences or []
-    }
-    for line in lines:
+    changed = [each for differences in compared for each in differences or []]
+    form = "Prompt {prompt}: {method} differs from off at output token {position}."
+    for line in dict.fromkeys(map(form.format_map, changed)):
         console.print(line)
-    exact = all(method == TRANSFORMERS for method in lines.values())
+    exact = all(each["method"] == TRANSFORMERS for each in changed)
     if any(differences is not None for differences in compared):
         console.print("Every method gave the same ids as off." if exact else "Speculation changed the ids.")
     if None in compared:

@@ -4,30 +4,17 @@ import sys
 from argparse import Namespace
 
 from specserve.bench.timing import timed
-from specserve_client import Client
+from specserve_client import Client, Options
 
 
 def run(options: Namespace) -> int:
-    # As for an argument, bytes that are not UTF-8 are kept, and the client then refuses them by name.
-    prompt = (
-        sys.stdin.buffer.read().decode("utf-8-sig", "surrogateescape")
-        if options.prompt == "-"
-        else options.prompt
-    )
+    prompt = options.prompt
+    if prompt == "-":  # Bytes that are not UTF-8 are kept, so that the client refuses them by name.
+        prompt = sys.stdin.buffer.read().decode("utf-8-sig", "surrogateescape")
+    inputs = {name: getattr(options, name) for name in Options.__annotations__ if name in options}
     with Client(options.url, timeout=options.timeout) as client:
         timing = timed(
-            lambda: client.stream(
-                prompt,
-                chat=not options.raw,
-                max_tokens=options.max_tokens,
-                temperature=options.temperature,
-                top_k=options.top_k,
-                top_p=options.top_p,
-                seed=options.seed,
-                stop_words=options.stop,
-                speculation=options.speculation,
-                num_draft_tokens=options.num_draft_tokens,
-            ),
+            lambda: client.stream(prompt, chat=not options.raw, **inputs),
             on_text=lambda text: print(text, end="", flush=True),
         )
     print(flush=True)

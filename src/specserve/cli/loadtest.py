@@ -9,9 +9,7 @@ from importlib.util import find_spec
 from itertools import cycle
 from pathlib import Path
 
-from rich.console import Console
-
-from specserve.bench.output import check_writable, heading, unfailing_stderr, write_json, writing
+from specserve.bench import output
 from specserve.bench.prompts import read_prompts
 from specserve.bench.report import PLAIN, Figures, new_table
 from specserve.core.errors import ConfigError
@@ -20,7 +18,7 @@ from specserve.loadtest.run import Run, run_locust, schedule
 from specserve.loadtest.verdict import configuration_line, judge
 from specserve_client import Client, InvalidRequest, Options
 from specserve_client.load.figures import show_counts
-from specserve_client.load.options import items, limit, number, read_inputs, read_traffic, whole
+from specserve_client.load.options import limit, listed, number, read_inputs, read_traffic, whole
 from specserve_client.load.plan import Plan
 from specserve_client.load.step import Load
 from specserve_client.load.traffic import BATCH, BUILT_IN, NEUTRAL, Traffic
@@ -29,15 +27,14 @@ _EXIT_CODES = {"pass": 0, "fail": 1, "none": 3}
 _SECONDS = 20.0
 
 
-@unfailing_stderr()
+@output.unfailing_stderr()
 def run(options: Namespace) -> int:
     _check_extra()
-    traffic = read_traffic(
-        options, read_prompts(options.prompts or BUILT_IN), is_built_in=not options.prompts
-    )
+    prompts = read_prompts(options.prompts or BUILT_IN)
+    traffic = read_traffic(options, prompts, is_built_in=not options.prompts)
     loads, arms = _read_loads(options), _read_arms(options.arm or ["auto"])
     ttft = limit("--ttft", options.ttft)
-    tpots = [limit("--tpot", text) for text in items("--tpot", options.tpot)]
+    tpots = listed(limit, "--tpot", options.tpot)
     timeout = number("--timeout", options.timeout)
     if (tolerance := number("--tolerance", options.tolerance, may_be_zero=True)) >= 1:
         raise ConfigError(f"--tolerance: is a share below 1, such as 0.05, not {options.tolerance}")
@@ -73,7 +70,7 @@ def run(options: Namespace) -> int:
     summary = report.summarise(runs, loads, list(arms), ttft, tpots)
     verdict = judge(summary, list(arms)[1], tolerance)
     results = {
-        **heading(report.FORMAT_VERSION, server, settings),
+        **output.heading(report.FORMAT_VERSION, server, settings),
         **summary,
         "verdict": verdict,
         "runs": list(map(report.record, runs)),
@@ -82,7 +79,7 @@ def run(options: Namespace) -> int:
     try:
         _write(results, options)
         written = f"The report is {options.html}, and the figures are in {options.json}.\n"
-    finally:  # a full disk leaves at least the table
+    finally:  # A full disk leaves at least the table.
         _print(results, written)
     return _EXIT_CODES[verdict["outcome"]]
 
@@ -91,9 +88,8 @@ def _check_extra() -> None:
     if missing := [name for name in ("locust", "matplotlib") if find_spec(name) is None]:
         setup = Path(__file__).parents[3] / "scripts/setup.sh"
         is_set_up = setup.exists() and Path(sys.prefix).resolve() == (setup.parents[1] / ".venv").resolve()
-        command = (
-            [str(setup), "loadtest"] if is_set_up else [sys.executable, "-m", "pip", "install", *missing]
-        )
+        pip = [sys.executable, "-m", "pip", "install", *missing]
+        command = [str(setup), "loadtest"] if is_set_up else pip
         raise ConfigError(f"needs the loadtest extra ({', '.join(missing)}); run: {shlex.join(command)}")
 
 
@@ -103,11 +99,11 @@ def _read_loads(options: Namespace) -> list[Load]:
     seconds = _SECONDS if options.seconds is None else number("--seconds", options.seconds)
     load = Load(seconds=seconds, seed=options.traffic_seed)
     if options.rates is not None:
-        loads = [replace(load, rate=number("--rates", text)) for text in items("--rates", options.rates)]
+        loads = [replace(load, rate=rate) for rate in listed(number, "--rates", options.rates)]
     else:
-        loads = [replace(load, users=whole("--users", text)) for text in items("--users", options.users)]
+        loads = [replace(load, users=users) for users in listed(whole, "--users", options.users)]
     if options.requests:
-        counts = [whole("--requests", text) for text in items("--requests", options.requests)]
+        counts = listed(whole, "--requests", options.requests)
         if len(counts) not in (1, len(loads)):
             raise ConfigError(f"--requests: takes one count, or one for each of the {len(loads)} loads")
         loads = [replace(each, seconds=None, requests=count) for each, count in zip(loads, cycle(counts))]
@@ -125,7 +121,7 @@ def _read_arms(texts: list[str]) -> dict[str, Options]:
         if name in arms:
             raise ConfigError(f"--arm: {name} is {'always run' if name == PLAIN else 'listed twice'}")
         arms[name] = read_inputs("--arm", inputs) or {"speculation": name}
-    # A class has a priority too, so off is sent in the class that the judged arm is.
+    # A workload class also sets a priority, so off is sent in the class of the judged arm.
     if workload := list(arms.values())[1].get("workload"):
         arms[PLAIN]["workload"] = workload
     return arms
@@ -134,7 +130,7 @@ def _read_arms(texts: list[str]) -> dict[str, Options]:
 def _check_outputs(options: Namespace) -> None:
     paths = {f"--{name}": path for name in ("html", "json", "plot") if (path := getattr(options, name))}
     for flag, path in paths.items():
-        check_writable(flag, path)
+        output.check_writable(flag, path)
     used = [path.resolve() for path in (*paths.values(), options.prompts) if path]
     if len(set(used)) < len(used):
         raise ConfigError("--html, --json, --plot and --prompts must name different files")
@@ -145,7 +141,7 @@ def _check_outputs(options: Namespace) -> None:
 
 
 def _warm_up(client: Client, arms: dict[str, Options], traffic: Traffic) -> None:
-    """Also finds a bad setting before the long part."""
+    """The warm-up also finds a bad setting before the timed runs."""
     common: Options = {"chat": traffic.chat, "max_tokens": 4, "temperature": max(traffic.temperatures)}
     trials = {f"--arm {name}": inputs for name, inputs in arms.items()}
     if BATCH in traffic.mix:
@@ -154,33 +150,27 @@ def _warm_up(client: Client, arms: dict[str, Options], traffic: Traffic) -> None
         try:
             client.generate("Hello", **NEUTRAL | common | inputs)
         except InvalidRequest as error:
-            raise ConfigError(
-                f"{flag}: {error}" if inputs != {"speculation": PLAIN} else str(error)
-            ) from None
+            is_plain = inputs == {"speculation": PLAIN}
+            raise ConfigError(str(error) if is_plain else f"{flag}: {error}") from None
 
 
 def _write(results: Figures, options: Namespace) -> None:
-    write_json(options.json, results)
+    output.write_json(options.json, results)
 
     from specserve.loadtest import page, plots
 
-    with writing(options.html):  # a file's name may not be UTF-8
+    with output.writing(options.html):  # A file name in the report may not be UTF-8.
         options.html.write_text(page.render(results), encoding="utf-8", errors="replace")
     if options.plot:
-        with writing(options.plot):
+        with output.writing(options.plot):
             plots.goodput(results).savefig(options.plot, dpi=130)
 
 
 def _print(results: Figures, written: str) -> None:
     headers, rows = report.overview(results)
-    console = Console(
-        width=max(Console().width, 20 * len(headers)), highlight=False, markup=False, emoji=False
-    )
-    table = new_table(*headers)
-    for row in rows:
-        table.add_row(*row)
+    console = output.table_console(20 * len(headers))
     console.print(f"{results['server']['model']} on {results['server']['device']}")
-    console.print(table)
+    console.print(new_table(*headers, rows=rows))
     for load in results["loads"]:
         for arm, cell in load["arms"].items():
             if arm != PLAIN and cell["not_drafted"]:

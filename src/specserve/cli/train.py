@@ -42,12 +42,12 @@ def run(options: Namespace) -> int:
     return 0
 
 
-def _chosen(options: Namespace, kind: type[Prompting]) -> dict[str, Any]:
+def _field_values(options: Namespace, kind: type[Prompting]) -> dict[str, Any]:
     return {field.name: getattr(options, field.name) for field in fields(kind) if field.name in options}
 
 
 def _train(flags: Namespace) -> None:
-    options = Options(**_chosen(flags, Options))
+    options = Options(**_field_values(flags, Options))
     if not options.data and not options.steps and (options.data_minutes or 0) >= options.minutes:
         raise ConfigError("--data-minutes is a part of --minutes, so it must be less")
     with _progress() as show:
@@ -80,7 +80,7 @@ def _quality(flags: Namespace) -> None:
     if flags.json and (flags.json.is_dir() or not flags.json.parent.is_dir()):
         raise ConfigError(f"--json: {flags.json} should be a file in a folder that exists")
     with _progress() as show:
-        quality = report_quality(Prompting(**_chosen(flags, Prompting)), flags.original, show)
+        quality = report_quality(Prompting(**_field_values(flags, Prompting)), flags.original, show)
     if flags.json:
         write_json(flags.json, quality)
     _print_quality(quality, flags.json)
@@ -100,12 +100,11 @@ def _print_quality(quality: dict[str, Any], path: Path | None) -> None:
 
 @contextmanager
 def _progress() -> Iterator[Show]:
-    """A bar on a terminal. In a log, a line for each stage, and then one every 15 seconds."""
+    """A terminal gets a bar. A log gets a line for each stage, and then one every 15 seconds."""
     console = Console(stderr=True)
-    columns = (TextColumn("{task.description}"), BarColumn(), TaskProgressColumn())
-    bar = Progress(
-        *columns, TextColumn("{task.fields[remark]}", markup=False), console=console, transient=True
-    )
+    remarks = TextColumn("{task.fields[remark]}", markup=False)
+    columns = (TextColumn("{task.description}"), BarColumn(), TaskProgressColumn(), remarks)
+    bar = Progress(*columns, console=console, transient=True)
     task = bar.add_task("Loading", total=1, remark="")
     printed = ("", 0.0)
 

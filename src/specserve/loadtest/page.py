@@ -9,7 +9,7 @@ from matplotlib.figure import Figure
 
 from specserve.loadtest import plots, report
 from specserve.loadtest.verdict import configuration_line
-from specserve_client.load.figures import Figures, show, show_counts
+from specserve_client.load.figures import Figures, show, show_counts, show_percentiles
 
 _REASONS = {
     "no_proposal": "the gate was open, but no drafter had a guess worth checking",
@@ -29,17 +29,16 @@ def render(results: Figures) -> str:
     template = jinja2.Template(source, autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True)
     cells = [(load["label"], arm, cell) for load in results["loads"] for arm, cell in load["arms"].items()]
     seen = {reason for *_, cell in cells for reason in (*cell["not_drafted"], *cell["partly_gated"])}
+    figures = (plots.goodput, plots.throughput, plots.latency)
     page: str = template.render(
         **results,
         cells=cells,
         overview=report.overview(results),
         configuration=configuration_line(results["verdict"]),
         reasons={reason: meaning for reason, meaning in _REASONS.items() if reason in seen},
-        plots={
-            plot.__name__: _embed(plot(results)) for plot in (plots.goodput, plots.throughput, plots.latency)
-        },
-        latency_cells=report.latency_cells,
+        plots={plot.__name__: _embed(plot(results)) for plot in figures},
         show=show,
+        show_percentiles=show_percentiles,
         show_counts=show_counts,
     )
     return page

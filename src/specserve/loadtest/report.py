@@ -7,7 +7,7 @@ from statistics import median
 from specserve.bench.report import PLAIN
 from specserve.loadtest.run import Run
 from specserve_client.load import figures
-from specserve_client.load.figures import Figures, Result, Target, ratio, show, show_percentiles
+from specserve_client.load.figures import Figures, Result, Target, ratio, show
 from specserve_client.load.options import Limit
 from specserve_client.load.step import Load
 
@@ -22,16 +22,14 @@ def summarise(
     targets = {}
     for tpot in tpots:
         each_token = _milliseconds(tpot, baseline["tpot_ms"])
-        if first_token and each_token:  # a multiple of nothing is no target
+        if first_token and each_token:  # A relative limit gives no target without a baseline.
             targets[tpot.label] = Target(first_token, each_token)
     rows = []
     for load in loads:
         here = [run for run in runs if run.slot.load.label == load.label]
         results = {arm: [run.result for run in here if run.slot.arm == arm] for arm in arms}  # by round
         cells = {arm: _cell(results[arm], results[PLAIN], targets, bool(load.rate)) for arm in arms}
-        rows.append(
-            {"label": load.label, "users": load.users or None, "rate": load.rate or None, "arms": cells}
-        )
+        rows.append({"label": load.label, **_size(load), "arms": cells})
     return {
         "baseline": baseline,
         "targets": {label: target._asdict() for label, target in targets.items()},
@@ -41,13 +39,11 @@ def summarise(
 
 def record(run: Run) -> Figures:
     arm, number, load = run.slot
-    return {"arm": arm, "round": number, "users": load.users or None, "rate": load.rate or None} | asdict(
-        run.result
-    )
+    return {"arm": arm, "round": number, **_size(load), **asdict(run.result)}
 
 
 def overview(results: Figures) -> tuple[list[str], list[list[str]]]:
-    """The main table's headers and rows, for the terminal and the page."""
+    """The terminal and the page show the same headers and rows."""
     headers = ["load", "arm", "tokens/s", "gain\n(range of repeats)", "drafted", "errors"]
     headers += [f"goodput at {label}\nrequests/s (met)" for label in results["targets"]]
     rows = []
@@ -55,46 +51,36 @@ def overview(results: Figures) -> tuple[list[str], list[list[str]]]:
         for arm, cell in load["arms"].items():
             gains = [each for each in cell["gain_by_round"] if each is not None]
             spread = f" ({min(gains):.2f} to {max(gains):.2f})" if len(gains) > 1 else ""
-            rows.append(
-                [
-                    load["label"] if arm == PLAIN else "",
-                    arm,
-                    f"{cell['tokens_per_s']:.1f}",
-                    "" if arm == PLAIN else show(cell["gain"], "{:.3f}x") + spread,
-                    "" if arm == PLAIN else f"{cell['drafted_share']:.0%}",
-                    f"{sum(cell['errors'].values())} of {cell['requests']}",
-                    *(
-                        f"{each['goodput_per_s']:.3f} ({each['met_share']:.0%})"
-                        for each in cell["goodput"].values()
-                    ),
-                ]
-            )
+            speed = f"{cell['tokens_per_s']:.1f}"
+            if arm == PLAIN:
+                row = [load["label"], arm, speed, "", ""]
+            else:
+                row = ["", arm, speed, show(cell["gain"], "{:.3f}x") + spread, f"{cell['drafted_share']:.0%}"]
+            row.append(f"{sum(cell['errors'].values())} of {cell['requests']}")
+            row += map("{goodput_per_s:.3f} ({met_share:.0%})".format_map, cell["goodput"].values())
+            rows.append(row)
     return headers, rows
 
 
-def latency_cells(cell: Figures) -> list[str]:
-    return [show_percentiles(cell[name]) for name in ("ttft_ms", "tpot_ms", "gap_ms", "total_ms")]
+def _size(load: Load) -> Figures:
+    return {"users": load.users or None, "rate": load.rate or None}
 
 
 def _baseline(runs: Sequence[Run]) -> dict[str, float | None]:
     alone = [run.result for run in runs if run.slot.arm == PLAIN and run.slot.load.users == 1]
-    answered = [sample for result in alone for sample in result.samples if not sample.error]
-    values = {
-        name: [value for sample in answered if (value := getattr(sample, name)) is not None]
-        for name in ("ttft_ms", "tpot_ms")
-    }
-    return {name: median(found) if found else None for name, found in values.items()}
+    answered = [sample for sample in figures.all_samples(alone) if not sample.error]
+    ttfts = [sample.ttft_ms for sample in answered if sample.ttft_ms is not None]
+    tpots = [sample.tpot_ms for sample in answered if sample.tpot_ms is not None]
+    return {"ttft_ms": median(ttfts) if ttfts else None, "tpot_ms": median(tpots) if tpots else None}
 
 
 def _milliseconds(limit: Limit, baseline: float | None) -> float | None:
     return (baseline and baseline * limit.value) if limit.is_relative else limit.value
 
 
-def _cell(
-    own: Sequence[Result], plain: Sequence[Result], targets: dict[str, Target], is_open: bool
-) -> Figures:
-    def gain(own: Sequence[Result], plain: Sequence[Result]) -> float | None:
-        return ratio(_speed(own, is_open), _speed(plain, is_open))
+def _cell(own: list[Result], plain: list[Result], targets: dict[str, Target], has_rate: bool) -> Figures:
+    def gain(own: list[Result], plain: list[Result]) -> float | None:
+        return ratio(_speed(own, has_rate), _speed(plain, has_rate))
 
     cell = figures.summarise(own)
     cell["tokens_per_s_by_round"] = [result.tokens_per_s for result in own]
@@ -111,9 +97,9 @@ def _cell(
     return cell
 
 
-def _speed(results: Sequence[Result], is_open: bool) -> float | None:
+def _speed(results: Sequence[Result], has_rate: bool) -> float | None:
     """At a fixed arrival rate the load sets the throughput, so the speed is that of the single answers."""
-    if not is_open:
+    if not has_rate:
         return float(figures.summarise(results)["tokens_per_s"])
-    samples = [sample for result in results for sample in result.samples]
+    samples = figures.all_samples(results)
     return ratio(sum(each.output_tokens for each in samples), sum(each.total_ms for each in samples))

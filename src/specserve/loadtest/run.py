@@ -2,11 +2,12 @@
 
 import json
 import os
+import pickle
 import subprocess
 import sys
 import tempfile
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from importlib.resources import files
 from pathlib import Path
 from typing import NamedTuple
@@ -14,7 +15,7 @@ from typing import NamedTuple
 from specserve.bench.report import PLAIN
 from specserve.core.errors import SpecserveError
 from specserve_client import Options
-from specserve_client.load.figures import Result
+from specserve_client.load.figures import Result, Sample
 from specserve_client.load.plan import Plan
 from specserve_client.load.step import Load
 
@@ -25,8 +26,7 @@ class Slot(NamedTuple):
     load: Load
 
 
-@dataclass(frozen=True)
-class Run:
+class Run(NamedTuple):
     slot: Slot
     result: Result
 
@@ -34,12 +34,12 @@ class Run:
 def schedule(
     loads: Sequence[Load], arms: Mapping[str, Options], rounds: int, baseline: Load | None
 ) -> list[Slot]:
-    """Arms follow each other at one load and take turns at going first, so that drift touches them alike."""
+    """Arms follow each other at one load and take turns at going first, so that drift affects them alike."""
     slots, names = [], list(arms)
     for number in range(rounds):
         turns = [(PLAIN, baseline)] if baseline and baseline not in loads else []
-        for place, load in enumerate(loads):
-            first = (number + place) % len(names)
+        for index, load in enumerate(loads):
+            first = (number + index) % len(names)
             turns += [(name, load) for name in names[first:] + names[:first]]
         for name, load in turns:
             slots.append(Slot(name, number, replace(load, inputs=arms[name], seed=f"{load.seed}/{number}")))
@@ -47,14 +47,14 @@ def schedule(
 
 
 def run_locust(url: str, plan: Plan) -> Iterator[Result]:
-    """In a process of its own, since gevent patches whatever process imports locust."""
+    """Locust gets a process of its own, since gevent patches whatever process imports it."""
     with tempfile.TemporaryDirectory(prefix="specserve-loadtest-") as folder:
-        Path(folder, "plan.json").write_text(plan.to_json(), encoding="utf-8")
+        Path(folder, "plan").write_bytes(pickle.dumps(plan))
         # Locust splits a path at its commas, and reads settings from its working folder. So it gets a copy.
         locustfile = files("specserve_client.load").joinpath("users.py").read_bytes()
         Path(folder, "locustfile.py").write_bytes(locustfile)
         environment = {name: value for name, value in os.environ.items() if not name.startswith("LOCUST_")}
-        command = [sys.executable, "-m", "locust", "--headless", "--only-summary", "--plan=plan.json"]
+        command = [sys.executable, "-m", "locust", "--headless", "--only-summary", "--plan=plan"]
         log = Path(folder, "log")
         with subprocess.Popen(
             [*command, f"--host={url}", "--loglevel=ERROR", f"--logfile={log}"],
@@ -65,17 +65,18 @@ def run_locust(url: str, plan: Plan) -> Iterator[Result]:
             env=environment,
         ) as locust:
             assert locust.stdout is not None
-            left, last_words = len(plan.loads), b""
+            left, last_line = len(plan.loads), b""
             try:
                 for line in locust.stdout:
                     if line.startswith(b'{"seconds"'):
                         left -= 1
-                        yield Result.from_json(json.loads(line))
+                        values = json.loads(line)
+                        yield Result(**values | {"samples": [Sample(**each) for each in values["samples"]]})
                     else:
-                        last_words = line.strip() or last_words
+                        last_line = line.strip() or last_line
             finally:
                 locust.kill()
         if left:
             logged = log.read_bytes().splitlines() if log.exists() else []
-            cause = (logged[-1] if logged else last_words).decode(errors="replace")
+            cause = (logged[-1] if logged else last_line).decode(errors="replace")
             raise SpecserveError(f"locust ended with {left} runs to go: {cause}")

@@ -7,8 +7,8 @@ from specserve.bench.report import PLAIN
 from specserve_client.load.figures import Figures, show_counts
 
 # Where fewer requests than this drafted, or met a target, a ratio says nothing about speculation.
-_TELLING_SHARE = 0.1
-_FEW_REQUESTS = 20  # with fewer, a single miss moves goodput by more than the usual tolerance
+_MIN_SHARE = 0.1
+_FEW_REQUESTS = 20  # With fewer, a single miss moves goodput by more than the usual tolerance.
 
 
 def judge(summary: Figures, arm: str, tolerance: float) -> Figures:
@@ -23,7 +23,7 @@ def judge(summary: Figures, arm: str, tolerance: float) -> Figures:
         lost = [
             label
             for label, each in ours["goodput"].items()
-            if plain["goodput"][label]["met_share"] >= _TELLING_SHARE and each["ratio"] < 1 - tolerance
+            if plain["goodput"][label]["met_share"] >= _MIN_SHARE and each["ratio"] < 1 - tolerance
         ]
         verdict["by_load"][load["label"]] = _state(ours, bool(lost), tolerance)
         for label in lost:
@@ -34,12 +34,11 @@ def judge(summary: Figures, arm: str, tolerance: float) -> Figures:
                 f"target ({_met(ours, label)} requests met it, against {_met(plain, label)})."
             )
     verdict["outcome"] = "fail" if lines else "pass"
-    lines = lines or [
-        f"Pass: wherever off meets a target, {arm} has at least {1 - tolerance:g}x its goodput."
-    ]
+    if not lines:
+        lines.append(f"Pass: wherever off meets a target, {arm} has at least {1 - tolerance:g}x its goodput.")
     for label in summary["targets"]:
         peaks = verdict["peaks"][label] = {
-            name: max(load["arms"][name]["goodput"][label]["goodput_per_s"] for load in loads)
+            name: max(cell["goodput"][label]["goodput_per_s"] for cell in _cells(loads, name))
             for name in (arm, PLAIN)
         }
         times = f" ({peaks[arm] / peaks[PLAIN]:.2f}x)" if peaks[PLAIN] else ""
@@ -47,7 +46,7 @@ def judge(summary: Figures, arm: str, tolerance: float) -> Figures:
             f"Peak goodput with the {label} target: {peaks[arm]:.3f} requests/s, "
             f"against off's {peaks[PLAIN]:.3f}{times}."
         )
-    fewest = min(load["arms"][name]["requests"] for load in loads for name in (arm, PLAIN))
+    fewest = min(cell["requests"] for cell in _cells(loads, arm, PLAIN))
     if fewest < _FEW_REQUESTS:
         lines.append(f"Some figures rest on few requests ({fewest}); a longer test gives steadier ones.")
     pays_up_to, configuration, advice = _advise(loads, arm, list(verdict["by_load"].values()))
@@ -55,13 +54,13 @@ def judge(summary: Figures, arm: str, tolerance: float) -> Figures:
 
 
 def _state(cell: Figures, has_lost_goodput: bool, tolerance: float) -> str:
-    if cell["drafted_share"] < _TELLING_SHARE:
+    if cell["drafted_share"] < _MIN_SHARE:
         return "no_drafts"
     gain = 1.0 if cell["gain"] is None else cell["gain"]
     if has_lost_goodput or gain < 1 - tolerance:
         return "loses"
     meets_more = any(
-        each["met_share"] >= _TELLING_SHARE and (each["ratio"] is None or each["ratio"] > 1 + tolerance)
+        each["met_share"] >= _MIN_SHARE and (each["ratio"] is None or each["ratio"] > 1 + tolerance)
         for each in cell["goodput"].values()
     )
     return "pays" if meets_more or gain > 1 + tolerance else "even"
@@ -72,36 +71,35 @@ def _met(cell: Figures, label: str) -> str:
     return f"{round(figures['met_share'] * figures['judged'])} of {figures['judged']}"
 
 
+def _cells(loads: Sequence[Figures], *arms: str) -> list[Figures]:
+    return [load["arms"][arm] for load in loads for arm in arms]
+
+
 def _why_none(loads: Sequence[Figures], arm: str) -> str:
-    cells = [load["arms"][arm] for load in loads]
+    cells = _cells(loads, arm)
     for name in (PLAIN, arm):
-        errors = sum((Counter(load["arms"][name]["errors"]) for load in loads), Counter[str]())
+        errors = sum((Counter(cell["errors"]) for cell in _cells(loads, name)), Counter[str]())
         # A full queue is only a miss. A server that is away, or fails off, spoils the comparison.
         kinds = ("Unavailable", "ServerError") if name == PLAIN else "Unavailable"
         if lost := [error for error in errors if error.startswith(kinds) and "queue" not in error]:
             return f"the server was out of order for part of the test. {lost[0]}"
-        if errors.total() == sum(load["arms"][name]["requests"] for load in loads):
+        if errors.total() == sum(cell["requests"] for cell in _cells(loads, name)):
             return f"every request of {name} failed: {show_counts(errors)}"
-    if all(cell["drafted_share"] < _TELLING_SHARE for cell in cells):
+    if all(cell["drafted_share"] < _MIN_SHARE for cell in cells):
         reasons = sum((Counter(cell["not_drafted"]) for cell in cells), Counter[str]())
         amount = "hardly any" if any(cell["drafted_share"] for cell in cells) else "no"
         return f"{amount} request of {arm} drafted, because of {show_counts(reasons)}"
-    shares = [
-        each["met_share"]
-        for load in loads
-        for name in (PLAIN, arm)
-        for each in load["arms"][name]["goodput"].values()
-    ]
+    shares = [each["met_share"] for cell in _cells(loads, PLAIN, arm) for each in cell["goodput"].values()]
     if not shares:
         return "one user's plain decoding gave no time to take a multiple of"
-    if max(shares) < _TELLING_SHARE:
+    if max(shares) < _MIN_SHARE:
         return "hardly any request met the latency targets, with speculation or without"
     return ""
 
 
 def _advise(loads: Sequence[Figures], arm: str, states: Sequence[str]) -> tuple[str | None, Figures, str]:
     first_loss = states.index("loses") if "loses" in states else len(states)
-    paying = [place for place in range(first_loss) if states[place] == "pays"]
+    paying = [index for index in range(first_loss) if states[index] == "pays"]
     if not paying:
         if first_loss == len(states):
             return None, {}, "Speculation neither pays nor loses on this traffic."
@@ -112,7 +110,7 @@ def _advise(loads: Sequence[Figures], arm: str, states: Sequence[str]) -> tuple[
     last = loads[paying[-1]]
     size = last["users"] or max(1, round(last["arms"][arm]["mean_decoding"]))
     if last is loads[-1]:
-        # A limit may be higher already, and nothing here speaks for lowering it.
+        # The server's limit may be higher already, and these results give no reason to lower it.
         advice = f"Speculation still pays at {last['label']}. Try higher loads to find where it stops."
     else:
         beyond = {
@@ -125,7 +123,7 @@ def _advise(loads: Sequence[Figures], arm: str, states: Sequence[str]) -> tuple[
 
 
 def configuration_line(verdict: Figures) -> str:
-    """For each entry of `speculative_config`; empty if nothing should change."""
+    """The line goes in each entry of `speculative_config`. It is empty if nothing should change."""
     settings = verdict["configuration"]
     if "enabled" in settings:
         return "enabled: false"

@@ -113,7 +113,7 @@ def test_a_harmful_guide_is_refused_with_its_cause(server, guide, cause):
 
 
 def test_a_guide_that_compiles_for_too_long_is_refused(server, monkeypatch):
-    monkeypatch.setattr(pool, "_LANES", [lane._replace(seconds=0.01) for lane in pool._LANES])
+    monkeypatch.setattr(pool, "_TIERS", [tier._replace(seconds=0.01) for tier in pool._TIERS])
     with pytest.raises(InvalidRequest, match=r"over 0\.01 s to compile"):
         list(server.submit(HUGE))
 
@@ -205,10 +205,10 @@ def test_large_guides_take_turns_within_their_memory(settings, monkeypatch):
         answers, most = [server.submit(guide, seed) for seed in range(12)], 0
         while not server.engine.is_idle or server.runtime.status().waiting:
             held = list(server.engine._guides._working.values())
-            most = max(most, sum(ticket.grammar.size for ticket in held))
+            most = max(most, sum(job.grammar.size for job in held))
             time.sleep(0.002)
         assert all(set(json.loads(text_of(events))) <= set(choices) for events in answers)
-    assert 10 * MB < most <= 8 * pool._PLACE_BYTES + pool._WORKER_BYTES
+    assert 10 * MB < most <= 8 * pool._TYPICAL_BYTES + pool._WORKER_BYTES
 
 
 def test_the_largest_worker_makes_room(settings):

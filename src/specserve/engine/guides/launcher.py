@@ -1,4 +1,4 @@
-"""The engine's hold on the zygote, which starts at the first guide and again if it dies."""
+"""The engine's handle on the zygote, which starts at the first guide and again if it dies."""
 
 import os
 import socket
@@ -8,7 +8,7 @@ import threading
 from collections.abc import Callable
 from contextlib import suppress
 
-Describe = Callable[[], tuple[str, int]]  # as `Tokenizer.for_grammars`
+Describe = Callable[[], tuple[str, int]]  # the tokenizer's JSON and its EOS id
 
 
 class Launcher:
@@ -18,7 +18,7 @@ class Launcher:
         self._zygote: tuple[subprocess.Popen[bytes], socket.socket] | None = None
 
     def fork(self) -> socket.socket:
-        """A connection to a worker that will soon be there. BlockingIOError says to ask later."""
+        """Returns a connection to a worker that will soon be there. BlockingIOError says to ask later."""
         ours, theirs = socket.socketpair()
         with theirs:
             if self._zygote:
@@ -36,7 +36,7 @@ class Launcher:
             with control, suppress(OSError):
                 control.shutdown(socket.SHUT_RDWR)
             with suppress(subprocess.TimeoutExpired):
-                process.wait(5)  # it ends its workers first
+                process.wait(5)  # The zygote ends its workers first.
             process.kill()
 
     def _start(self) -> tuple[subprocess.Popen[bytes], socket.socket]:
@@ -49,7 +49,8 @@ class Launcher:
                 stdin=subprocess.PIPE,
                 stdout=subprocess.DEVNULL,
                 pass_fds=[theirs.fileno()],
-                env=os.environ | {"PYTHONPATH": os.pathsep.join(map(str, sys.path))},  # the same packages
+                env=os.environ
+                | {"PYTHONPATH": os.pathsep.join(map(str, sys.path))},  # It needs our packages.
             )
         threading.Thread(
             target=_feed_and_reap, args=(process, self._describe), name="specserve-zygote", daemon=True
@@ -63,6 +64,6 @@ def _feed_and_reap(process: subprocess.Popen[bytes], describe: Describe) -> None
         with suppress(BrokenPipeError), process.stdin:
             description, eos_id = describe()
             process.stdin.write(f"{eos_id}\n{description}".encode())
-            del description
+            del description  # This thread lasts as long as the zygote.
     finally:
         process.wait()

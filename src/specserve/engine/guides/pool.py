@@ -1,8 +1,8 @@
 """Which guides have a worker, and which are compiled next.
 
 Every guide gets a short first try, so an ordinary one never waits long behind harmful ones. One that needs
-more queues for a longer try. So does one whose worker was lost, or killed to make room: its new worker reads
-the answer so far, and the request goes on.
+more queues for a longer try in the next tier. A guide also queues again if its worker was lost, or killed to
+free memory: its new worker reads the answer so far, and the request goes on.
 """
 
 import os
@@ -19,42 +19,42 @@ from specserve.engine.guides.launcher import Describe, Launcher
 from specserve.engine.sequence import Sequence
 
 
-class _Lane(NamedTuple):
-    seconds: float  # of CPU time to compile in; an ordinary guide takes 0.005
-    slots: int
+class _Tier(NamedTuple):
+    seconds: float  # This is the CPU time to compile in. An ordinary guide takes 0.005.
+    slots: int  # guides that may compile at once
     nice: int
 
 
-_LANES = (_Lane(0.015, 8, 5), _Lane(0.2, 1, 10), _Lane(3.0, 1, 10))
-_AHEAD = 4  # small guides that are compiled beyond those that can run
+_TIERS = (_Tier(0.015, 8, 5), _Tier(0.2, 1, 10), _Tier(3.0, 1, 10))
+_COMPILED_AHEAD = 4  # small guides that are compiled beyond those that can run
 _MB = 1 << 20
-_PLACE_BYTES = 5 * _MB  # what an ordinary guide's worker takes
-_SMALL_BYTES = 7 * _MB  # up to here, a guide need not wait for room
+_TYPICAL_BYTES = 5 * _MB  # the memory of an ordinary guide's worker
+_SMALL_BYTES = 7 * _MB  # A guide up to this size need not wait for memory.
 _WORKER_BYTES = 80 * _MB
-_LOSSES = 2  # of a request's workers that are made good
-_NAP_MILLISECONDS = 10  # a command to the engine may wait so long
+_MAX_LOSSES = 2  # A request gets a new worker for this many lost ones.
+_POLL_MILLISECONDS = 10  # A command to the engine may wait this long.
 
 
 @dataclass(eq=False)
-class _Ticket:
+class _Job:
     sequence: Sequence
     grammar: Grammar
-    lane: int = 0
+    tier: int = 0
     losses: int = 0
 
 
 class Guides:
-    """For the engine's thread, but for `make_grammar`."""
+    """Only the engine's thread may call these methods, except for `make_grammar`."""
 
     def __init__(self, describe: Describe, max_num_seqs: int) -> None:
-        self._places = max_num_seqs + _AHEAD
-        self._room = self._places * _PLACE_BYTES  # larger guides start while less than this is in use
-        self._launcher = Launcher(describe, _WORKER_BYTES, self._room + _WORKER_BYTES)
+        self._max_workers = max_num_seqs + _COMPILED_AHEAD
+        self._memory_budget = self._max_workers * _TYPICAL_BYTES  # Large guides start only below this.
+        self._launcher = Launcher(describe, _WORKER_BYTES, self._memory_budget + _WORKER_BYTES)
         self._patience = Patience()
-        self._working: dict[Sequence, _Ticket] = {}
-        # By lane and `is_background`, in the order in which they are served.
-        self._queues: dict[tuple[int, bool], dict[Sequence, _Ticket]] = {
-            key: {} for key in product(range(len(_LANES)), (False, True))
+        self._working: dict[Sequence, _Job] = {}
+        # The keys are the tier and `is_background`, in the order in which the queues are served.
+        self._queues: dict[tuple[int, bool], dict[Sequence, _Job]] = {
+            key: {} for key in product(range(len(_TIERS)), (False, True))
         }
 
     def make_grammar(self, request: Request) -> Grammar:
@@ -65,94 +65,94 @@ class Guides:
 
     def add(self, sequence: Sequence) -> None:
         assert sequence.sampler.grammar
-        self._enqueue(_Ticket(sequence, sequence.sampler.grammar))
+        self._enqueue(_Job(sequence, sequence.sampler.grammar))
 
     def remove(self, sequence: Sequence) -> None:
-        for tickets in (self._working, *self._queues.values()):
-            if ticket := tickets.pop(sequence, None):
-                ticket.grammar.detach()
+        for jobs in (self._working, *self._queues.values()):
+            if job := jobs.pop(sequence, None):
+                job.grammar.detach()
 
     def attend(self) -> list[tuple[Sequence, Grammar]]:
-        """Hears the workers and starts new ones, before a step. Returns all for whom there may be news."""
+        """Reads the workers' replies and starts new workers. Returns those whose state may have changed."""
         if not (self._working or any(self._queues.values())):
             return []
         self._patience.renew()
-        tickets = list(self._working.values())
-        for ticket in tickets:
-            grammar, was_compiled = ticket.grammar, ticket.grammar.is_compiled
-            grammar.refresh(may_wait=bool(ticket.sequence.blocks))
+        jobs = list(self._working.values())
+        for job in jobs:
+            grammar, was_compiled = job.grammar, job.grammar.is_compiled
+            grammar.refresh(may_wait=bool(job.sequence.blocks))
             if grammar.death:
-                self._after_death(ticket)
-            elif not (was_compiled or ticket.lane) and grammar.size > _SMALL_BYTES and not self._has_room():
-                self._retry(ticket, 1)
-        return [(ticket.sequence, ticket.grammar) for ticket in tickets + self._start_workers()]
+                self._after_death(job)
+            elif not (was_compiled or job.tier) and grammar.size > _SMALL_BYTES and not self._has_memory():
+                self._retry(job, 1)
+        return [(job.sequence, job.grammar) for job in jobs + self._start_workers()]
 
     def wait(self) -> None:
-        """For a step with nothing to run: sleeps a little, or until a worker answers."""
+        """A step with nothing to run sleeps here a little, or until a worker answers."""
         poll = select.poll()
-        for ticket in self._working.values():
-            assert ticket.grammar.connection
-            poll.register(ticket.grammar.connection, select.POLLIN)
-        poll.poll(_NAP_MILLISECONDS)
+        for job in self._working.values():
+            assert job.grammar.connection
+            poll.register(job.grammar.connection, select.POLLIN)
+        poll.poll(_POLL_MILLISECONDS)
 
     def close(self) -> None:
         self._launcher.close()
 
-    def _start_workers(self) -> list[_Ticket]:
-        """Returns those that could not be given one."""
+    def _start_workers(self) -> list[_Job]:
+        """Returns the jobs whose worker could not start."""
         failed = []
-        compiling = Counter(each.lane for each in self._working.values() if not each.grammar.is_compiled)
-        for (lane, is_background), queue in self._queues.items():
-            seconds, slots, nice = _LANES[lane]
-            while queue and compiling[lane] < slots:
-                if not (self._has_room() if lane else self._has_place(is_background)):
+        compiling = Counter(each.tier for each in self._working.values() if not each.grammar.is_compiled)
+        for (tier, is_background), queue in self._queues.items():
+            seconds, slots, nice = _TIERS[tier]
+            while queue and compiling[tier] < slots:
+                if not (self._has_memory() if tier else self._may_start(is_background)):
                     break
-                ticket = next(iter(queue.values()))
+                job = next(iter(queue.values()))
                 try:
-                    ticket.grammar.attach(self._launcher.fork(), seconds, nice)
+                    job.grammar.attach(self._launcher.fork(), seconds, nice)
                 except BlockingIOError:
                     break
                 except OSError as error:
-                    ticket.grammar.error = Unavailable(f"a guide's process cannot start: {one_line(error)}")
-                    failed.append(ticket)
-                self._working[ticket.sequence] = queue.pop(ticket.sequence)
-                compiling[lane] += 1
+                    job.grammar.error = Unavailable(f"a guide's process cannot start: {one_line(error)}")
+                    failed.append(job)
+                self._working[job.sequence] = queue.pop(job.sequence)
+                compiling[tier] += 1
         return failed
 
-    def _has_room(self) -> bool:
-        return sum(ticket.grammar.size for ticket in self._working.values()) < self._room
+    def _has_memory(self) -> bool:
+        return sum(job.grammar.size for job in self._working.values()) < self._memory_budget
 
-    def _has_place(self, is_background: bool) -> bool:
+    def _may_start(self, is_background: bool) -> bool:
         """Neither a backlog in the background nor slow guides may keep an ordinary one from its try."""
-        rivals = (
-            ticket.sequence.request.is_background == is_background
-            and not (ticket.lane or ticket.grammar.is_slow or ticket.grammar.is_overdue)
-            for ticket in self._working.values()
+        counted = (
+            job.sequence.request.is_background == is_background
+            and not (job.tier or job.grammar.is_slow or job.grammar.is_overdue)
+            for job in self._working.values()
         )
-        return sum(rivals) < self._places
+        return sum(counted) < self._max_workers
 
-    def _after_death(self, ticket: _Ticket) -> None:
-        grammar, death = ticket.grammar, ticket.grammar.death
-        ticket.losses += death == "lost"
-        if death == "stack":
-            grammar.error = refusal("too complex: its rules or references nest too deeply")
-        elif death == "memory":
-            grammar.error = refusal(f"too complex: it needs over {_WORKER_BYTES // _MB} MB of memory")
-        elif death == "time" and grammar.is_compiled:
-            grammar.error = refusal(
-                f"too complex: it takes over {MASK_SECONDS:g} s to find the allowed tokens"
-            )
-        elif death == "time" and ticket.lane + 1 == len(_LANES):
-            grammar.error = refusal(f"too complex: it takes over {_LANES[-1].seconds:g} s to compile")
-        elif ticket.losses > _LOSSES:
+    def _after_death(self, job: _Job) -> None:
+        grammar, death = job.grammar, job.grammar.death
+        job.losses += death == "lost"
+        causes = {
+            "stack": "its rules or references nest too deeply",
+            "memory": f"it needs over {_WORKER_BYTES // _MB} MB of memory",
+        }
+        if grammar.is_compiled:
+            causes["time"] = f"it takes over {MASK_SECONDS:g} s to find the allowed tokens"
+        elif job.tier + 1 == len(_TIERS):
+            causes["time"] = f"it takes over {_TIERS[-1].seconds:g} s to compile"
+        if cause := causes.get(death):
+            grammar.error = refusal(f"too complex: {cause}")
+        elif job.losses > _MAX_LOSSES:
             grammar.error = Unavailable("the process that runs the guide keeps ending")
         else:
-            self._retry(ticket, ticket.lane + 1 if death == "time" else max(1, ticket.lane))
+            self._retry(job, job.tier + 1 if death == "time" else max(1, job.tier))
 
-    def _retry(self, ticket: _Ticket, lane: int) -> None:
-        self.remove(ticket.sequence)
-        ticket.lane = lane
-        self._enqueue(ticket)
+    def _retry(self, job: _Job, tier: int) -> None:
+        self.remove(job.sequence)
+        job.tier = tier
+        self._enqueue(job)
 
-    def _enqueue(self, ticket: _Ticket) -> None:
-        self._queues[ticket.lane, ticket.sequence.request.is_background][ticket.sequence] = ticket
+    def _enqueue(self, job: _Job) -> None:
+        self._queues[job.tier, job.sequence.request.is_background][job.sequence] = job

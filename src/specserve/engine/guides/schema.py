@@ -1,4 +1,4 @@
-"""Closes a JSON schema's objects: one that declares `properties`, and allows no more in words, gets no more.
+"""Closes a JSON schema's objects: one with `properties` and no `additionalProperties` admits no other keys.
 
 Only constraints are added, so what matches the result matches the schema. Several schemas may apply to one
 value, through `allOf`, `anyOf`, `oneOf` and `$ref`. Each then admits the keys that its peers name too, and
@@ -6,6 +6,7 @@ a definition is copied for each set of peers that it is used with.
 """
 
 from collections.abc import Iterable, Iterator
+from copy import copy
 from typing import Any
 from urllib.parse import unquote, urldefrag, urljoin
 
@@ -30,15 +31,15 @@ class _Closer:
     def __init__(self, root: Node) -> None:
         self._root = root
         self._named: dict[str, Node] = {}  # by URI
-        self._bases: dict[int, str] = {}  # by `id`: what a node's `$ref` is relative to
+        self._bases: dict[int, str] = {}  # the base URI of each node's `$ref`, by `id`
         self._index(root, "https://schema.invalid/")
         self._copies: dict[tuple[int, frozenset[int]], str] = {}
-        self._wanted: list[tuple[str, Node | bool, Peers]] = []
+        self._pending: list[tuple[str, Node | bool, Peers]] = []
 
     def run(self) -> Node:
         closed = self._close(self._root, {})
         definitions: Node = {}
-        for name, node, peers in self._wanted:  # which grows meanwhile
+        for name, node, peers in self._pending:  # The list grows meanwhile.
             if len(definitions) > _MOST_COPIES:
                 raise ValueError("too many combinations of definitions")
             definitions[name] = self._close(node, peers) if isinstance(node, dict) else node
@@ -65,12 +66,12 @@ class _Closer:
             if not isinstance(found, dict | list):
                 raise LookupError(fragment)
             found = found[int(key)] if isinstance(found, list) else found[key]
-        if isinstance(found, dict) and id(found) not in self._bases:  # it lies under an unknown keyword
+        if isinstance(found, dict) and id(found) not in self._bases:  # It is under an unknown keyword.
             self._index(found, base)
         return found
 
     def _parts(self, node: Node) -> list[tuple[str, Node]]:
-        """The schemas that apply to the same value as `node`, each with its keyword."""
+        """Returns the schemas that apply to the same value as `node`, each with its keyword."""
         parts = [(keyword, child) for keyword, _, child in _children(node, _IN_PLACE)]
         if "$ref" in node and isinstance(target := self._target(node), dict):
             parts.append(("$ref", target))
@@ -86,30 +87,31 @@ class _Closer:
         return found
 
     def _close(self, node: Node, peers: Peers) -> Node:
-        """A closed copy. The keywords of `peers` may apply to the same value."""
-        dropped = ("$id", "$anchor", *_DEFINITIONS)  # every reference is written anew
-        closed = {key: _shallow_copy(value) for key, value in node.items() if key not in dropped}
+        """Returns a closed copy. The keywords of `peers` may apply to the same value."""
+        dropped = ("$id", "$anchor", *_DEFINITIONS)  # Every reference is written anew.
+        closed = {key: copy(value) for key, value in node.items() if key not in dropped}
         family, parts = peers | self._reach([node]), self._parts(node)
 
         def peers_of(keyword: str, part: Node) -> Peers:
-            rivals = keyword if keyword in _ALTERNATIVES else ""
-            others = self._reach(other for word, other in parts if other is not part and word != rivals)
-            return {key: each for key, each in (peers | {id(node): node} | others).items() if _matters(each)}
+            exclusive = keyword if keyword in _ALTERNATIVES else ""
+            others = self._reach(other for word, other in parts if other is not part and word != exclusive)
+            candidates = peers | {id(node): node} | others
+            return {key: each for key, each in candidates.items() if _affects_keys(each)}
 
         for keyword, key, child in _children(node, (*_IN_PLACE, *_OF_ITEMS, *_OF_MEMBERS)):
             if keyword in _IN_PLACE:
-                copy = self._close(child, peers_of(keyword, child))
+                done = self._close(child, peers_of(keyword, child))
             else:
-                copy = self._close(child, self._reach(_overlapping(family, node, keyword, key)))
+                done = self._close(child, self._reach(_overlapping(family, node, keyword, key)))
             if key is None:
-                closed[keyword] = copy
+                closed[keyword] = done
             else:
-                closed[keyword][key] = copy
+                closed[keyword][key] = done
         if "$ref" in node:
             target = self._target(node)
             closed["$ref"] = self._refer(target, peers_of("$ref", target))
-        is_silent = isinstance(node.get("properties"), dict) and "additionalProperties" not in node
-        if is_silent and (names := _keys(family.values())) is not None:
+        is_implicitly_open = isinstance(node.get("properties"), dict) and "additionalProperties" not in node
+        if is_implicitly_open and (names := _keys(family.values())) is not None:
             closed["properties"] |= {name: True for name in names if name not in node["properties"]}
             closed["additionalProperties"] = False
         return closed
@@ -118,7 +120,7 @@ class _Closer:
         key = id(target), frozenset(peers)
         if key not in self._copies:
             self._copies[key] = str(len(self._copies))
-            self._wanted.append((self._copies[key], target, peers))
+            self._pending.append((self._copies[key], target, peers))
         return f"#/$defs/{self._copies[key]}"
 
 
@@ -127,12 +129,8 @@ def _join(base: str, reference: str) -> str:
     return base + reference if reference.startswith("#") else urljoin(base, reference)
 
 
-def _shallow_copy(value: Any) -> Any:
-    return value.copy() if isinstance(value, dict | list) else value
-
-
 def _children(node: Node, keywords: Iterable[str]) -> Iterator[tuple[str, str | int | None, Node]]:
-    """Each subschema that is an object, with its keyword and its place under that."""
+    """Yields each subschema that is an object, with its keyword and its key or index under that."""
     for keyword in keywords:
         value = node.get(keyword)
         found: Iterable[tuple[str | int | None, Any]] = [(None, value)]
@@ -144,40 +142,36 @@ def _children(node: Node, keywords: Iterable[str]) -> Iterator[tuple[str, str | 
 
 
 def _overlapping(family: Peers, parent: Node, keyword: str, key: str | int | None) -> Iterator[Node]:
-    """The other schemas that may apply to the member or item that `parent[keyword][key]` is for."""
+    """Yields the other schemas that may apply to the member or item that `parent[keyword][key]` is for."""
     for node in family.values():
-        if _spells_out(node):
-            yield node  # which keeps all below it as it is
+        if _has_literal(node):
+            yield node  # This keeps every schema below it open.
         if node is parent and "patternProperties" not in node:
             continue
-        for word, place, child in _children(node, _OF_ITEMS if keyword in _OF_ITEMS else _OF_MEMBERS):
-            if word != keyword or place == key or word == "patternProperties":
+        for word, position, child in _children(node, _OF_ITEMS if keyword in _OF_ITEMS else _OF_MEMBERS):
+            if word != keyword or position == key or word == "patternProperties":
                 yield child
 
 
-def _matters(node: Node) -> bool:
-    """Whether it has a say in its peers' keys."""
-    return _spells_out(node) or any(
-        key in node for key in (*_OF_ITEMS, *_OF_MEMBERS, "required", "minProperties")
-    )
+def _affects_keys(node: Node) -> bool:
+    """Whether the node bears on which keys its peers must admit."""
+    keywords = (*_OF_ITEMS, *_OF_MEMBERS, "required", "minProperties")
+    return _has_literal(node) or any(key in node for key in keywords)
 
 
-def _spells_out(node: Node) -> bool:
-    """Whether it gives whole objects or arrays as the values to choose from."""
+def _has_literal(node: Node) -> bool:
+    """Whether the node's `const` or `enum` holds a whole object or array."""
     choices = node["enum"] if isinstance(node.get("enum"), list) else []
     return any(isinstance(value, dict | list) for value in (node.get("const"), *choices))
 
 
 def _keys(family: Iterable[Node]) -> list[str] | None:
-    """The keys that they name, or None if one of them allows or needs others."""
+    """Returns the keys that the schemas name, or None if one of them allows or needs others."""
     names: list[Any] = []
     least = 0.0
     for node in family:
-        if (
-            node.get("additionalProperties", False) is not False
-            or "patternProperties" in node
-            or _spells_out(node)
-        ):
+        is_open = node.get("additionalProperties", False) is not False or "patternProperties" in node
+        if is_open or _has_literal(node):
             return None
         for keyword in ("properties", "required"):
             names += node[keyword] if isinstance(node.get(keyword), dict | list) else []

@@ -1,4 +1,4 @@
-"""One guide's process: it compiles the guide, then answers `core.grammar`'s questions with masks."""
+"""One guide's process: it compiles the guide, then answers `core.grammar`'s queries with token masks."""
 
 import json
 import os
@@ -15,29 +15,29 @@ from llguidance import LLMatcher, LLTokenizer, grammar_from
 from specserve.core.errors import one_line
 from specserve.engine.guides.schema import close_objects
 
-# One line, as json.dumps writes it. Free whitespace lets a model stall for ever between two tokens of JSON.
+# JSON goes on one line, as json.dumps writes it. Free whitespace lets a model stall for ever between tokens.
 _LAYOUT: Any = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 
 
 def serve(connection: socket.socket, tokenizer: LLTokenizer | str, size: Callable[[], int]) -> None:
-    """Until the engine hangs up. In the tokenizer's place may be the reason why there is none."""
+    """Serves until the engine disconnects. A string for `tokenizer` says why there is none."""
     matcher, nice = None, 0
     for line in connection.makefile("rb"):
-        question = json.loads(line)
-        os.nice(max(0, question["nice"] - nice))
-        nice = max(nice, question["nice"])
+        query = json.loads(line)
+        os.nice(max(0, query["nice"] - nice))
+        nice = max(nice, query["nice"])
         # The signal has no handler, so it ends the process even inside native code.
-        signal.setitimer(signal.ITIMER_PROF, question["seconds"])
+        signal.setitimer(signal.ITIMER_PROF, query["seconds"])
         started = time.thread_time()
         try:
             if isinstance(tokenizer, str):
                 raise ValueError(tokenizer)
-            matcher = matcher or _compile(tokenizer, *question["guide"])
-            reply = _mask(matcher, question["tokens"], question["branch"], tokenizer.eos_token)
+            matcher = matcher or _compile(tokenizer, *query["guide"])
+            reply = _mask(matcher, query["tokens"], query["branch"], tokenizer.eos_token)
         except MemoryError:
-            os.abort()  # as llguidance does
-        except BaseException as error:  # a panic in Rust is no Exception
-            cause = ValueError(str(error).partition("<state>")[0])  # a dump of the parser follows
+            os.abort()  # llguidance aborts too, and the zygote reports SIGABRT as a lack of memory.
+        except BaseException as error:  # A panic in Rust is no Exception.
+            cause = ValueError(str(error).partition("<state>")[0])  # A dump of the parser follows.
             reply = {"error": f"{one_line(cause):.300}"}
         signal.setitimer(signal.ITIMER_PROF, 0)
         reply |= {"seconds": time.thread_time() - started, "size": size()}
@@ -66,11 +66,11 @@ def _compile(tokenizer: LLTokenizer, kind: str, text: str) -> LLMatcher:
 def _mask(matcher: LLMatcher, tokens: list[int], branch: list[int], eos_id: int) -> dict[str, Any]:
     if tokens:
         matcher.consume_tokens(tokens)
-    # On a copy: after a `rollback`, llguidance 1.9 may give the mask of the branch that was left.
-    scout, bits = matcher.deep_copy(), bytearray()
-    if not branch or scout.try_consume_tokens(branch) == len(branch):
-        bits += scout.compute_bitmask()
-        bits[eos_id // 8] &= ~(1 << eos_id % 8)  # the request has its own
-    if scout.is_error():
-        raise ValueError(scout.get_error())
-    return {"mask": b64encode(bits).decode(), "is_accepting": scout.is_accepting()}
+    # A copy walks the branch, since after a `rollback` llguidance 1.9 may give the old branch's mask.
+    clone, bits = matcher.deep_copy(), bytearray()
+    if not branch or clone.try_consume_tokens(branch) == len(branch):
+        bits += clone.compute_bitmask()
+        bits[eos_id // 8] &= ~(1 << eos_id % 8)  # The request has its own stop ids.
+    if clone.is_error():
+        raise ValueError(clone.get_error())
+    return {"mask": b64encode(bits).decode(), "is_accepting": clone.is_accepting()}

@@ -23,9 +23,9 @@ from specserve.core.errors import one_line
 from specserve.core.heap import trim
 from specserve.engine.guides import worker
 
-_WATCH_SECONDS = 0.04  # a busy worker grows by about 10 MB in this time
-_COPIED_BYTES = 4 << 20  # of the zygote's pages, which a worker writes to without growing
-_STACK_BYTES = 8 << 20  # the usual limit, so that the host's own does not decide which guides compile
+_WATCH_SECONDS = 0.04  # A busy worker grows by about 10 MB in this time.
+_COPIED_BYTES = 4 << 20  # A worker copies about this much of the zygote's pages, unseen in its RSS.
+_STACK_BYTES = 8 << 20  # A fixed limit keeps the host's own from deciding which guides compile.
 _DEATHS: dict[int, str] = {
     signal.SIGPROF: "time",
     signal.SIGABRT: "memory",
@@ -36,7 +36,7 @@ _DEATHS: dict[int, str] = {
 
 class _Worker(NamedTuple):
     process: psutil.Process
-    connection: socket.socket  # a copy of its end, to see the engine hang up and to report its death
+    connection: socket.socket  # This copy of the worker's end sees the engine leave, and reports a death.
 
 
 class _Zygote:
@@ -44,7 +44,7 @@ class _Zygote:
         """A worker may have `each` bytes, and all together `total`."""
         self._control, self._tokenizer, self._each, self._total = control, tokenizer, each, total
         self._workers: dict[int, _Worker] = {}  # by process id
-        self._killed: dict[int, str] = {}  # with the cause
+        self._killed: dict[int, str] = {}  # the cause, by process id
         self._inherited = 0
 
     def run(self, engine_pid: int) -> None:
@@ -54,7 +54,7 @@ class _Zygote:
         signal.set_wakeup_fd(waker.fileno(), warn_on_full_buffer=False)
         self._inherited, next_watch = _own_bytes(psutil.Process()), 0.0
         try:
-            while os.getppid() == engine_pid:  # a fork of the engine would keep the control socket open
+            while os.getppid() == engine_pid:  # A fork of the engine would keep the control socket open.
                 events = self._wait(woken)
                 if woken.fileno() in events:
                     woken.recv(4096)
@@ -86,7 +86,7 @@ class _Zygote:
     def _fork(self, connection: socket.socket) -> None:
         try:
             pid = os.fork()
-        except OSError:  # the host has no room for a process, and the engine sees the socket close
+        except OSError:  # The host has no room for a process, and the engine sees the socket close.
             return connection.close()
         if not pid:
             self._work(connection)
@@ -96,7 +96,7 @@ class _Zygote:
         try:
             for other in (self._control, *(each.connection for each in self._workers.values())):
                 other.close()
-            os.dup2(os.open(os.devnull, os.O_WRONLY), 2)  # for Rust's last words
+            os.dup2(os.open(os.devnull, os.O_WRONLY), 2)  # Rust prints its panics to stderr.
             process = psutil.Process()
             # This stops what grows too fast to be watched. Address space runs ahead of the memory in use.
             _limit(resource.RLIMIT_AS, process.memory_info().vms + 2 * self._each)
@@ -129,13 +129,13 @@ class _Zygote:
 
 
 def _own_bytes(process: psutil.Process) -> int:
-    """Resident, and not from a file."""
+    """Only resident memory that no file backs is counted."""
     memory = process.memory_info()
     return int(memory.rss - getattr(memory, "shared", 0))
 
 
 def _limit(kind: int, most: int) -> None:
-    with suppress(ValueError, OSError):  # the limit is lower already, or the system has none of this kind
+    with suppress(ValueError, OSError):  # The limit is lower already, or the system lacks this kind.
         resource.setrlimit(kind, (most, most))
 
 
@@ -149,13 +149,13 @@ def _load_tokenizer() -> LLTokenizer | str:
 
 def main() -> None:
     control, engine_pid, each, total = map(int, sys.argv[1:])
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # a terminal sends it to the whole group
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # A terminal sends it to the whole group.
     signal.signal(signal.SIGPROF, signal.SIG_DFL)
     signal.pthread_sigmask(signal.SIG_SETMASK, ())
     _limit(resource.RLIMIT_CORE, 0)
     _limit(resource.RLIMIT_STACK, _STACK_BYTES)
     tokenizer = _load_tokenizer()
-    gc.freeze()  # or a worker's collections would copy the pages of all these objects
+    gc.freeze()  # Otherwise a worker's collections would copy the pages of all these objects.
     trim()  # A worker could fill pages that are free but resident without seeming to grow.
     _Zygote(socket.socket(fileno=control), tokenizer, each, total).run(engine_pid)
 

@@ -26,7 +26,7 @@ _SMALL_FILES = (
     "pytorch_model.bin.index.json",
     ADAPTER,
 )
-_WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")  # in order of preference; either may be sharded
+WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")  # The first is preferred. Either may be sharded.
 
 
 @dataclass(frozen=True)
@@ -35,7 +35,7 @@ class Checkpoint:
 
     name: str  # as the user wrote it
     folder: Path
-    snapshot: Snapshot | None = field(default=None, compare=False)  # if it is from the hub
+    snapshot: Snapshot | None = field(default=None, compare=False)  # A local folder has none.
 
     @classmethod
     def open(cls, name: str) -> "Checkpoint":
@@ -59,29 +59,21 @@ class Checkpoint:
             raise ConfigError(f"{path}: should hold a JSON object")
         return values
 
-    def eos_ids(self, chat_template: str | None = None) -> tuple[int, ...]:
-        """Those of both configs and of the tokenizer, and the token with which the template ends an answer.
+    def has(self, file: str) -> bool:
+        return (self.folder / file).exists()
 
-        A `chat_template` takes the place of the checkpoint's.
-        """
-        return read_eos_ids(self, chat_template)
+    eos_ids = read_eos_ids
+    sampling_defaults = read_sampling_defaults
 
-    def sampling_defaults(self) -> dict[str, float | int]:
-        """The fields of `Sampling` that it states. As in transformers, a temperature needs `do_sample`.
-
-        Any other key that would choose other tokens is refused.
-        """
-        return read_sampling_defaults(self)
-
-    def weight_files(self, choices: Sequence[str] = _WEIGHT_FILES) -> list[Path]:
-        """Downloads them if they are not here yet. As in transformers, a whole file goes before shards."""
+    def weight_files(self, choices: Sequence[str] = WEIGHT_FILES) -> list[Path]:
+        """Missing files are downloaded. As in transformers, a whole file goes before shards."""
         outage = self.snapshot.outage if self.snapshot else ""
         where = f" (in the cache; the hub cannot be asked: {outage})" if outage else ""
         for whole in choices:
             if not self._missing([whole]):
                 return [self.folder / whole]
             index = f"{whole}.index.json"
-            if (self.folder / index).exists():
+            if self.has(index):
                 names = sorted(set(self.read_json(index).get("weight_map", {}).values()))
                 if missing := self._missing(names):
                     raise ConfigError(f"model {self.name!r} lacks {missing[0]}, which {index} lists{where}")
@@ -89,7 +81,7 @@ class Checkpoint:
         raise ConfigError(f"model {self.name!r} has neither {' nor '.join(choices)}{where}")
 
     def _missing(self, files: Sequence[str]) -> list[str]:
-        """After downloading those that can be had."""
+        """Downloads the files that the hub has, and returns the others."""
         if self.snapshot:
             self.snapshot.fetch(files)
-        return [file for file in files if not (self.folder / file).exists()]
+        return [file for file in files if not self.has(file)]

@@ -1,6 +1,6 @@
 """Tells the control tokens that a chat template writes from the same text in a message.
 
-The template is rendered a second time, with a stand-in for each typed character that could begin or end a
+The template is rendered a second time, with a mask for each typed character that could begin or end a
 control token. Whatever control tokens that rendering holds are the template's own.
 """
 
@@ -16,7 +16,7 @@ Messages = Sequence[Mapping[str, str]]
 _OPENS_REASONING, _CLOSES_REASONING = "<think>", "</think>"
 # Models are trained to obey these, even where their template has no use for one.
 _CUSTOMARY = re.compile(r"</?(think|tool_call|tool_response)>")
-# Ideographs that are printable and have no case, so they pass through a template's filters unchanged.
+# These ideographs are printable and have no case, so they pass through a template's filters unchanged.
 _RARE = range(0x3400, 0x4DB6)
 
 
@@ -31,9 +31,8 @@ class ControlTokens:
             for index, token in added.items()
             if token.special or _is_control(token.content, template_text)
         }
-        self._pattern = re.compile(
-            "|".join(map(re.escape, sorted(self._ids, key=len, reverse=True))) or "(?!)"
-        )
+        longest_first = sorted(self._ids, key=len, reverse=True)
+        self._pattern = re.compile("|".join(map(re.escape, longest_first)) or "(?!)")
         ends = "".join(token[0] + token[-1] for token in self._ids)
         self._edges = sorted(set(ends + ends.lower() + ends.upper()))
         # The id for what the vocabulary lacks is one that ordinary text may get.
@@ -43,14 +42,14 @@ class ControlTokens:
             token.special and token.content == _CLOSES_REASONING for token in added.values()
         )
 
-        # A twin that shares the model, and knows each control token only by an alias that nobody can type.
+        # A second tokenizer shares the model, and knows control tokens only by aliases that nobody can type.
         secret = _secret(6)
         self._aliases = {token: f"{secret}{index};" for token, index in self._ids.items()}
-        self._twin = Backend(backend.model)
-        self._twin.normalizer, self._twin.pre_tokenizer = backend.normalizer, backend.pre_tokenizer
+        self._aliased = Backend(backend.model)
+        self._aliased.normalizer, self._aliased.pre_tokenizer = backend.normalizer, backend.pre_tokenizer
         renamed = {index: self._rename(token) for index, token in sorted(added.items())}
-        self._twin.add_tokens(list(renamed.values()))
-        self._added_ids = {self._twin.token_to_id(token.content): index for index, token in renamed.items()}
+        self._aliased.add_tokens(list(renamed.values()))
+        self._added_ids = {self._aliased.token_to_id(each.content): index for index, each in renamed.items()}
 
     def encode(
         self,
@@ -58,33 +57,32 @@ class ControlTokens:
         render: Callable[[Messages], str],
         encode: Callable[[Backend, str], list[int]],
     ) -> list[int]:
-        """The tokenizer's usual ids, unless those hold a control token that the template did not write."""
+        """The ids are the usual ones, unless those hold a control token that the template did not write."""
         text = render(messages)
         ids = encode(self._backend, text)
         secret = _secret(4)
-        stand_ins = {edge: secret + chr(_RARE[index]) for index, edge in enumerate(self._edges)}
-        hidden = [{**message, "content": self._hide(message, stand_ins)} for message in messages]
+        masks = [(edge, secret + chr(_RARE[index])) for index, edge in enumerate(self._edges)]
+        hidden = [{**message, "content": self._hide(message, masks)} for message in messages]
         masked = text if hidden == messages else render(hidden)
         written = self._pattern.findall(masked)
-        # A normaliser, or the model's own vocabulary, may make a control token of text that spells none.
+        # A normaliser, or the model's own vocabulary, may make a control token of text that holds none.
         allowed = (self._ids[token] for token in written)
-        if written == self._pattern.findall(text) and all(
-            each in allowed for each in ids if each in self._reserved
-        ):
+        controls = (each for each in ids if each in self._reserved)
+        if written == self._pattern.findall(text) and all(each in allowed for each in controls):
             return ids
         aliased = self._pattern.sub(lambda found: self._aliases[found[0]], masked)
-        aliased = _replace(aliased, ((stand_in, edge) for edge, stand_in in stand_ins.items()))
-        return [index for each in encode(self._twin, aliased) for index in self._from_twin(each)]
+        aliased = _replace(aliased, ((mask, edge) for edge, mask in masks))
+        return [index for each in encode(self._aliased, aliased) for index in self._from_aliased(each)]
 
-    def _hide(self, message: Mapping[str, str], stand_ins: Mapping[str, str]) -> str:
+    def _hide(self, message: Mapping[str, str], masks: Sequence[tuple[str, str]]) -> str:
         """An answer that is sent back keeps the two tags of its reasoning, as the model wrote them."""
         content = message["content"]
         if message["role"] != "assistant" or not self._shows_reasoning:
-            return _replace(content, stand_ins.items())
+            return _replace(content, masks)
         before, opening, _ = content.partition(_OPENS_REASONING)
         start = before + opening if opening and not before.strip() else ""
         reasoning, closing, answer = content[len(start) :].partition(_CLOSES_REASONING)
-        return start + _replace(reasoning, stand_ins.items()) + closing + _replace(answer, stand_ins.items())
+        return start + _replace(reasoning, masks) + closing + _replace(answer, masks)
 
     def _rename(self, token: AddedToken) -> AddedToken:
         alias = self._aliases.get(token.content)
@@ -96,8 +94,8 @@ class ControlTokens:
             normalized=token.normalized and not alias,
         )
 
-    def _from_twin(self, index: int) -> list[int]:
-        """A control token that the model itself made of text is spelt again, a character at a time."""
+    def _from_aliased(self, index: int) -> list[int]:
+        """A control token that the model itself made of text is encoded again, a character at a time."""
         if index in self._added_ids:
             return [self._added_ids[index]]
         if index not in self._reserved:

@@ -16,12 +16,12 @@ if TYPE_CHECKING:
 _CONFIGS = ("generation_config.json", "config.json")
 # transformers writes this into a config.json that states none. In most newer vocabularies it is "#".
 _LLAMAS_EOS = 2
-_END_NAMES = ("eos_token", "eot_token")
-_MARKUP = re.compile(r"<.*\w.*>")  # such as a turn's end that was added without being marked special
+_EOS_NAMES = ("eos_token", "eot_token")
+_MARKUP = re.compile(r"<.*\w.*>")  # A turn's end may have been added without being marked special.
 _SAMPLING_KEYS = (
     "temperature", "top_k", "top_p", "min_p", "repetition_penalty", "presence_penalty", "frequency_penalty",
 )  # fmt: skip
-# The other keys by which transformers' `generate` chooses other tokens, with the values that do nothing.
+# These keys change what transformers' `generate` chooses, so only the values that do nothing are accepted.
 _UNSUPPORTED: dict[str, tuple[Any, ...]] = {
     "bad_words_ids": ([],),
     "begin_suppress_tokens": ([],),
@@ -34,7 +34,7 @@ _UNSUPPORTED: dict[str, tuple[Any, ...]] = {
     "forced_bos_token_id": (),
     "forced_eos_token_id": (),
     "guidance_scale": (1,),
-    "min_length": (0, 1),  # it counts the prompt
+    "min_length": (0, 1),  # It counts the prompt.
     "min_new_tokens": (0,),
     "no_repeat_ngram_size": (0,),
     "num_beams": (1,),
@@ -49,40 +49,42 @@ _UNSUPPORTED_IF_SAMPLED = {"epsilon_cutoff": (0,), "eta_cutoff": (0,), "top_h": 
 
 
 def read_sampling_defaults(checkpoint: "Checkpoint") -> dict[str, float | int]:
-    file = next((file for file in _CONFIGS if (checkpoint.folder / file).exists()), "config.json")
-    place = f"model {checkpoint.name!r}: {file}"
+    """Returns the `Sampling` fields that are stated. As in transformers, temperature needs `do_sample`."""
+    file = next(filter(checkpoint.has, _CONFIGS), "config.json")
+    origin = f"model {checkpoint.name!r}: {file}"
     stated = {key: value for key, value in checkpoint.read_json(file).items() if value is not None}
     is_sampled = stated.get("do_sample", False)
     if is_sampled not in (True, False):
-        raise ConfigError(f"{place}: do_sample: should be true or false, not {is_sampled!r:.60}")
-    for key, idle in (_UNSUPPORTED | (_UNSUPPORTED_IF_SAMPLED if is_sampled else {})).items():
-        if key in stated and stated[key] not in idle:
+        raise ConfigError(f"{origin}: do_sample: should be true or false, not {is_sampled!r:.60}")
+    for key, neutral in (_UNSUPPORTED | (_UNSUPPORTED_IF_SAMPLED if is_sampled else {})).items():
+        if key in stated and stated[key] not in neutral:
             raise ConfigError(
-                f"{place}: {key} {stated[key]!r:.60} is not supported; serve a copy without that key"
+                f"{origin}: {key} {stated[key]!r:.60} is not supported; serve a copy without that key"
             )
     values = {key: stated[key] for key in _SAMPLING_KEYS if key in stated}
     if is_sampled:
         values.setdefault("temperature", 1.0)
     else:
         values.pop("temperature", None)
-    if values.get("top_k") == -1:  # vLLM's way to say "no limit"
+    if values.get("top_k") == -1:  # vLLM writes -1 for "no limit".
         values["top_k"] = 0
     try:
         return Sampling(**values).model_dump(include=set(values))
     except ValidationError as error:
-        raise ConfigError(f"{place}: {explain(error.errors()[0], ())}") from None
+        raise ConfigError(f"{origin}: {explain(error.errors()[0], ())}") from None
 
 
-def read_eos_ids(checkpoint: "Checkpoint", chat_template: str | None) -> tuple[int, ...]:
-    ids, others = (list(_configured_ends(checkpoint, file)) for file in _CONFIGS)
+def read_eos_ids(checkpoint: "Checkpoint", chat_template: str | None = None) -> tuple[int, ...]:
+    """Both configs, the tokenizer and the chat template (by default the checkpoint's) each add theirs."""
+    ids, others = (list(_configured_eos_ids(checkpoint, file)) for file in _CONFIGS)
     settings = [_optional(checkpoint, file) for file in ("tokenizer_config.json", "special_tokens_map.json")]
     vocabulary, special = _vocabulary(checkpoint, settings[0])
     is_left_over = ids and special and _LLAMAS_EOS not in map(vocabulary.get, special)
     ids += [token for token in others if not (is_left_over and token == _LLAMAS_EOS)]
     named = [_named_tokens(each) for each in settings]
-    ends = [each.get(name) for each in named for name in _END_NAMES]
-    if not any(ends) and (checkpoint.folder / "tokenizer.model").exists():
-        ends.append("</s>")  # as Llama's tokenizer assumes
+    ends = [each.get(name) for each in named for name in _EOS_NAMES]
+    if not any(ends) and checkpoint.has("tokenizer.model"):
+        ends.append("</s>")  # Llama's tokenizer assumes this one.
     if template := chat_template or _chat_template(checkpoint, settings[0]):
         ends.append(_end_of_turn(template, named[0] | named[1], special))
     ids += [vocabulary[token] for token in ends if token in vocabulary]
@@ -93,10 +95,10 @@ def read_eos_ids(checkpoint: "Checkpoint", chat_template: str | None) -> tuple[i
 
 
 def _optional(checkpoint: "Checkpoint", file: str) -> dict[str, Any]:
-    return checkpoint.read_json(file) if (checkpoint.folder / file).exists() else {}
+    return checkpoint.read_json(file) if checkpoint.has(file) else {}
 
 
-def _configured_ends(checkpoint: "Checkpoint", file: str) -> Iterator[int]:
+def _configured_eos_ids(checkpoint: "Checkpoint", file: str) -> Iterator[int]:
     stated = _optional(checkpoint, file).get("eos_token_id")
     for token in stated if isinstance(stated, list) else [stated]:
         if type(token) is int:
@@ -109,7 +111,7 @@ def _configured_ends(checkpoint: "Checkpoint", file: str) -> Iterator[int]:
 
 
 def _named_tokens(settings: dict[str, Any]) -> dict[str, str]:
-    """Such as `eos_token`. Each is stored as its text, or as an object that holds the text."""
+    """A token such as `eos_token` is stored as its text, or as an object that holds the text."""
     extra = settings.get("extra_special_tokens")
     stored = (extra if isinstance(extra, dict) else {}) | settings
     texts = {key: value.get("content") if isinstance(value, dict) else value for key, value in stored.items()}
@@ -117,7 +119,7 @@ def _named_tokens(settings: dict[str, Any]) -> dict[str, str]:
 
 
 def _vocabulary(checkpoint: "Checkpoint", settings: dict[str, Any]) -> tuple[dict[str, int], set[str]]:
-    """Each token's id, and the special or markup tokens. Both are empty without a tokenizer."""
+    """Returns each token's id, and the special or markup tokens. Both are empty without a tokenizer."""
     ids: dict[str, int] = {}
     special: set[str] = set()
     try:
@@ -137,10 +139,9 @@ def _vocabulary(checkpoint: "Checkpoint", settings: dict[str, Any]) -> tuple[dic
         added = settings.get("added_tokens_decoder") or {}
         special |= {each["content"] for each in added.values() if each.get("special")}
         later = {each["content"]: int(index) for index, each in added.items()}
-    except Exception as error:  # the tokenizers library raises plain Exception
-        raise ConfigError(
-            f"model {checkpoint.name!r}: cannot load its tokenizer: {one_line(error)}"
-        ) from None
+    except Exception as error:  # The tokenizers library raises plain Exception.
+        cause = one_line(error)
+        raise ConfigError(f"model {checkpoint.name!r}: cannot load its tokenizer: {cause}") from None
     return (_optional(checkpoint, "added_tokens.json") | later | ids, special) if ids else ({}, set())
 
 
@@ -154,7 +155,7 @@ def _chat_template(checkpoint: "Checkpoint", settings: dict[str, Any]) -> str | 
 
 
 def _end_of_turn(template: str, named: dict[str, str], special: set[str]) -> str | None:
-    """The special token that the template writes straight after the assistant's message."""
+    """Returns the special token that the template writes straight after the assistant's message."""
     from transformers.utils.chat_template_utils import render_jinja_template
 
     answer = "a probe answer"
@@ -162,7 +163,7 @@ def _end_of_turn(template: str, named: dict[str, str], special: set[str]) -> str
     for messages in (chat, [*chat, chat[0]]):  # Some templates leave the last message open.
         try:
             (text,), _ = render_jinja_template([messages], chat_template=template, **named)
-        except Exception:  # a template may raise anything, which the chat that meets it then reports
+        except Exception:  # A template may raise anything. A chat request then reports the error.
             continue
         if ends := [token for token in special if text.partition(answer)[2].lstrip().startswith(token)]:
             return max(ends, key=len)

@@ -19,7 +19,7 @@ from huggingface_hub.utils.tqdm import are_progress_bars_disabled, disable_progr
 
 from specserve.core.errors import ConfigError
 
-_CONFIG = "config.json"  # the one file that every model has
+_CONFIG = "config.json"  # Every model has this file.
 _THREADS = 8
 
 log = logging.getLogger(__name__)
@@ -29,13 +29,13 @@ log = logging.getLogger(__name__)
 class Snapshot:
     name: str
     folder: Path  # in the hub's cache, and named after the commit
-    # Why the hub cannot be asked, if so. The cache is then taken as it is. A start that failed to fetch a
+    # This says why the hub cannot be asked. The cache is then taken as it is. A start that failed to fetch a
     # small file cannot pass for a whole one there, since the weights are fetched last.
     outage: str = ""
 
     @classmethod
     def open(cls, name: str) -> "Snapshot":
-        """The newest revision, or without the hub the one in the cache."""
+        """Opens the newest revision, or without the hub the one in the cache."""
         try:
             if isinstance(cached := try_to_load_from_cache(name, _CONFIG), str):
                 folder = Path(cached).parent
@@ -47,14 +47,14 @@ class Snapshot:
             raise ConfigError(
                 f"model {name!r} is gated: ask for access on its hub page, then set HF_TOKEN"
             ) from None
-        except Exception as error:  # the hub's client passes on the errors of several transports
+        except Exception as error:  # The hub's client passes on the errors of several transports.
             raise ConfigError(
                 f"model {name!r} is neither a folder nor a model that the hub gives us (a private one needs "
                 f"HF_TOKEN): {_reason(error)}"
             ) from None
 
     def fetch(self, files: Sequence[str]) -> None:
-        """Puts those that the model has in `folder`. Any failure to learn whether it has one is an error."""
+        """Downloads the files that the model has. Any failure to learn whether it has one is an error."""
         if self.outage:
             return
         pool = ThreadPoolExecutor(_THREADS)
@@ -66,7 +66,7 @@ class Snapshot:
             log.warning("The hub answers 403 for %s of %r: taken as absent.", ", ".join(forbidden), self.name)
 
     def _fetch(self, file: str) -> int | None:
-        """The status with which the hub denied having it, if it did."""
+        """Returns the HTTP status if the hub denies having the file."""
         try:
             # The cache also remembers what a revision lacks.
             if try_to_load_from_cache(self.name, file, revision=self.folder.name) is None:
@@ -92,7 +92,7 @@ def no_progress_bars() -> Iterator[None]:
 
 
 def _newest_commit(name: str) -> tuple[str | None, str]:
-    """Or why it is unknown. A download would not tell, as it falls back on the cache without a word."""
+    """Returns the commit, or why it is unknown. A download would silently fall back on the cache."""
     try:
         found = get_hf_file_metadata(hf_hub_url(name, _CONFIG), timeout=constants.HF_HUB_ETAG_TIMEOUT)
     except Exception as error:

@@ -1,11 +1,11 @@
 """Telling a Medusa-2 model, whose backbone was tuned with its heads, from the model that it began as."""
 
-from specserve.models.checkpoint import Checkpoint
+from specserve.models.checkpoint import WEIGHT_FILES, Checkpoint
 from specserve.models.weights import open_tensors
 
 
 def tuned_from(checkpoint: Checkpoint) -> str | None:
-    """The original that `specserve train medusa --joint` recorded."""
+    """Returns the original that `specserve train medusa --joint` recorded."""
     mark = checkpoint.read_json("config.json").get("specserve")
     return str(mark["tuned_from"]) if isinstance(mark, dict) and mark.get("tuned_from") else None
 
@@ -23,13 +23,13 @@ def tuning_notice(checkpoint: Checkpoint) -> str | None:
 
 
 def _holds_medusa_heads(checkpoint: Checkpoint) -> bool:
-    """Downloads nothing: beside finished engines, the weights may not be here."""
+    """This downloads nothing: beside finished engines, the weights may not be here."""
     names = list(checkpoint.read_json("config.json"))
-    for file in ("model.safetensors", "pytorch_model.bin"):
-        if (checkpoint.folder / f"{file}.index.json").exists():
-            names += checkpoint.read_json(f"{file}.index.json").get("weight_map", {})
+    for file in WEIGHT_FILES:
+        if checkpoint.has(index := f"{file}.index.json"):
+            names += checkpoint.read_json(index).get("weight_map", {})
             break
-        if (checkpoint.folder / file).exists():
+        if checkpoint.has(file):
             names += open_tensors(checkpoint.name, [checkpoint.folder / file])
             break
     return any(name.startswith(("medusa_head", "medusa_num_heads")) for name in names)

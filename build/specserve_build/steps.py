@@ -41,7 +41,7 @@ def ensure_engine(recipe: Recipe, source: Source, toolchain: str) -> None:
             recipe.folder.rename(recipe.work / "replaced")
         engine.rename(recipe.folder)
     finally:
-        shutil.rmtree(recipe.work, ignore_errors=True)  # a converted checkpoint is as large as the model
+        shutil.rmtree(recipe.work, ignore_errors=True)  # A converted checkpoint is as large as the model.
     print(f"{recipe.name}: built in {time.monotonic() - started:.0f} s", flush=True)
 
 
@@ -54,12 +54,8 @@ def _describe_inputs(recipe: Recipe, source: Source, toolchain: str) -> bytes:
         [part.replace(str(recipe.root), "") for part in command]
         for command in (recipe.convert_command(), recipe.build_command())
     ]
-    inputs = {
-        "version": 1,
-        "toolchain": toolchain,
-        "commands": commands,
-        "files": list(map(identity, source.files())),
-    }
+    files = list(map(identity, source.files()))
+    inputs = {"version": 1, "toolchain": toolchain, "commands": commands, "files": files}
     if source.overrules_tie:
         inputs["output_layer"] = "stored"
     return json.dumps(inputs, indent=1).encode()
@@ -77,7 +73,7 @@ def _run(recipe: Recipe, step: str, command: list[str], output: Path, expected: 
         )
         try:
             code = process.wait()
-        finally:  # when we are interrupted, its workers would keep the GPU
+        finally:  # After an interrupt, the command's workers would keep the GPU.
             with contextlib.suppress(ProcessLookupError):
                 os.killpg(process.pid, signal.SIGKILL)
             process.wait()

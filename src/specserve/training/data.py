@@ -1,4 +1,4 @@
-"""The target's answers: written in rounds, kept in a folder, and dealt out in batches."""
+"""The target's answers: written in rounds, kept in a folder, and read in batches."""
 
 import json
 import logging
@@ -22,8 +22,8 @@ from specserve.training.prompts import Source
 from specserve.training.target import Target
 
 DATA_SETTINGS = "data.json"
-_SAMPLED_SHARE, _TEMPERATURE = 0.4, 0.7  # the other answers are greedy
-_WRITING_SHARE = 0.6  # of the time left: the most that writing a round's prompts may take
+_SAMPLED_SHARE, _TEMPERATURE = 0.4, 0.7  # The other answers are greedy.
+_WRITING_SHARE = 0.6  # Writing a round's prompts may take this share of the time left.
 
 log = logging.getLogger(__name__)
 
@@ -44,8 +44,8 @@ class Example(NamedTuple):
 @dataclass(frozen=True)
 class Data:
     examples: list[Example]
-    held_out: list[Example]  # with greedy answers
-    seconds: float  # that writing them took
+    held_out: list[Example]  # Their answers are greedy.
+    seconds: float  # the time spent generating
 
 
 @dataclass(frozen=True)
@@ -87,52 +87,44 @@ def collect(
         if state_file.exists():
             state = json.loads(state_file.read_bytes())
         # Round 0 is the held-out set.
-        rounds = [_read(folder / f"{index}.safetensors") for index in range(int(state["rounds"]))]
+        rounds = [_read(folder / f"{index}.safetensors") for index in range(state["rounds"])]
         began, rate = time.monotonic() - state["seconds"], 0.0
         seen = {example.prompt.tobytes() for examples in rounds for example in examples}
         end = math.inf if num_prompts else began + seconds
         if state["complete"]:
             log.warning("Using the %d answers in %s as they are.", sum(map(len, rounds[1:])), folder)
         while not state["complete"]:
-            started, first = time.monotonic(), int(state["prompts"])
+            started, first = time.monotonic(), state["prompts"]
             torch.manual_seed(seed * 1_000_003 + len(rounds))
             written = sum(len(example.answer) for examples in rounds[1:] for example in examples)
             done = first / num_prompts if num_prompts else (started - began) / seconds
             show(done, f"{first:,} prompts, {written:,} answer tokens")
-            affordable = num_prompts - first if num_prompts else rate * (end - started)
-            size = _round_size(writer.target, affordable if num_prompts or rate else None)
+            # Large rounds fill the batches best, but a kill loses one. The first round measures the rate.
+            size, largest = (4096, 49152) if writer.target.on_gpu else (16, 1024)
+            if num_prompts or rate:
+                affordable = num_prompts - first if num_prompts else rate * (end - started)
+                size = int(np.clip(affordable, 1, largest))
             prompts, held_out = source.take(first, size, _WRITING_SHARE * (end - started))
             barred = [example.prompt for example in rounds[0]] if rounds else held_out
             kept, temperatures = _choose(prompts, barred, seen)
-            examples = writer.answer(
-                held_out + kept, [0.0] * len(held_out) + temperatures, end - time.monotonic()
-            )
+            greedy = [0.0] * len(held_out)
+            examples = writer.answer(held_out + kept, greedy + temperatures, end - time.monotonic())
             for part in [examples] if rounds else [examples[: len(held_out)], examples[len(held_out) :]]:
                 write_whole(folder / f"{len(rounds)}.safetensors", _pack(part))
                 rounds.append(part)
             now = time.monotonic()
             rate = size / (now - started)
             is_enough = first + size >= num_prompts if num_prompts else end - now < (now - started) / 3
-            state = {
-                "rounds": len(rounds),
-                "prompts": first + size,
-                "seconds": now - began,
-                "complete": is_enough or not prompts,
-            }
+            state.update(rounds=len(rounds), prompts=first + size, seconds=now - began)
+            state["complete"] = is_enough or not prompts
             write_whole(state_file, json.dumps(state).encode())
     return Data([example for examples in rounds[1:] for example in examples], rounds[0], state["seconds"])
-
-
-def _round_size(target: Target, affordable: float | None) -> int:
-    """Large rounds fill the batches best, but a kill loses one, and the first finds the pace."""
-    first, largest = (4096, 49152) if target.on_gpu else (16, 1024)
-    return first if affordable is None else int(np.clip(affordable, 1, largest))
 
 
 def _choose(
     prompts: Sequence[Array], held_out: Sequence[Array], seen: set[bytes]
 ) -> tuple[list[Array], list[float]]:
-    """The prompts that are not held out, and a temperature for each."""
+    """Returns the prompts that are not held out, and a temperature for each."""
     barred = {prompt.tobytes() for prompt in held_out}
     prompts = [prompt for prompt in prompts if prompt.tobytes() not in barred]
     temperatures = []
@@ -157,7 +149,7 @@ def _read(path: Path) -> list[Example]:
 
 
 def batches(examples: Sequence[Example], max_tokens: int) -> list[list[Example]]:
-    """Alike in prompt length and in answer length, since both are padded."""
+    """A batch's examples are alike in prompt length and in answer length, since both are padded."""
 
     def shape(example: Example) -> tuple[int, int]:
         return int(3 * np.log2(example.prompt_length)), len(example.tokens) // 16
@@ -174,7 +166,7 @@ def batches(examples: Sequence[Example], max_tokens: int) -> list[list[Example]]
 
 
 def endless(examples: Sequence[Example], max_tokens: int, seed: int) -> Iterator[list[Example]]:
-    """Epoch after epoch, in an order that the seed fixes."""
+    """The seed fixes the order of each epoch."""
     for epoch in count():
         rng = np.random.default_rng([seed, epoch])
         made = batches([examples[index] for index in rng.permutation(len(examples))], max_tokens)

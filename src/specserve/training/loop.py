@@ -9,6 +9,8 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from torch import Tensor
+from torch.optim import Optimizer
 
 from specserve.core.errors import ConfigError, one_line
 from specserve.training.acceptance import measure
@@ -16,7 +18,7 @@ from specserve.training.data import Data, endless
 from specserve.training.files import write_whole
 from specserve.training.student import Student
 
-_BATCHES_A_STEP = 2  # a batch holds examples of one length, and so mostly of one task
+_BATCHES_A_STEP = 2  # A batch holds examples of one length, and so mostly of one task.
 _WARM_UP, _DECAY = 0.02, 0.7  # shares of the run
 _MEASURE_AT = (1 / 64, 1 / 32, 1 / 16, 1 / 8, 1 / 4, 1 / 2, 3 / 4)
 _SECONDS_BETWEEN_SAVES = 60
@@ -46,11 +48,8 @@ def fit(
     rates = [optimiser.defaults["lr"] for optimiser in optimisers]
     weights = [weight for optimiser in optimisers for weight in optimiser.param_groups[0]["params"]]
     spent = _restore(checkpoint, weights, optimisers) if checkpoint.exists() else Spent()
-    stream = islice(
-        endless(data.examples, schedule.batch_tokens // _BATCHES_A_STEP, schedule.seed),
-        spent.steps * _BATCHES_A_STEP,
-        None,
-    )
+    batches = endless(data.examples, schedule.batch_tokens // _BATCHES_A_STEP, schedule.seed)
+    stream = islice(batches, spent.steps * _BATCHES_A_STEP, None)
     began, saved = time.monotonic() - spent.seconds, time.monotonic()
 
     def progress() -> float:
@@ -82,9 +81,7 @@ def fit(
     return spent
 
 
-def _save(
-    path: Path, weights: list[torch.Tensor], optimisers: list[torch.optim.Optimizer], spent: Spent
-) -> None:
+def _save(path: Path, weights: list[Tensor], optimisers: list[Optimizer], spent: Spent) -> None:
     if not all(weight.isfinite().all() for weight in weights):
         raise ConfigError("training diverged; begin again in a new folder, with a lower --learning-rate")
     state = {
@@ -96,10 +93,10 @@ def _save(
     write_whole(path, buffer.getvalue())
 
 
-def _restore(path: Path, weights: list[torch.Tensor], optimisers: list[torch.optim.Optimizer]) -> Spent:
+def _restore(path: Path, weights: list[Tensor], optimisers: list[Optimizer]) -> Spent:
     try:
         state = torch.load(path, map_location="cpu", weights_only=True)
-    except Exception as error:  # zip, pickle and torch each have their own
+    except Exception as error:  # zip, pickle and torch each raise their own errors.
         raise ConfigError(f"cannot read {path}; delete it to train afresh: {one_line(error):.120}") from None
     for weight, stored in zip(weights, state["weights"], strict=True):
         weight.data.copy_(stored)

@@ -3,7 +3,7 @@
 import random
 import re
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import cache, cached_property
 from pathlib import Path
@@ -20,14 +20,14 @@ from specserve.training.generate import Job, generate
 from specserve.training.target import Target
 
 _SLOT = re.compile(r"\{(\w+)\}")
-_USES_OF_A_TEXT = 3  # a long text costs more to write than its answer does
-_ANSWERS_TO_A_PROMPT = 4  # of a file: more would teach little
+_USES_OF_A_TEXT = 3  # A long text costs more to write than its answer does.
+_ANSWERS_TO_A_PROMPT = 4  # More answers to one of a file's prompts would teach little.
 
 _Pool = tuple[int, str]  # a set of prompts, and a kind of text
 
 
 class Encoder:
-    """Text to the ids that the server would make of it."""
+    """A text becomes the ids that the server would make of it."""
 
     def __init__(self, target: Target, raw: bool, max_model_len: int | None) -> None:
         if not raw and not target.tokenizer.has_chat_template:
@@ -47,7 +47,7 @@ class Encoder:
         return 0 < len(prompt) <= self.window - 8
 
     def read(self, path: Path) -> dict[str, Array]:
-        """A file's distinct prompts, by their text."""
+        """Returns the file's distinct prompts, by their text."""
         prompts = read_prompts(path)
         encoded = self([prompt.text for prompt in prompts])
         for prompt, ids in zip(prompts, encoded, strict=True):
@@ -61,7 +61,7 @@ class Encoder:
 
 class Source(Protocol):
     def take(self, first: int, count: int, seconds: float) -> tuple[list[Array], list[Array]]:
-        """Prompts after `first` earlier ones, while they last; and with the first, those held out."""
+        """Returns up to `count` prompts from `first` on, and the held-out ones if `first` is 0."""
 
 
 class FilePrompts:
@@ -91,24 +91,18 @@ class WrittenPrompts:
     def take(self, first: int, count: int, seconds: float) -> tuple[list[Array], list[Array]]:
         """The two sets are written in the same batches, but share no text."""
         rng, tasks = random.Random(f"{self._seed} {first}"), list(self._tasks.values())
-        chosen = rng.choices(
-            tasks, [task["share"] for task in tasks], k=count + (not first) * self._num_held_out
-        )
+        total = count if first else count + self._num_held_out
+        chosen = rng.choices(tasks, [task["share"] for task in tasks], k=total)
         templates = [self._with_words(rng.choice(task["templates"]), rng) for task in chosen]
         sets = (templates[:count], templates[count:])
         slots = Counter((index, name) for index in (0, 1) for name in _SLOT.findall("".join(sets[index])))
         texts = self._write(slots, rng, seconds)
 
         def fill(index: int) -> list[Array]:
-            filled = [
-                _SLOT.sub(lambda slot: texts[index, slot[1]].pop(), template) for template in sets[index]
-            ]
-            # One that is too long for the window keeps its end, where the template opens the answer.
-            return [
-                ids if self._encoder.fits(ids) else ids[-(self._encoder.window // 2) :]
-                for ids in self._encoder(filled)
-                if len(ids)
-            ]
+            filled = [_SLOT.sub(lambda slot: texts[index, slot[1]].pop(), each) for each in sets[index]]
+            # A prompt that is too long for the window keeps its end, where the template opens the answer.
+            fits, end = self._encoder.fits, self._encoder.window // 2
+            return [ids if fits(ids) else ids[-end:] for ids in self._encoder(filled) if len(ids)]
 
         return fill(0), fill(1)
 
@@ -117,10 +111,8 @@ class WrittenPrompts:
             lambda slot: rng.choice(self._words[slot[1]]) if slot[1] in self._words else slot[0], template
         )
 
-    def _write(
-        self, counts: Mapping[_Pool, int], rng: random.Random, seconds: float
-    ) -> dict[_Pool, list[str]]:
-        """At least so many texts of each kind."""
+    def _write(self, counts: Counter[_Pool], rng: random.Random, seconds: float) -> dict[_Pool, list[str]]:
+        """Each pool gets at least its count of texts."""
         tokenizer, room = self._target.tokenizer, self._encoder.window // 2
         begun, jobs = [], []
         for pool, count in counts.items():
@@ -136,7 +128,7 @@ class WrittenPrompts:
         texts: dict[_Pool, list[str]] = {pool: [] for pool in counts}
         outputs = generate(self._target, jobs, seconds)
         for (pool, opener, uses), job, output in zip(begun, jobs, outputs, strict=True):
-            # With the opener's last token, or a tokenizer may drop the space before the first new word.
+            # Without the opener's last token, a tokenizer may drop the space before the first new word.
             before = job.prompt[-1:].tolist()
             text = opener + tokenizer.decode(before + output.tolist()).removeprefix(tokenizer.decode(before))
             whole = re.match(self._written[pool[1]].get("keep", r"(?s).*[.?!]"), text)
@@ -146,10 +138,10 @@ class WrittenPrompts:
         return texts
 
     def _open_turn(self, opener: str) -> list[int]:
-        return self._target.tokenizer.encode_chat(opener)[: -self._closing or None]
+        return self._target.tokenizer.encode_chat(opener)[: -self._suffix_length or None]
 
     @cached_property
-    def _closing(self) -> int:
+    def _suffix_length(self) -> int:
         """How many tokens the chat template puts after the user's text."""
         ends = [self._target.tokenizer.encode_chat(text)[::-1] for text in "ab"]
         return next((at for at, (one, other) in enumerate(zip(*ends, strict=False)) if one != other), 0)

@@ -1,10 +1,53 @@
+import os
+
+import psutil
 import pytest
+import torch
 
 from random_heads import METHODS, RandomHeads
 from specserve import LLM
 from specserve.engine import load
 from specserve.policy.controller import Controller
-from support import NGRAM, ROOT, SMALL, FakeClock, FixedCost, drafted_by, save_tiny
+from support import NGRAM, ROOT, SMALL, FakeClock, FixedCost, Served, drafted_by, save_tiny
+
+SERVERS = {"real_server", "gpu_topology"}
+
+
+def pytest_addoption(parser):
+    parser.addoption("--quick", action="store_true", help="only tests that need no server and no real model")
+    parser.addoption("--large", action="store_true", help="also tests that download gigabytes")
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(config, items):
+    """Tests that share a costly fixture go to one process, and so does each file's remainder."""
+
+    def is_wanted(item):
+        is_slow = item.path.parent.name == "server" or "small_llm" in item.fixturenames
+        if config.getoption("quick") and (is_slow or item.get_closest_marker("slow")):
+            return False
+        return config.getoption("large") or not item.get_closest_marker("large")
+
+    config.hook.pytest_deselected(items=[item for item in items if not is_wanted(item)])
+    items[:] = filter(is_wanted, items)
+    for item in items:
+        chosen = item.callspec.params.get("any_server") if hasattr(item, "callspec") else None
+        group = min(
+            {chosen, *item.fixturenames} & {*SERVERS, "small_llm"}, default=item.nodeid.split("::")[0]
+        )
+        item.add_marker(pytest.mark.xdist_group(group))
+
+
+@pytest.fixture(scope="session", autouse=True)
+def one_thread():
+    """The test processes fill the cores, so an engine's second thread would only spin."""
+    with pytest.MonkeyPatch.context() as patch:
+        if "PYTEST_XDIST_WORKER" in os.environ:
+            torch.set_num_threads(1)
+            patch.setattr(psutil, "cpu_count", lambda logical=True: 1)
+            patch.setenv("OMP_NUM_THREADS", "1")
+            patch.setattr(Served, "variables", {"NUMBA_NUM_THREADS": "1"})
+        yield
 
 
 @pytest.fixture(scope="session", autouse=True)

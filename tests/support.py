@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import os
 import re
 import signal
 import socket
@@ -11,6 +12,7 @@ import time
 from collections import Counter
 from functools import cache
 from pathlib import Path
+from types import MappingProxyType
 
 import numpy as np
 import psutil
@@ -203,6 +205,8 @@ def traces_of(folder):
 class Served:
     """`specserve serve` on free loopback ports, as a context manager."""
 
+    variables = MappingProxyType({})  # Every server has these in its environment.
+
     def __init__(
         self, folder, *flags, program=(sys.executable, "-m", "specserve"), environment=None, openai=False
     ):
@@ -214,6 +218,7 @@ class Served:
         self._log = Path(folder, f"serve-{ports[0]}.log")
         with self._log.open("wb") as log:
             command = [*program, "serve", *port_flags(ports), *map(str, flags)]
+            environment = {**(environment or os.environ), **self.variables}
             self.process = subprocess.Popen(command, stdout=log, stderr=log, cwd=folder, env=environment)
 
     @property

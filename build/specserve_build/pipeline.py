@@ -36,7 +36,7 @@ def write_repository(config: Config, folder: Path, gibibytes: Sequence[int]) -> 
     if folder.exists():
         raise ConfigError(f"--repository: {folder} exists; choose a new folder")
     recipes, gpus = make_recipes(config), [Gpu(f"of {size} GiB", 9.0, size * GIB) for size in gibibytes]
-    specs = {name: source.spec for name, source in open_sources(config, recipes)[0].items()}
+    specs = {name: source.network.spec for name, source in open_sources(config, recipes)[0].items()}
     try:
         write(folder, repository.files(recipes, place(recipes, specs, gpus, config.gpu_memory_utilization)))
     except OSError as error:

@@ -56,6 +56,7 @@ def test_logits_match_transformers(tmp_path, backend, variant):
 
 
 @every_backend
+@pytest.mark.slow
 def test_real_model_matches_transformers(backend):
     ids = list(range(1000, 1100))
     np.testing.assert_allclose(
@@ -197,6 +198,7 @@ OTHER_HOSTS = {
 
 
 @pytest.mark.parametrize("host", OTHER_HOSTS if simd.LANES == 16 else ["portable"])
+@pytest.mark.slow
 def test_the_code_for_other_hosts(host):
     chosen = "(transformers or bits or tree) and not torch and not cuda and not real"
     environment = os.environ | OTHER_HOSTS[host]
@@ -209,6 +211,7 @@ def test_the_code_for_other_hosts(host):
     assert result.returncode == 0, result.stdout.decode()
 
 
+@pytest.mark.slow
 def test_compiled_code_is_reused_by_the_next_process(tiny):
     whole(open_model(tiny, "numba"), [1])
     program = f"""

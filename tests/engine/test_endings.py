@@ -99,6 +99,7 @@ def test_a_special_token_works_as_a_stop_string(small_llm):
     assert run(small_llm, QUESTION, chat=True, ignore_eos=True, stop="<|im_end|>").outputs == ended
 
 
+@pytest.mark.slow
 def test_drafts_do_not_overflow_the_context():
     llm = LLM(SMALL, [NGRAM, drafted_by(SMALL)], max_model_len=128)
     alone = run(llm, LOOP, max_tokens=16).outputs

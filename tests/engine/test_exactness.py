@@ -102,12 +102,20 @@ def fit(llm, tiny, method, seeded=False, runs=3000):
 
 
 @pytest.mark.parametrize(
-    ("method", "seeded"), [("off", False), ("ngram", False), ("draft_model", False), ("draft_model", True)]
+    ("method", "seeded"),
+    [
+        ("draft_model", False),
+        *(
+            pytest.param(*each, marks=pytest.mark.slow)
+            for each in [("off", False), ("ngram", False), ("draft_model", True)]
+        ),
+    ],
 )
 def test_sampling_fits_the_enumerated_probabilities(tiny_llm, tiny, method, seeded):
     assert fit(tiny_llm, tiny, method, seeded) > 1e-6
 
 
+@pytest.mark.slow
 def test_sampling_fits_while_requests_compete_for_rows(tiny, tiny_draft):
     """Lengths are dynamic here, and three requests share the few cheap rows."""
     params = SamplingParams(temperature=0.8, top_k=3, max_tokens=5, speculation="draft_model")
@@ -117,6 +125,7 @@ def test_sampling_fits_while_requests_compete_for_rows(tiny, tiny_draft):
     assert fit_of_tokens_2_and_3(tiny, all_ids(results)) > 1e-6
 
 
+@pytest.mark.slow
 def test_a_wrong_rule_fails_the_same_test(tiny_llm, tiny, monkeypatch):
     def resamples_from_the_target(logits, draft, sampler):
         tokens = []
@@ -143,6 +152,7 @@ def test_a_seed_gives_one_text_with_any_method_and_load(small_llm, seed):
         assert result.total_draft_tokens > 0
 
 
+@pytest.mark.slow
 def test_other_seeds_and_no_seed_give_other_texts(tiny_llm, tiny):
     params = [
         SamplingParams(temperature=0.9, max_tokens=30, seed=seed) for seed in (0, 7, 2**64 - 1, None, None)

@@ -5,6 +5,8 @@ import pytest
 from specserve import LLM, SamplingParams
 from support import ROOT, SMALL
 
+pytestmark = pytest.mark.slow
+
 PROMPTS = [
     "Tell me about rain.",
     "List three facts about Paris.",

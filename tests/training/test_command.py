@@ -24,6 +24,8 @@ from specserve.training.files import exclusive
 from specserve_build.heads import read_head
 from support import VOCAB, free_ports, port_flags, reference_logits, save_tiny, wait_for, words
 
+pytestmark = pytest.mark.slow
+
 METHODS = ("medusa", "eagle", "eagle3")
 MAX_TOKENS, DRAFTED = 24, 40
 

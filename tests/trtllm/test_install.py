@@ -20,6 +20,8 @@ IMAGE = dict(line.split("==") for line in LINES if not line.startswith("#"))
 # Takes hatchling's place, and builds specserve as an empty wheel.
 BACKEND = """
 import shutil
+
+pytestmark = pytest.mark.slow
 def build_wheel(folder, *_):
     return shutil.copy({wheel!r}, folder).rpartition("/")[2]
 """

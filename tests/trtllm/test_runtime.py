@@ -179,11 +179,13 @@ def fit(stack, tiny, method, runs=2000):
 
 
 @pytest.mark.parametrize("method", ["off", "ngram", "draft_model"])
+@pytest.mark.slow
 def test_sampling_fits_the_enumerated_probabilities(stack, tiny, method):
     assert fit(stack, tiny, method) > 1e-6
 
 
 @pytest.mark.parametrize("wiring", ["ids only", "the draft's own logits", "one seed"])
+@pytest.mark.slow
 def test_nvidias_wiring_fails_the_same_test(stack, tiny, monkeypatch, wiring):
     exact_drafts, exact_sampling = tensors.drafts, tensors.sampling
     draft_engine = stack.engines["tensorrt_llm_draft_model"][0]

@@ -9,7 +9,7 @@ import pytest
 
 from specserve import ConfigError
 from specserve.core.config import Config
-from specserve.core.methods import DrafterConfig
+from specserve.core.methods import AnyMethod
 from specserve.triton import install, libpython
 from specserve.triton.tensors import INPUTS, OUTPUTS
 from support import ROOT
@@ -19,7 +19,7 @@ from support import ROOT
     ("page", "names"),
     [
         ("api.md", [*INPUTS, *OUTPUTS]),
-        ("configuration.md", [*Config.model_fields, *DrafterConfig.model_fields]),
+        ("configuration.md", [*Config.model_fields, *AnyMethod.model_fields]),
     ],
 )
 def test_the_docs_cover_every_name(page, names):

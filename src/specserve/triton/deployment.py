@@ -11,6 +11,7 @@ from specserve.core.heap import MALLOC_ENVIRONMENT
 from specserve.core.runtime import MethodSupport
 from specserve.engine.plan import make_plan
 from specserve.models.checkpoint import Checkpoint
+from specserve.models.graph import TargetState
 from specserve.models.tokenizer import Tokenizer
 from specserve.triton.wire import PLANNED_VARIABLE
 from specserve.trtllm.manifest import REPOSITORY, TARGET, check_current, engine_dir, read_manifest
@@ -40,7 +41,8 @@ def _native(config: Config) -> Deployment:
     plan = make_plan(config)
     networks = {name: each.network for name, each in plan.models.items()}
     for network in networks.values():
-        network.weights()  # They are fetched here, so that the download's progress shows.
+        if not network.graph.find(TargetState):  # A draft head's files were fetched to plan for it.
+            network.checkpoint.weight_files()  # The download happens here, so that its progress shows.
     package, context = Path(__file__).resolve().parents[1], plan.target.options.max_positions
     drafters = {name: networks[name].checkpoint for name, entry in config.drafters.items() if entry.model}
     in_wheel = package / "model_repo"

@@ -94,7 +94,7 @@ def _split_into_planes(items: Array) -> Array:
 
 
 def _quantize_row(source: int, items: int, target: int, width: int) -> None:
-    quantize(floats_at(source, 2 * items), items, floats_at(target, width))  # type: ignore[name-defined]  # noqa: F821
+    quantize(floats_at(source, 2 * items), items, floats_at(target, width))  # type: ignore  # noqa: F821
 
 
 @cache
@@ -106,7 +106,7 @@ def _compile_quantizer(format: Format) -> Any:
 
 @kernel
 def project(step: Step, matrix: Matrix, x: int, rows: int, first: int, panels: int, thread: int) -> None:
-    """Multiplies the tensor `x` by some panels. The result is in the thread's `sums`: [rows, panels * PANEL]."""
+    """Multiplies the tensor `x` by some panels, into the thread's `sums`: [rows, panels * PANEL]."""
     left, sums, quantized = rows_of(step, x), step.sums[thread], step.quantized[thread]
     if matrix.quantize_inputs:  # Each thread quantises the inputs for itself, which spares a phase.
         if step.quantized_for[thread, 0] != matrix.planes:

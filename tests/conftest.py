@@ -10,8 +10,6 @@ from specserve.engine import load
 from specserve.policy.controller import Controller
 from support import NGRAM, ROOT, SMALL, FakeClock, FixedCost, Served, drafted_by, save_tiny
 
-SERVERS = {"real_server", "gpu_topology"}
-
 
 def pytest_addoption(parser):
     parser.addoption("--quick", action="store_true", help="only tests that need no server and no real model")
@@ -20,22 +18,21 @@ def pytest_addoption(parser):
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(config, items):
-    """Tests that share a costly fixture go to one process, and so does each file's remainder."""
-
-    def is_wanted(item):
-        is_slow = item.path.parent.name == "server" or "small_llm" in item.fixturenames
-        if config.getoption("quick") and (is_slow or item.get_closest_marker("slow")):
-            return False
-        return config.getoption("large") or not item.get_closest_marker("large")
-
-    config.hook.pytest_deselected(items=[item for item in items if not is_wanted(item)])
-    items[:] = filter(is_wanted, items)
+    """Tests that share a server or a module's fixtures go to one process."""
     for item in items:
         chosen = item.callspec.params.get("any_server") if hasattr(item, "callspec") else None
-        group = min(
-            {chosen, *item.fixturenames} & {*SERVERS, "small_llm"}, default=item.nodeid.split("::")[0]
+        fixtures = {chosen, *item.fixturenames}
+        if fixtures & {"real_server", "small_llm"}:
+            item.add_marker(pytest.mark.real)
+        if item.path.parent.name == "server" or item.get_closest_marker("real"):
+            item.add_marker(pytest.mark.slow)
+        item.add_marker(
+            pytest.mark.xdist_group("gpu_topology" if "gpu_topology" in fixtures else item.path.stem)
         )
-        item.add_marker(pytest.mark.xdist_group(group))
+    unwanted = ["slow"] * config.getoption("quick") + ["large"] * (not config.getoption("large"))
+    dropped = {item for item in items if any(map(item.get_closest_marker, unwanted))}
+    config.hook.pytest_deselected(items=list(dropped))
+    items[:] = [item for item in items if item not in dropped]
 
 
 @pytest.fixture(scope="session", autouse=True)

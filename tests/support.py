@@ -1,6 +1,7 @@
 """Models, references and servers that the tests share."""
 
 import contextlib
+import io
 import json
 import os
 import re
@@ -13,6 +14,7 @@ from collections import Counter
 from functools import cache
 from pathlib import Path
 from types import MappingProxyType
+from unittest import mock
 
 import numpy as np
 import psutil
@@ -22,6 +24,7 @@ from scipy.stats import chisquare
 from tokenizers import Tokenizer, models, pre_tokenizers
 
 from specserve.backends.base import LoadOptions, Precision
+from specserve.cli.main import main
 from specserve.core.config import parse_config
 from specserve.core.runtime import Request
 from specserve.engine.plan import choose_backend
@@ -180,6 +183,22 @@ def port_flags(ports):
 def specserve(*arguments, **options):
     command = [sys.executable, "-m", "specserve", *map(str, arguments)]
     return subprocess.run(command, capture_output=True, encoding="utf-8", timeout=200, **options)
+
+
+def specserve_in_process(*arguments, cwd="."):
+    """As `specserve`, without the seconds that a new interpreter takes to import torch or transformers."""
+    out, err = io.StringIO(), io.StringIO()
+    with (
+        contextlib.chdir(cwd),
+        contextlib.redirect_stdout(out),
+        contextlib.redirect_stderr(err),
+        mock.patch.object(signal, "signal"),
+    ):
+        try:
+            code = main(list(map(str, arguments)))
+        except SystemExit as stop:
+            code = stop.code
+    return subprocess.CompletedProcess(arguments, code, out.getvalue(), err.getvalue())
 
 
 def wait_for(condition, seconds=30):

@@ -56,7 +56,7 @@ def test_logits_match_transformers(tmp_path, backend, variant):
 
 
 @every_backend
-@pytest.mark.slow
+@pytest.mark.real
 def test_real_model_matches_transformers(backend):
     ids = list(range(1000, 1100))
     np.testing.assert_allclose(

@@ -62,7 +62,7 @@ def logits(folder, backend="numba"):
     return open_model(folder, backend).forward([Segment(EVERY_TOKEN, 0, [3], len(EVERY_TOKEN))])
 
 
-@pytest.mark.slow
+@pytest.mark.real
 def test_a_merged_fine_tune_answers_with_its_own_output_layer(small):
     tokenizer = transformers.AutoTokenizer.from_pretrained(small)
     pair = tokenizer.encode(" banana plum")
@@ -258,7 +258,7 @@ def test_an_eagles_own_output_layer_and_order_of_tokens_are_used(tmp_path, deep)
     assert stored.vocabulary(VOCAB).tolist() == backwards.tolist()
 
 
-@pytest.mark.slow
+@pytest.mark.real
 def test_a_chat_ends_at_an_eos_that_only_the_tokenizer_names(small):
     for file in ("config.json", "generation_config.json"):
         edit_json(small / file, eos_token_id=0)

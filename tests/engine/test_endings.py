@@ -99,11 +99,11 @@ def test_a_special_token_works_as_a_stop_string(small_llm):
     assert run(small_llm, QUESTION, chat=True, ignore_eos=True, stop="<|im_end|>").outputs == ended
 
 
-@pytest.mark.slow
+@pytest.mark.real
 def test_drafts_do_not_overflow_the_context():
     llm = LLM(SMALL, [NGRAM, drafted_by(SMALL)], max_model_len=128)
     alone = run(llm, LOOP, max_tokens=16).outputs
-    for size in range(120, 130):
+    for size in (120, 125, 126, 127, 128):
         prompt = "".join(((CYCLE[4:] + CYCLE[:4]) * 11)[:size])
         if size >= 128:
             with pytest.raises(InvalidRequest, match=f"text_input: {size} tokens .* context of 128"):

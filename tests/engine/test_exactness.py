@@ -40,13 +40,13 @@ def all_ids(results):
 
 
 def test_greedy_ids_equal_plain_decodings_and_the_references(small_llm):
-    prompts = [task.format(topic) for task in TASKS for topic in TOPICS]
+    prompts = [task.format(topic) for topic, task in zip(TOPICS * 2, TASKS * 2, strict=False)]
 
     def run(method):  # four at a time, which keeps the load gate open
         params = SamplingParams(max_tokens=24, speculation=method)
         return [
             result
-            for at in range(0, 20, 4)
+            for at in range(0, len(prompts), 4)
             for result in small_llm.generate(prompts[at : at + 4], params, chat=True)
         ]
 

@@ -5,7 +5,7 @@ import pytest
 from specserve import LLM, SamplingParams
 from support import ROOT, SMALL
 
-pytestmark = pytest.mark.slow
+pytestmark = pytest.mark.real
 
 PROMPTS = [
     "Tell me about rain.",

@@ -16,6 +16,7 @@ from specserve import SamplingParams
 from specserve.triton.install import find_install
 from specserve_client import Client, Unavailable
 from support import (
+    EVERY_TOKEN,
     LOOP,
     ROOT,
     SMALL,
@@ -26,8 +27,10 @@ from support import (
     port_flags,
     save_tiny,
     specserve,
+    specserve_in_process,
     traces_of,
     wait_for,
+    words,
 )
 
 
@@ -60,7 +63,7 @@ def test_generate(server):
 def test_bench(server, tmp_path):
     (tmp_path / "prompts.txt").write_text("Say hello three times.\n", encoding="utf-8")
     flags = ["--prompts=prompts.txt", "--max-tokens=8", "--transformers=float32", "--json=out.json"]
-    result = specserve("bench", "--url", server.grpc, *flags, cwd=tmp_path)
+    result = specserve_in_process("bench", "--url", server.grpc, *flags, cwd=tmp_path)
     assert result.returncode == 0, result.stderr
     assert "Every method gave the same ids as off." in result.stdout
     results = json.loads((tmp_path / "out.json").read_bytes())
@@ -104,7 +107,10 @@ def test_bench_sweeps(server, tmp_path):
 )
 def test_a_bad_start_is_one_line(tmp_path, flags, settings, message):
     (tmp_path / "config.yaml").write_text(f"model: {SMALL}\n{settings}", encoding="utf-8")
-    result = specserve("serve", "--config=config.yaml", *port_flags(free_ports()), *flags, cwd=tmp_path)
+    run = (
+        specserve if "no-such-model" in message else specserve_in_process
+    )  # The hub's client may print, too.
+    result = run("serve", "--config=config.yaml", *port_flags(free_ports()), *flags, cwd=tmp_path)
     assert result.returncode > 0
     assert (result.stdout, result.stderr.count("\n")) == ("", 1), result.stderr
     assert message in result.stderr
@@ -113,7 +119,7 @@ def test_a_bad_start_is_one_line(tmp_path, flags, settings, message):
 def test_a_taken_port_is_one_line():
     ports = free_ports()
     with socket.create_server(("127.0.0.1", ports[1])):
-        result = specserve("serve", "--model", SMALL, *port_flags(ports))
+        result = specserve_in_process("serve", "--model", SMALL, *port_flags(ports))
     assert result.returncode == 1
     assert (
         result.stderr
@@ -198,10 +204,10 @@ def test_a_wheel_serves_outside_the_checkout(tmp_path, tiny, tiny_llm):
     assert answer.text == tiny_llm.generate("t1 t2", SamplingParams(max_tokens=12))[0].outputs[0].text
 
 
-def test_a_rounded_target_is_exact_and_its_benchmark_says_that_it_is_rounded(tmp_path):
-    config = tmp_path / "int8.yaml"
-    config.write_text(f"model: {SMALL}\nquantization: int8\n")
-    with Served(tmp_path, f"--config={config}") as served:
-        result = specserve("bench", f"--url={served.grpc}", "--max-tokens=8")
-    assert f"{SMALL} on cpu, quantization: int8\n" in result.stdout, result.stderr
+def test_a_rounded_target_is_exact_and_its_benchmark_says_that_it_is_rounded(tmp_path, tiny):
+    (tmp_path / "int8.yaml").write_text(f"model: {tiny}\nquantization: int8\n", encoding="utf-8")
+    (tmp_path / "prompts.txt").write_text(words(EVERY_TOKEN), encoding="utf-8")
+    with Served(tmp_path, "--config=int8.yaml") as served:
+        result = specserve("bench", f"--url={served.grpc}", "--prompts=prompts.txt", "--raw", cwd=tmp_path)
+    assert " on cpu, quantization: int8\n" in result.stdout, result.stderr
     assert "Every method gave the same ids as off." in result.stdout

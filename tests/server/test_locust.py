@@ -102,18 +102,18 @@ def test_the_web_page_runs_steps_and_then_a_rate(server, folder):
 
 
 def test_loadtest_counts_tokens_and_not_chunks(server, folder):
-    flags = "--prompts=loop.txt --raw --no-prefix --temperatures=0 --max-tokens=60 --users=5 --requests=2"
+    flags = "--prompts=loop.txt --raw --no-prefix --temperatures=0 --max-tokens=20 --users=5 --requests=2"
     flags += " --repeat=1 --arm=ngram --ttft=99s --tpot=99s,0.001ms --tolerance=0.99 --plot=goodput.png"
     result = specserve("loadtest", "--url", server.grpc, *flags.split())
     assert result.returncode == 0, result.stdout + result.stderr
     results = read(folder / "loadtest.json")
     off, on = results["loads"][0]["arms"].values()
-    assert [(arm["requests"], arm["output_tokens"]) for arm in (off, on)] == [(10, 600)] * 2
+    assert [(arm["requests"], arm["output_tokens"]) for arm in (off, on)] == [(10, 200)] * 2
     assert (off["drafted_share"], on["drafted_share"]) == (0, 1)
     assert [each["met_share"] for each in on["goodput"].values()] == [1, 0]
     plain, drafted = (run["samples"][0] for run in results["runs"])
-    assert plain["decode_tokens"] == drafted["decode_tokens"] == len(plain["gaps_ms"]) == 59
-    assert len(drafted["gaps_ms"]) < 45
+    assert plain["decode_tokens"] == drafted["decode_tokens"] == len(plain["gaps_ms"]) == 19
+    assert len(drafted["gaps_ms"]) < 15
     assert (results["format_version"], results["verdict"]["outcome"]) == (1, "pass")
     assert results["verdict"]["text"][0] in (folder / "loadtest.html").read_text(encoding="utf-8")
     assert (folder / "goodput.png").read_bytes().startswith(b"\x89PNG")

@@ -1,6 +1,7 @@
 """The peer benchmark, with the one peer that is a dependency."""
 
 import json
+import runpy
 import subprocess
 import sys
 
@@ -8,12 +9,15 @@ import pytest
 
 from support import ROOT, SMALL
 
+ARGUMENTS = [str(ROOT / "benchmarks/story.txt"), "--ids=1", f"--model={SMALL}"]
+
 
 def peers(*arguments):
-    command = [sys.executable, ROOT / "scripts/peers", ROOT / "benchmarks/story.txt", "--ids=1", *arguments]
-    return subprocess.run([*command, f"--model={SMALL}"], capture_output=True, text=True, timeout=600)
+    command = [sys.executable, ROOT / "scripts/peers", *ARGUMENTS, *arguments]
+    return subprocess.run(command, capture_output=True, text=True, timeout=600)
 
 
+@pytest.mark.real
 def test_contenders_answer_the_same_prompt_and_the_results_can_be_drawn(tmp_path):
     results, image = tmp_path / "peers.json", tmp_path / "peers.png"
     done = peers(
@@ -49,8 +53,9 @@ def test_contenders_answer_the_same_prompt_and_the_results_can_be_drawn(tmp_path
         (["--max-tokens=1530"], "of at most 1536"),
     ],
 )
-def test_what_cannot_be_measured_is_refused(flags, cause):
-    done = peers(*flags)
-    assert done.returncode
-    assert cause in done.stderr.splitlines()[-1]
-    assert "Traceback" not in done.stderr
+def test_what_cannot_be_measured_is_refused(monkeypatch, capsys, flags, cause):
+    monkeypatch.setattr(sys, "argv", ["peers", *ARGUMENTS, *flags])
+    monkeypatch.syspath_prepend(ROOT / "scripts/peers")
+    with pytest.raises(SystemExit, match=r"[12]"):
+        runpy.run_path(str(ROOT / "scripts/peers/__main__.py"), run_name="__main__")
+    assert cause in capsys.readouterr().err.splitlines()[-1]

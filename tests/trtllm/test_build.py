@@ -16,15 +16,13 @@ from safetensors.torch import load_file, save_file
 from specserve import ConfigError, SpecserveError
 from specserve.cli.main import main
 from specserve.core.files import load_config
-from specserve.models.checkpoint import Checkpoint
-from specserve.models.families import read_spec
 from specserve.triton.deployment import prepare
 from specserve.trtllm.manifest import read_manifest
 from specserve_build import build, machine
-from specserve_build.heads import read_heads
+from specserve_build.heads import read_head
 from specserve_build.sources import Source
 from standin.machine import medusa_tensors, save_eagle, save_medusa
-from support import NGRAM, VOCAB, drafted_by, reference_logits, save_tiny, wait_for
+from support import NGRAM, VOCAB, drafted_by, network_of, reference_logits, save_tiny, wait_for
 
 LLAMA3 = {
     "rope_type": "llama3",
@@ -281,12 +279,9 @@ def test_llama_3_heads_keep_their_rope_factors(in_machine, tmp_path, drafters):
 
 def staged(tmp_path, model, entry):
     config = load_config(None, {"runtime": "tensorrt_llm", "model": str(model), "speculative_config": entry})
-    checkpoint = Checkpoint.open(str(model))
-    spec = read_spec(checkpoint)
+    network = network_of(model)
     (tmp_path / "work").mkdir()
-    Source(checkpoint, spec, read_heads(config.speculative_config[0], checkpoint, spec)).stage(
-        tmp_path / "work"
-    )
+    Source(network, read_head(config.speculative_config[0], network)).stage(tmp_path / "work")
     return tmp_path / "work"
 
 

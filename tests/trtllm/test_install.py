@@ -10,6 +10,7 @@ from importlib import metadata
 from pathlib import Path
 
 import pip
+import pytest
 from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
@@ -20,8 +21,6 @@ IMAGE = dict(line.split("==") for line in LINES if not line.startswith("#"))
 # Takes hatchling's place, and builds specserve as an empty wheel.
 BACKEND = """
 import shutil
-
-pytestmark = pytest.mark.slow
 def build_wheel(folder, *_):
     return shutil.copy({wheel!r}, folder).rpartition("/")[2]
 """
@@ -52,6 +51,7 @@ def needs(requirements, extra=""):
     return [each for each in parsed if not each.marker or each.marker.evaluate({"extra": extra})]
 
 
+@pytest.mark.slow
 def test_it_installs_on_the_images_packages_and_changes_none(tmp_path):
     venv.create(image := tmp_path / "image", symlinks=True)
     site = Path(sysconfig.get_path("purelib", "venv", {"base": image}))

@@ -1,7 +1,7 @@
 """The shipped GPU configurations: their commands, their memory, and the repositories that they generate."""
 
 import json
-from dataclasses import replace
+import math
 
 import pytest
 from google.protobuf import text_format
@@ -10,6 +10,7 @@ from tritonclient.grpc import model_config_pb2
 from specserve import ConfigError
 from specserve.core.files import load_config
 from specserve.models.checkpoint import Checkpoint
+from specserve.models.decoder import decoder
 from specserve.models.families import read_spec
 from specserve_build import repository
 from specserve_build.machine import Gpu
@@ -62,10 +63,9 @@ def test_it_fits_and_agrees_with_nvidias_interface(tmp_path, name, gibibytes):
         tools.parser("trtllm-build").parse_args(recipe.build_command()[1:])
         spec, (gpus, tokens) = specs[recipe.name], placements[recipe.name]
         assert tokens >= recipe.max_model_len + recipe.max_draft_len
+        graph = decoder(spec)
+        held = 2 * (sum(param.size for param in graph.params) + tokens * 2 * math.prod(graph.kv_shape))
         for gpu in gpus:
-            held = replace(spec, dtype="float16").weight_bytes(
-                "float16"
-            ) + tokens * spec.cache_bytes_per_token("float16")
             used[gpu] += held / len(gpus) / 2**30
     assert all(share < 0.9 * size for share, size in zip(used, gibibytes, strict=True))
 

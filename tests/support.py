@@ -26,6 +26,7 @@ from tokenizers import Tokenizer, models, pre_tokenizers
 from specserve.backends.base import LoadOptions, Precision
 from specserve.cli.main import main
 from specserve.core.config import parse_config
+from specserve.core.draft import Draft
 from specserve.core.runtime import Request
 from specserve.engine.plan import choose_backend
 from specserve.models.checkpoint import Checkpoint
@@ -60,6 +61,10 @@ class FixedCost(PassCost):
 
 def drafted_by(model, **settings):
     return {"method": "draft_model", "model": str(model), **settings}
+
+
+def chain(tokens, probs=()):
+    return Draft(tuple(tokens), tuple(range(-1, len(tokens) - 1)), tuple(probs))
 
 
 def words(ids):

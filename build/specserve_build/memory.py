@@ -11,9 +11,9 @@ from specserve.models.weight import FLOAT_BYTES
 from specserve_build.machine import Gpu
 from specserve_build.recipes import Recipe
 
-_PROCESS_BYTES = GIB  # each rank has a CUDA context and workspaces of its own
+_PROCESS_BYTES = GIB  # Each rank has a CUDA context and workspaces of its own.
 _QUANTISED_BYTES = {"int8": 1, "int4": 0.5}
-_SPARE_TOKENS = 128  # a longest request also caches its tree, and whole blocks
+_SPARE_TOKENS = 128  # A longest request also caches its tree, and whole blocks.
 
 
 class Placement(NamedTuple):

@@ -53,7 +53,7 @@ def build(config: Config) -> None:
         source = sources[name]
         sources[name] = replace(source, heads=read_head(config.drafters[name], source.network))
     for source in sources.values():
-        source.check()  # a download or a check that fails should do so before an hour of building
+        source.check()  # A download or a check should fail before an hour of building.
 
     target = recipes[0]
     manifest = Manifest(

@@ -15,7 +15,7 @@ from specserve_build.tree import Node, make_tree, most_parents_in_a_level
 
 EXAMPLES_VARIABLE = "SPECSERVE_TRTLLM_EXAMPLES"
 
-_USUAL_CONTEXT = 8192  # at most, unless max_model_len asks for more: every engine's cache must hold one
+_USUAL_CONTEXT = 8192  # Only max_model_len raises this, since each engine's cache must hold such a request.
 _USUAL_BATCHED_TOKENS = 8192
 
 
@@ -84,7 +84,7 @@ class Recipe:
             "--max_input_len": self.max_model_len - 1,
             "--max_seq_len": self.max_model_len,
             "--max_num_tokens": self.max_num_tokens,
-            "--use_paged_context_fmha": "enable",  # rounds rely on reusing the KV cache, which needs it
+            "--use_paged_context_fmha": "enable",  # Reusing the KV cache, as rounds do, needs this.
         }
         if self.name == TARGET:
             flags |= {
@@ -140,9 +140,8 @@ def _draft(target: Recipe, entry: DrafterConfig) -> Recipe:
 
 def _with_heads(target: Recipe, entry: DrafterConfig) -> Recipe:
     tree = entry.choices or tuple(make_tree(entry.tree_depth, entry.max_tree_nodes))
-    batch = min(
-        target.max_batch_size, entry.disable_by_batch_size, 512
-    )  # the gate admits no more; EAGLE's limit
+    # The gate admits no more than disable_by_batch_size, and EAGLE's engine no more than 512.
+    batch = min(target.max_batch_size, entry.disable_by_batch_size, 512)
     return replace(
         target,
         name=entry.method,

@@ -32,7 +32,7 @@ _OUTPUTS = """output [
   { name: "context_logits", data_type: TYPE_FP32, dims: [-1, -1] },
   { name: "generation_logits", data_type: TYPE_FP32, dims: [-1, -1, -1] }
 ]
-"""  # the backend reads the type of logits, draft_logits included, from the last two
+"""  # The backend reads the type of logits, draft_logits included, from the last two.
 
 
 def files(recipes: Sequence[Recipe], placements: Mapping[str, Placement]) -> dict[str, str]:
@@ -51,7 +51,7 @@ def _engine_model(recipe: Recipe, placement: Placement) -> str:
         "gpt_model_path": recipe.folder,
         "gpu_device_ids": ",".join(map(str, placement.gpus)),
         "max_tokens_in_paged_kv_cache": placement.cache_tokens,
-        "kv_cache_free_gpu_mem_fraction": 0.9,  # only a bound: the smaller of the two applies
+        "kv_cache_free_gpu_mem_fraction": 0.9,  # The smaller of the two sizes applies.
         "batch_scheduler_policy": "guaranteed_no_evict",
         # A round sends the whole text again, so it is cheap only with reuse.
         "enable_kv_cache_reuse": str(not has_heads).lower(),

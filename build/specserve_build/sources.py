@@ -98,7 +98,7 @@ class Source:
             )
         copy = np.ascontiguousarray(self.network.weights()[LM_HEAD].read())
         save_file({lacking: copy}, folder / "model-tied.safetensors", metadata={"format": "pt"})
-        if (folder / "model.safetensors").exists():  # or transformers would read that alone
+        if (folder / "model.safetensors").exists():  # Otherwise transformers would read only that.
             (folder / "model.safetensors").rename(folder / "model-body.safetensors")
         shards = {
             name: path.name for path in folder.glob("*.safetensors") for name in open_weights("", [path])
@@ -111,7 +111,7 @@ def open_sources(config: Config, recipes: list[Recipe]) -> tuple[dict[str, Sourc
     """Each engine's checkpoint, without heads or weights yet, and the size of the shared vocabulary."""
     checkpoint = Checkpoint.open(config.model)
     target = Source(open_network(checkpoint))
-    checkpoint.sampling_defaults()  # which may refuse
+    checkpoint.sampling_defaults()  # This may refuse the checkpoint.
     tokenizer = Tokenizer(checkpoint, config.chat_template)
     vocab_size = usable_vocabulary(tokenizer, target.network.spec)
     sources = {}

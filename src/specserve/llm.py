@@ -12,7 +12,7 @@ from typing import Any, Self
 from rich.console import Console
 from rich.progress import track
 
-from specserve.core.config import SERVER_KEYS, parse_config
+from specserve.core.config import ServerKeys, parse_config
 from specserve.core.errors import ConfigError, InvalidRequest, SpecserveError
 from specserve.core.runtime import FinishReason
 from specserve.engine.load import load_engine
@@ -71,7 +71,7 @@ class LLM:
         if model is not None:
             settings["model"] = fspath(model)
         config = parse_config({**settings, "speculative_config": speculative_config})
-        if server_only := sorted(config.model_fields_set & SERVER_KEYS):
+        if server_only := sorted(config.model_fields_set & ServerKeys.model_fields.keys()):
             raise ConfigError(f"{server_only[0]}: applies to `specserve serve`, not to LLM")
         if config.runtime != "native":
             raise ConfigError(

@@ -23,7 +23,18 @@ from specserve.engine.scheduler import Scheduler
 from specserve.engine.sequence import Sequence
 from specserve.engine.speculator import Speculator
 from specserve.policy.controller import Controller
-from support import NGRAM, VOCAB, FixedCost, add_request, drafted_by, network_of, open_model, save_tiny, words
+from support import (
+    NGRAM,
+    VOCAB,
+    FixedCost,
+    add_request,
+    chain,
+    drafted_by,
+    network_of,
+    open_model,
+    save_tiny,
+    words,
+)
 
 PROMPT = [5, 9, 14, 3]
 
@@ -91,7 +102,7 @@ def test_tokens_per_pass_follow_the_formula(tiny, truth, chance, length):
 
     def right_by_chance(tokens, count):
         coming = truth[len(tokens) : len(tokens) + count]
-        return Draft.chain([token if rng.random() < chance else (token + 1) % VOCAB for token in coming])
+        return chain([token if rng.random() < chance else (token + 1) % VOCAB for token in coming])
 
     engine, tokens, passes = scripted_engine(tiny, right_by_chance), 0, 0
     for _ in range(12):
@@ -121,7 +132,7 @@ def test_a_tree_with_the_right_token_in_the_last_sibling(tiny, truth):
 @pytest.mark.parametrize("methods", [["script", "short"], ["short", "script"]])
 def test_of_two_free_drafters_the_more_promising_one_wins(tiny, truth, methods):
     def right(most):
-        return lambda tokens, count: Draft.chain(truth[len(tokens) :][: min(most, count)])
+        return lambda tokens, count: chain(truth[len(tokens) :][: min(most, count)])
 
     events = add(engine := scripted_engine(tiny, right(4), short=right(1)), max_tokens=11, methods=methods)
     finish(engine)
@@ -133,7 +144,7 @@ def test_of_two_free_drafters_the_more_promising_one_wins(tiny, truth, methods):
 
 
 def test_a_drafter_hears_of_a_requests_scope_its_tokens_and_its_end(tiny, truth):
-    engine = scripted_engine(tiny, lambda tokens, count: Draft.chain(truth[len(tokens) :][:2]))
+    engine = scripted_engine(tiny, lambda tokens, count: chain(truth[len(tokens) :][:2]))
     decode(engine, max_tokens=7, methods=["script"], cache_salt="mine")
     calls = engine._speculator.drafters["script"].calls
     assert calls == [("start", "mine"), truth[4:5], truth[5:8], truth[8:11], "finish"]
@@ -149,7 +160,7 @@ def test_a_hook_that_raises_fails_no_request(tiny, truth, hook):
 
 def test_a_rejected_eos_ends_nothing(tiny, truth):
     eos = min(set(range(VOCAB)) - set(truth[:24]))
-    engine = scripted_engine(tiny, lambda tokens, count: Draft.chain([truth[len(tokens)], eos, eos][:count]))
+    engine = scripted_engine(tiny, lambda tokens, count: chain([truth[len(tokens)], eos, eos][:count]))
     ids, last = decode(engine, max_tokens=20, stop_ids=[eos], methods=["script"], num_draft_tokens=3)
     assert (PROMPT + ids, last.finish_reason) == (truth[:24], "length")
     assert last.counts.drafted > last.counts.accepted > 0
@@ -249,13 +260,13 @@ def test_a_drafter_that_sat_out_some_steps_keeps_no_wrong_guess(tiny):
         return drafter, sequence
 
     def propose(drafter, sequence):
-        chain = []
+        found = []
         for _ in range(4):
             ((best,),) = drafter.propose(
-                [Query(sequence, [tuple(each.token for each in chain)], 4, 1, False)]
+                [Query(sequence, [tuple(each.token for each in found)], 4, 1, False)]
             )
-            chain.append(best)
-        return chain
+            found.append(best)
+        return found
 
     drafter, sequence = started(PROMPT)
     right, wrong, *_ = (each.token for each in propose(drafter, sequence))
@@ -277,7 +288,7 @@ def test_a_drafter_with_a_shorter_window(tmp_path, tiny, truth):
 def test_the_counters_of_drafts_that_are_right_right_wrong_right(tiny, truth):
     def script(tokens, count):
         first, second, third, fourth = truth[len(tokens) : len(tokens) + 4]
-        return Draft.chain([first, second, (third + 1) % VOCAB, fourth])
+        return chain([first, second, (third + 1) % VOCAB, fourth])
 
     engine = scripted_engine(tiny, script)
     events = add(engine, max_tokens=99, methods=["script"], num_draft_tokens=4)

@@ -9,6 +9,7 @@ from specserve.core.options import Sampling
 from specserve.core.runtime import Request
 from specserve.core.sampling import Sampler, draw
 from specserve.core.verify import verify
+from support import chain
 
 
 def sampler(prompt=(0,), vocab_size=4, **options):
@@ -75,8 +76,8 @@ def test_a_token_of_weight_zero_is_never_drawn(uniform):
     ("draft", "logits", "tokens", "path"),
     [
         (Draft(), peaks(4), [4], []),
-        (Draft.chain([1, 2]), peaks(1, 2, 3), [1, 2, 3], [0, 1]),
-        (Draft.chain([1, 5, 3]), peaks(1, 2, 3, 4), [1, 2], [0]),
+        (chain([1, 2]), peaks(1, 2, 3), [1, 2, 3], [0, 1]),
+        (chain([1, 5, 3]), peaks(1, 2, 3, 4), [1, 2], [0]),
         (Draft((5, 2, 1, 2), (-1, 0, -1, 2)), peaks(1, 0, 0, 2, 4), [1, 2, 4], [2, 3]),
     ],
 )
@@ -88,14 +89,14 @@ def test_matching(draft, logits, tokens, path):
 def test_rejection_accepts_under_the_ratio_and_otherwise_draws_from_the_residual(uniform, tokens):
     even = sampler(temperature=1)
     even.rng = Always(uniform)
-    draft = Draft.chain([0], probs=[np.array([0.8, 0.2])])  # the ratio is 0.5 / 0.8
+    draft = chain([0], probs=[np.array([0.8, 0.2])])  # the ratio is 0.5 / 0.8
     assert verify(np.zeros((2, 2), np.float32), draft, even).tokens == tokens
 
 
 def test_rejection_never_accepts_what_the_target_rules_out():
     top = sampler(temperature=1, top_k=1)
     top.rng = Always(0.0)
-    assert verify(peaks(3, 3), Draft.chain([0], probs=[np.full(6, 1 / 6)]), top).tokens == [3]
+    assert verify(peaks(3, 3), chain([0], probs=[np.full(6, 1 / 6)]), top).tokens == [3]
 
 
 @pytest.mark.parametrize(

@@ -24,7 +24,7 @@ from specserve.triton.deployment import Deployment, prepare
 from specserve.triton.install import find_install
 from specserve.triton.server import Crash, Server, check_ports, launch
 
-_MOST_CRASHES, _CRASH_SECONDS = 3, 600  # with more in that time, starting again is left to whoever started us
+_MOST_CRASHES, _CRASH_SECONDS = 3, 600  # After more crashes in that time, the command ends.
 
 
 class _Terminated(KeyboardInterrupt):
@@ -37,7 +37,7 @@ def _terminate(*_: object) -> NoReturn:
 
 def run(options: Namespace) -> int:
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
-        if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # respect nohup
+        if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # nohup ignores it.
             signal.signal(number, _terminate if number == signal.SIGTERM else signal.default_int_handler)
     with suppress(KeyboardInterrupt):
         _serve(options)
@@ -46,17 +46,9 @@ def run(options: Namespace) -> int:
 
 def _serve(options: Namespace) -> None:
     started = time.monotonic()
-    flags = {
-        name: value
-        for name, value in vars(options).items()
-        if name in Config.model_fields and value is not None
-    }
-    config = load_config(options.config, flags)
-    source = (
-        Source(path=options.config, values=read_settings(options.config)[0], flags=flags)
-        if options.config
-        else None
-    )
+    flags = {key: value for key in Config.model_fields if (value := vars(options).get(key)) is not None}
+    config, path = load_config(options.config, flags), options.config
+    source = Source(path=path, values=read_settings(path)[0], flags=flags) if path else None
     api_key = read_api_key(options.api_key)
     install = find_install(config.runtime)
     check_ports(config)

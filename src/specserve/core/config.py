@@ -16,31 +16,11 @@ GIB = 2**30
 MAX_REQUEST_BYTES = 4 * 2**20
 API_KEY_VARIABLE = "SPECSERVE_API_KEY"
 PORT_KEYS = ("http_port", "grpc_port", "metrics_port", "openai_port")
-SERVER_KEYS = {
-    "host",
-    *PORT_KEYS,
-    "max_queue",
-    "timeout_seconds",
-    "shutdown_grace_seconds",
-    "allow_model_control",
-    "cache_scope",
-}
 
 Port = Annotated[int, Field(ge=1, le=65535)]
 ClassName = Annotated[str, Field(pattern=r"^[\w.-]{1,40}$")]  # It becomes a label of the metrics.
 Location = tuple[str | int, ...]
 
-_NATIVE_KEYS = {
-    "device",
-    "backend",
-    "num_threads",
-    "enforce_eager",
-    "enable_prefix_caching",
-    "activation_dtype",
-    "kv_cache_dtype",
-    "kv_cache_memory_bytes",
-}
-_TENSORRT_KEYS = {"engine_dir", "gpu_memory_utilization"}
 _TO_BUILD = "that needs `runtime: tensorrt_llm`, and engines from `specserve build`"
 
 
@@ -63,7 +43,7 @@ class HealthConfig(Section):
 class Policy(Section):
     """What a runtime's controller goes by. It may change while the server runs."""
 
-    drafters: dict[str, DrafterEntry]  # every loaded one
+    drafters: dict[str, DrafterEntry]  # Every loaded method has an entry.
     workloads: dict[str, WorkloadConfig] = Field(default={})
     health: HealthConfig = HealthConfig()
     speculation: bool = True
@@ -73,7 +53,36 @@ class Policy(Section):
         return self.speculation and self.drafters[method].enabled and not is_class_off
 
 
-class Config(Section):
+class _NativeKeys(Section):
+    device: str = "cpu"
+    backend: Literal["auto", "numba", "torch"] = "auto"
+    activation_dtype: Literal["float32", "bfloat16"] = "float32"
+    kv_cache_dtype: Literal["auto", "float16", "float32"] = "auto"
+    kv_cache_memory_bytes: ByteSize | None = None
+    num_threads: Positive | None = None
+    enforce_eager: bool = False
+    enable_prefix_caching: bool = True
+
+
+class _TensorRtKeys(Section):
+    engine_dir: Name | None = None
+    gpu_memory_utilization: Annotated[float, Field(gt=0, le=1)] = 0.9
+
+
+class ServerKeys(Section):
+    max_queue: Annotated[int, Field(ge=0)] = 256
+    host: Name = "127.0.0.1"
+    http_port: Port = 8000
+    grpc_port: Port = 8001
+    metrics_port: Port = 8002
+    openai_port: Port | None = None
+    timeout_seconds: Annotated[float, Field(gt=0)] = 1800
+    shutdown_grace_seconds: Annotated[float, Field(ge=0)] = 30
+    allow_model_control: bool = False
+    cache_scope: Literal["client", "server"] = "client"
+
+
+class Config(ServerKeys, _TensorRtKeys, _NativeKeys):
     """docs/configuration.md explains every key."""
 
     version: int = 1
@@ -88,35 +97,13 @@ class Config(Section):
     workloads: dict[ClassName, WorkloadConfig] = Field(default={}, validate_default=True)
     health: HealthConfig = HealthConfig()
 
-    device: str = "cpu"
-    backend: Literal["auto", "numba", "torch"] = "auto"
     dtype: Literal["auto", "bfloat16", "float16", "float32"] = "auto"
-    activation_dtype: Literal["float32", "bfloat16"] = "float32"
-    kv_cache_dtype: Literal["auto", "float16", "float32"] = "auto"
-    kv_cache_memory_bytes: ByteSize | None = None
-    num_threads: Positive | None = None
-    enforce_eager: bool = False
-    enable_prefix_caching: bool = True
-
     tensor_parallel_size: Positive = 1
     quantization: Literal["none", "int8", "int4"] = "none"
-    engine_dir: Name | None = None
-    gpu_memory_utilization: Annotated[float, Field(gt=0, le=1)] = 0.9
 
     max_model_len: Annotated[int, Field(ge=2)] | None = None
     max_num_seqs: Positive = 32
     max_num_batched_tokens: Positive | None = None
-    max_queue: Annotated[int, Field(ge=0)] = 256
-
-    host: Name = "127.0.0.1"
-    http_port: Port = 8000
-    grpc_port: Port = 8001
-    metrics_port: Port = 8002
-    openai_port: Port | None = None
-    timeout_seconds: Annotated[float, Field(gt=0)] = 1800
-    shutdown_grace_seconds: Annotated[float, Field(ge=0)] = 30
-    allow_model_control: bool = False
-    cache_scope: Literal["client", "server"] = "client"
 
     @property
     def drafters(self) -> dict[str, DrafterConfig]:
@@ -188,19 +175,16 @@ class Config(Section):
 
     @model_validator(mode="after")
     def _check_together(self) -> Self:
-        foreign = self.model_fields_set & (_TENSORRT_KEYS if self.runtime == "native" else _NATIVE_KEYS)
-        if foreign:
+        others = _TensorRtKeys if self.runtime == "native" else _NativeKeys
+        if foreign := self.model_fields_set & others.model_fields.keys():
             raise ValueError(f"{min(foreign)}: does not apply to runtime {self.runtime}")
         if self.runtime == "native":
             self._check_native()
         else:
             self._check_tensorrt_llm()
-        for method in set(HEADS) & set(self.drafters):
-            entry = self.drafters[method]
-            if (
-                "draft_tensor_parallel_size" in entry.model_fields_set
-                and entry.draft_tensor_parallel_size != self.tensor_parallel_size
-            ):
+        for method, entry in self.drafters.items():
+            is_sized = method in HEADS and "draft_tensor_parallel_size" in entry.model_fields_set
+            if is_sized and entry.draft_tensor_parallel_size != self.tensor_parallel_size:
                 raise ValueError(
                     f"draft_tensor_parallel_size: {method} heads share an engine with the target, "
                     "so it must equal tensor_parallel_size"
@@ -229,13 +213,12 @@ class Config(Section):
                 raise ValueError(f"{min(foreign)}: applies to method {method} only with `runtime: native`")
 
     def _check_native(self) -> None:
-        sizes = {"tensor_parallel_size": self.tensor_parallel_size}
-        for entry in self.drafters.values():
-            if entry.draft_tensor_parallel_size > 1:
-                sizes["draft_tensor_parallel_size"] = entry.draft_tensor_parallel_size
-        for key, size in sizes.items():
+        draft = max((entry.draft_tensor_parallel_size for entry in self.speculative_config), default=1)
+        for role, size in ("", self.tensor_parallel_size), ("draft_", draft):
             if size > 1:
-                raise ValueError(f"{key}: the native runtime uses one device; {_TO_BUILD}")
+                raise ValueError(
+                    f"{role}tensor_parallel_size: the native runtime uses one device; {_TO_BUILD}"
+                )
         if self.quantization == "int4":
             raise ValueError(f"quantization: the native runtime has int8 but not int4; {_TO_BUILD}")
         if self.uses_torch and (self.quantization == "int8" or self.activation_dtype == "bfloat16"):

@@ -1,6 +1,5 @@
 """Defines the one draft type. A chain is a tree, and plain decoding is an empty draft."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 
 from specserve.core.arrays import Doubles
@@ -15,10 +14,6 @@ class Draft:
     # These are the [vocab] distributions that the nodes were drawn from. Only an independently sampled chain
     # has them, and having them selects rejection sampling.
     probs: tuple[Doubles, ...] = ()
-
-    @classmethod
-    def chain(cls, tokens: Sequence[int], probs: Sequence[Doubles] = ()) -> "Draft":
-        return cls(tuple(tokens), tuple(range(ROOT, len(tokens) - 1)), tuple(probs))
 
     def __len__(self) -> int:
         return len(self.tokens)

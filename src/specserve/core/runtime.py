@@ -68,9 +68,7 @@ class Request(_RuntimeOptions):
     def options_outside(self, supported: frozenset[str]) -> list[str]:
         """Returns the options that differ from their defaults and are not in `supported`."""
         values = dict(self) | dict(self.sampling)
-        return [
-            name for name, default in _DEFAULTS.items() if name not in supported and values[name] != default
-        ]
+        return [name for name in _DEFAULTS if name not in supported and values[name] != _DEFAULTS[name]]
 
     @property
     def is_dictated(self) -> bool:

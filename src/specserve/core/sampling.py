@@ -147,9 +147,8 @@ class Sampler:
         options = self.options
         if options.repetition_penalty != 1:  # The prompt counts here, as in transformers.
             seen = np.union1d(self._prompt, output)
-            scores[seen] *= np.where(
-                scores[seen] < 0, options.repetition_penalty, 1 / options.repetition_penalty
-            )
+            penalty = options.repetition_penalty
+            scores[seen] *= np.where(scores[seen] < 0, penalty, 1 / penalty)
         written, counts = np.unique(output, return_counts=True)  # Only the answer counts, as in OpenAI's API.
         scores[written] -= options.presence_penalty + options.frequency_penalty * counts
 

@@ -10,9 +10,7 @@ from specserve.core.sampling import Sampler, draw
 
 
 class Verdict(NamedTuple):
-    tokens: list[
-        int
-    ]  # The accepted draft tokens are followed by the bonus token, unless they end with an EOS.
+    tokens: list[int]  # The bonus token follows the accepted ones, unless they end with an EOS.
     path: list[int]  # the accepted nodes
 
 

@@ -88,6 +88,5 @@ class ModelDrafter(Drafter):
         start = self.num_computed(request) + len(guesses)
         guesses.update({branch: slot for slot, branch in enumerate(branches, len(guesses))})
         parents = tuple(guesses.get(branch[:-1], -1) for branch in guesses)
-        return Segment(
-            [branch[-1] for branch in branches], start, request.block_table, len(branches), parents
-        )
+        tokens = [branch[-1] for branch in branches]
+        return Segment(tokens, start, request.block_table, len(tokens), parents)

@@ -1,4 +1,4 @@
-"""The step: schedule, propose, forward, verify, commit. Single-threaded; `runtime.py` drives it."""
+"""The step: schedule, propose, execute, commit. It runs on one thread, which `runtime.py` drives."""
 
 from specserve.backends.base import BLOCK_SIZE, Segment
 from specserve.core.config import Policy
@@ -34,7 +34,7 @@ class Engine:
         self._sequences: dict[str, Sequence] = {}
         self._aside: set[Sequence] = set()  # The scheduler gets these once their guides are ready.
         self._steps = 0
-        self._draft_rows = 0  # in the last step
+        self._draft_rows = 0  # the drafts' rows in the last step
 
     @property
     def is_idle(self) -> bool:
@@ -113,16 +113,9 @@ class Engine:
             self._guides.close()
 
     def status(self) -> Status:
-        scheduler = self._scheduler
-        running, lanes = len(scheduler.running), self._speculator.controller.lanes()
-        return Status(
-            running,
-            scheduler.num_waiting + len(self._aside),
-            lanes,
-            self._steps,
-            scheduler.pool.num_free,
-            scheduler.pool.size,
-        )
+        scheduler, lanes = self._scheduler, self._speculator.controller.lanes()
+        waiting, pool = scheduler.num_waiting + len(self._aside), scheduler.pool
+        return Status(len(scheduler.running), waiting, lanes, self._steps, pool.num_free, pool.size)
 
     def _attend_guides(self) -> None:
         """A request is not scheduled while its guide compiles, and gives way if a mask is overdue."""

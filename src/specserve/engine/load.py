@@ -11,7 +11,7 @@ from specserve.engine.plan import Plan, drafter_class, make_plan, tree_slots
 from specserve.engine.runner import HostRunner
 from specserve.engine.scheduler import Scheduler
 from specserve.engine.speculator import Speculator
-from specserve.engine.timing import time_passes, trial_pass
+from specserve.engine.timing import time_passes
 from specserve.policy.controller import Controller
 
 
@@ -33,12 +33,11 @@ def assemble(config: Config, plan: Plan, models: Mapping[str, Model]) -> Engine:
         name: LoadedModel(models[name], each.network, each.options.max_positions)
         for name, each in plan.models.items()
     }
-    passes = {name: trial_pass(each.model, each.max_positions) for name, each in loaded.items()}
     drafters = {name: drafter_class(each)(each, loaded.get(name)) for name, each in config.drafters.items()}
     controller = Controller(config.policy, max_depths={name: d.max_depth for name, d in drafters.items()})
     return Engine(
         HostRunner(models["target"]),
-        Speculator(drafters, controller, time_passes(passes, plan.backend.timed_rows)),
+        Speculator(drafters, controller, time_passes(loaded, plan.backend.timed_rows)),
         Scheduler(
             options.num_blocks,
             config.max_num_seqs,

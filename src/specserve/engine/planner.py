@@ -34,7 +34,7 @@ class Proposal:
     draft: Draft = field(default_factory=Draft)
     method: str = ""  # The draft is from this method's tree.
     gate_reason: str = ""
-    trees: dict[str, Tree] = field(default_factory=dict)  # of each method that ran
+    trees: dict[str, Tree] = field(default_factory=dict)  # Each method that ran has one.
 
     @property
     def is_predicted(self) -> bool:

@@ -123,9 +123,8 @@ class NativeRuntime:
                 self._engine.step()
             except Exception as error:
                 log.exception("a step failed")
-                self._engine.fail(
-                    SpecserveError(f"the engine's step failed: {one_line(error)}"), waiting_too=False
-                )
+                failure = SpecserveError(f"the engine's step failed: {one_line(error)}")
+                self._engine.fail(failure, waiting_too=False)
 
     def _next_command(self) -> Callable[[], None] | None:
         for seconds in IDLE_SECONDS, _PREFIX_SECONDS:

@@ -77,9 +77,8 @@ class Scheduler:
         batch, prefill = {}, self.prefill_budget
         rows = len(sequences) + prefill if most_rows is None else most_rows
         for sequence in sequences:
-            count = min(
-                rows, 1 if sequence.is_decoding else prefill, len(sequence.tokens) - sequence.num_computed
-            )
+            unread = len(sequence.tokens) - sequence.num_computed
+            count = min(rows, 1 if sequence.is_decoding else prefill, unread)
             if count:
                 batch[sequence] = count
                 rows -= count
@@ -124,10 +123,8 @@ class Scheduler:
                 if claimed := self.pool.allocate(1):
                     sequence.block_table += claimed[0]
                 else:
-                    in_line = (
-                        self.foreground[:1] + self.background[:1] + self.foreground[1:] + self.background[1:]
-                    )
-                    self._preempt(in_line[-1])
+                    ahead, behind = self.foreground, self.background
+                    self._preempt([*ahead[:1], *behind[:1], *ahead[1:], *behind[1:]][-1])
 
     def _needed(self, sequence: Sequence, ahead: int) -> int:
         length = min(sequence.max_length, len(sequence.tokens) + ahead)

@@ -87,9 +87,8 @@ class Generation:
             cum_log_prob += sum(event.log_probs[:kept])
             counts = replace(counts, accepted=min(counts.accepted, before.accepted + kept))
             if event.is_predicted:
-                predicted = predicted.plus(
-                    1, counts.drafted - before.drafted, counts.accepted - before.accepted
-                )
+                drafted, accepted = counts.drafted - before.drafted, counts.accepted - before.accepted
+                predicted = predicted.plus(1, drafted, accepted)
             yield Chunk(
                 text=text,
                 token_ids=event.token_ids[:kept],
@@ -114,16 +113,14 @@ class Generation:
 
     def _top_log_probs(self, event: StepEvent, offsets: Sequence[int]) -> tuple[dict[str, Any], ...]:
         """`offsets` says where each token that is kept begins in the answer's text."""
-        spelling = self.tokenizer.token_bytes("top_log_probs")
+        token_bytes = self.tokenizer.token_bytes("top_log_probs")
 
         def entry(token: int, value: float) -> dict[str, Any]:
-            raw = spelling.decode_bytes([token])
+            raw = token_bytes.decode_bytes([token])
             return {"id": token, "token": raw.decode(errors="replace"), "bytes": list(raw), "logprob": value}
 
         others = event.top_log_probs or [()] * len(event.token_ids)
         return tuple(
-            entry(token, value) | {"text_offset": offset, "top_logprobs": [entry(*other) for other in top]}
-            for offset, token, value, top in zip(
-                offsets, event.token_ids, event.log_probs, others, strict=False
-            )
+            entry(token, value) | {"text_offset": at, "top_logprobs": [entry(*other) for other in top]}
+            for at, token, value, top in zip(offsets, event.token_ids, event.log_probs, others, strict=False)
         )

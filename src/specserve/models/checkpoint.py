@@ -12,21 +12,13 @@ from specserve.models.generation import read_eos_ids, read_sampling_defaults
 from specserve.models.hub import Snapshot, no_progress_bars
 
 ADAPTER = "adapter_config.json"
-_SMALL_FILES = (
-    "generation_config.json",
-    "tokenizer.json",
-    "tokenizer.model",
-    "tokenizer_config.json",
-    "special_tokens_map.json",
-    "added_tokens.json",
-    "vocab.json",
-    "merges.txt",
-    "chat_template.jinja",
-    "model.safetensors.index.json",
-    "pytorch_model.bin.index.json",
-    ADAPTER,
-)
 WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")  # The first is preferred. Either may be sharded.
+_SMALL_FILES = (
+    *("generation_config.json", "chat_template.jinja", ADAPTER),
+    *("tokenizer.json", "tokenizer.model", "tokenizer_config.json", "vocab.json", "merges.txt"),
+    *("special_tokens_map.json", "added_tokens.json"),
+    *(f"{whole}.index.json" for whole in WEIGHT_FILES),
+)
 
 
 @dataclass(frozen=True)

@@ -18,32 +18,17 @@ _CONFIGS = ("generation_config.json", "config.json")
 _LLAMAS_EOS = 2
 _EOS_NAMES = ("eos_token", "eot_token")
 _MARKUP = re.compile(r"<.*\w.*>")  # A turn's end may have been added without being marked special.
-_SAMPLING_KEYS = (
-    "temperature", "top_k", "top_p", "min_p", "repetition_penalty", "presence_penalty", "frequency_penalty",
-)  # fmt: skip
+_SAMPLING_KEYS = [key for key in Sampling.model_fields if key not in ("seed", "min_tokens")]
 # These keys change what transformers' `generate` chooses, so only the values that do nothing are accepted.
 _UNSUPPORTED: dict[str, tuple[Any, ...]] = {
-    "bad_words_ids": ([],),
-    "begin_suppress_tokens": ([],),
-    "constraints": ([],),
-    "dola_layers": (),
-    "encoder_no_repeat_ngram_size": (0,),
-    "encoder_repetition_penalty": (1,),
-    "exponential_decay_length_penalty": (),
-    "force_words_ids": ([],),
-    "forced_bos_token_id": (),
-    "forced_eos_token_id": (),
-    "guidance_scale": (1,),
+    **dict.fromkeys(["dola_layers", "exponential_decay_length_penalty", "watermarking_config"], ()),
+    **dict.fromkeys(["forced_bos_token_id", "forced_eos_token_id"], ()),
+    **dict.fromkeys(["bad_words_ids", "constraints", "force_words_ids", "sequence_bias"], ([], {})),
+    **dict.fromkeys(["begin_suppress_tokens", "stop_strings", "suppress_tokens"], ([],)),
+    **dict.fromkeys(["encoder_no_repeat_ngram_size", "no_repeat_ngram_size", "min_new_tokens"], (0,)),
+    **dict.fromkeys(["penalty_alpha", "token_healing"], (0,)),
+    **dict.fromkeys(["encoder_repetition_penalty", "guidance_scale", "num_beams"], (1,)),
     "min_length": (0, 1),  # It counts the prompt.
-    "min_new_tokens": (0,),
-    "no_repeat_ngram_size": (0,),
-    "num_beams": (1,),
-    "penalty_alpha": (0,),
-    "sequence_bias": ([], {}),
-    "stop_strings": ([],),
-    "suppress_tokens": ([],),
-    "token_healing": (False,),
-    "watermarking_config": (),
 }
 _UNSUPPORTED_IF_SAMPLED = {"epsilon_cutoff": (0,), "eta_cutoff": (0,), "top_h": (), "typical_p": (1,)}
 

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from graphlib import TopologicalSorter
 from math import prod
-from typing import Any, TypeVar
+from typing import Any, TypeVar, dataclass_transform
 
 from specserve.models.spec import Attention
 
@@ -43,8 +43,13 @@ class Linear:
         return Param(f"{self.name}.bias", (self.outputs,)) if self.has_bias else None
 
 
-@dataclass(frozen=True, eq=False)
-class Op:
+@dataclass_transform(eq_default=False)
+class _Fields:
+    def __init_subclass__(cls) -> None:
+        dataclass(cls, frozen=True, eq=False)  # type: ignore[call-overload]
+
+
+class Op(_Fields):
     width: int
 
     @cached_property
@@ -61,35 +66,30 @@ class Op:
         return [value for group in groups for value in group if isinstance(value, kind)]
 
 
-@dataclass(frozen=True, eq=False)
 class Embedding(Op):
     """The table's row for each token."""
 
     table: Param
 
 
-@dataclass(frozen=True, eq=False)
 class TargetState(Op):
     """For a draft head, the target's hidden state in the row's slot: see `Graph.hidden_states`."""
 
     layer: int
 
 
-@dataclass(frozen=True, eq=False)
 class Recurrent(Op):
     """For a committed token, `first`. For a tree node, `Graph.carry` at its parent, from an earlier pass."""
 
     first: Op
 
 
-@dataclass(frozen=True, eq=False)
 class RMSNorm(Op):
     x: Op
     weight: Param
     eps: float
 
 
-@dataclass(frozen=True, eq=False)
 class MatMul(Op):
     """linear(x), then SiLU if it is asked for, plus the residual if there is one."""
 
@@ -99,7 +99,6 @@ class MatMul(Op):
     silu: bool = False
 
 
-@dataclass(frozen=True, eq=False)
 class GatedMatMul(Op):
     """silu(gate(x)) * up(x)."""
 
@@ -108,41 +107,36 @@ class GatedMatMul(Op):
     up: Linear
 
 
-@dataclass(frozen=True, eq=False)
 class SelfAttention(Op):
     """Projects, norms and rotates, caches the keys and values, and attends."""
 
     x: Op
     spec: Attention
-    layer: int  # of the KV cache
+    layer: int  # the index of its layer in the KV cache
     qkv: tuple[Linear, ...]
     qk_norm: tuple[Param, ...]  # for the queries and for the keys, or none
     eps: float
 
 
-@dataclass(frozen=True, eq=False)
 class Concat(Op):
     """The parts side by side."""
 
     parts: tuple[Op, ...]
 
 
-@dataclass(frozen=True, eq=False)
 class Select(Op):
     """Keeps only the rows that need logits. A graph has one."""
 
     x: Op
 
 
-@dataclass(frozen=True, eq=False)
 class Stack(Op):
     """Turns each selected row into a row for each of the parts."""
 
     parts: tuple[Op, ...]
 
 
-@dataclass(frozen=True, eq=False)
-class Graph:
+class Graph(_Fields):
     logits: Op
     hidden_states: tuple[Op, ...] = ()  # A draft head may read these: each layer's input, then the last norm.
     carry: Op | None = None  # see `Recurrent`

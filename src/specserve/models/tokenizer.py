@@ -21,11 +21,11 @@ from specserve.models.network import Network, open_network
 from specserve.models.spec import ModelSpec
 
 _GRAMMAR_END = "<|end of the grammar|>"
-_LONG = 2**14  # characters, beyond which a text is counted before it is tokenised
-_SLICE = 2**12  # characters that are tokenised at once, to count the tokens of a long text
-_TOKENS_PER_CUT = 16  # more than cutting a text in two can add
+_LONG = 2**14  # A text of more characters is counted before it is tokenised.
+_SLICE = 2**12  # A long text's tokens are counted in slices of so many characters.
+_TOKENS_PER_CUT = 16  # Cutting a text in two adds fewer tokens than this.
 _WORD_START = re.compile(" [A-Za-z0-9]")
-_ALWAYS_COUNTED = 16 * _LONG  # characters; beyond them, no token is taken to be longer than its spelling
+_ALWAYS_COUNTED = 16 * _LONG  # In a longer text, no token is taken to cover more than its own length.
 
 Chat = str | Messages  # one user message, or messages with a role and content each
 
@@ -55,7 +55,7 @@ class Tokenizer:
             raise ConfigError(f"model {self.name!r} has neither tokenizer.json nor tokenizer.model")
         try:
             self._pretrained = kind.from_pretrained(checkpoint.folder)
-        except Exception as error:  # the tokenizers library raises plain Exception
+        except Exception as error:  # The tokenizers library raises plain Exception.
             raise ConfigError(f"model {self.name!r}: cannot load its tokenizer: {one_line(error)}") from None
         self._backend = self._pretrained.backend_tokenizer
         self._backend.no_truncation()
@@ -156,7 +156,7 @@ class Tokenizer:
         count = 0
         for start in range(0, len(text), _SLICE):
             count += len(self._encode(backend, text[start : start + _SLICE], None)) - _TOKENS_PER_CUT
-            if count > 1.1 * limit:  # a cut may also shift the merges all along a repetitive word
+            if count > 1.1 * limit:  # A cut may also shift the merges all along a repetitive word.
                 raise TooLong("text_input", problem)
 
     def _render(self, messages: Messages) -> str:

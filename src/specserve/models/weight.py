@@ -17,8 +17,8 @@ class Weight:
     origin: str  # Weights of one origin and format are equal, so a backend may hold them once.
     format: str  # a numpy type's name, or a quantised format's
     shape: tuple[int, ...]
-    read: Callable[[], Array] = field(compare=False)  # gives the data as stored, with a row for each output
-    decode: Callable[[Array], Array] | None = field(default=None, compare=False)  # from quantised to floats
+    read: Callable[[], Array] = field(compare=False)  # It gives the stored data, a row for each output.
+    decode: Callable[[Array], Array] | None = field(default=None, compare=False)  # It gives floats.
 
     @property
     def is_real(self) -> bool:

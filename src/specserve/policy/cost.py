@@ -50,9 +50,8 @@ class PassCost:
         shared = self._covariance[:, near] @ weights  # [points]
         gain = shared / (weights @ shared[near] + _NOISE**2)
         self._correction = _MEMORY * (self._correction + gain * error)
-        self._covariance = self._prior + _MEMORY**2 * (
-            self._covariance - np.outer(gain, shared) - self._prior
-        )
+        posterior = self._covariance - np.outer(gain, shared)
+        self._covariance = self._prior + _MEMORY**2 * (posterior - self._prior)
         self._seconds = _rising((self._timed * np.exp(self._correction)).tolist())
 
     def _locate(self, rows: int) -> tuple[int, float]:

@@ -69,9 +69,8 @@ class Stream:
             await self._refuse(request_id, error.with_traceback(None))
             return True
         is_ordered = request.model_name == ENSEMBLE  # Triton 2.51 answers in order unless decoupled.
-        task = self._tasks.create_task(
-            self._answer(message, share, self._last_ordered if is_ordered else None)
-        )
+        after = self._last_ordered if is_ordered else None
+        task = self._tasks.create_task(self._answer(message, share, after))
         self._last_ordered = task if is_ordered else self._last_ordered
         return True
 

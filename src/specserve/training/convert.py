@@ -15,7 +15,7 @@ from specserve.models.drafts.head import DraftHead
 from specserve.training.heads import Eagle3
 from specserve.training.target import Target
 
-_SELF_SCORE = 24  # of a position for itself, before the softmax. Others' scores are a few times smaller
+_SELF_SCORE = 24  # A position gives itself this score, and others a few times less.
 _RIDGE = 1e-3
 
 
@@ -39,7 +39,7 @@ def from_eagle(
     old = {name: target.put(weight.dequantize().astype("float32")) for name, weight in eagle.stored.items()}
     last, aux, embedded = last.float(), aux.float(), target.embedding[tokens].float()
     scale, extra = float(last.square().mean().sqrt()), -(-hidden // own.head_dim)
-    usual = aux[aux.norm(dim=1) < 3 * aux.norm(dim=1).median()]  # a first token's states are huge
+    usual = aux[aux.norm(dim=1) < 3 * aux.norm(dim=1).median()]  # A first token's states are huge.
     heads = Eagle3(target, depth, usual, scale, own.num_heads + extra).to(target.device)
 
     fc = _fit(aux, last, usual)

@@ -16,7 +16,7 @@ from specserve.core.arrays import Array
 from specserve.training.target import Target, causal, pad
 
 _TOP_K = 50
-_STEPS_BETWEEN_CHECKS = 16  # looking for finished rows waits for the device
+_STEPS_BETWEEN_CHECKS = 16  # A look for finished rows waits for the device.
 
 
 class Job(NamedTuple):

@@ -13,7 +13,6 @@ from specserve.models.drafts import eagle, medusa
 from specserve.models.drafts.head import EMBEDDING
 from specserve.models.families.llama import Llama
 from specserve.models.graph import Graph, MatMul, Recurrent, Select, SelfAttention, Stack, TargetState
-from specserve.models.spec import ModelSpec
 from specserve.training.target import Target, causal, rectangular
 
 _LLAMA_KEYS = (
@@ -85,21 +84,16 @@ class TrainableHead(nn.Module):
 class Medusa(TrainableHead):
     def __init__(self, target: Target, depth: int, sample: Tensor, layers: int) -> None:
         super().__init__(target, depth)
-        hidden, self._layers = target.spec.hidden_size, layers
+        hidden, self._layers, gain = target.spec.hidden_size, layers, _rms(sample) / _spread(sample)
         self._graph = medusa.medusa(target.spec, depth, layers, False, 0)
         for head in range(depth):
-            blocks = [
-                nn.ModuleDict(
-                    {"linear": _Linear(hidden, hidden, _rms(sample) / _spread(sample), True).zeroed()}
-                )
-                for _ in range(layers)
-            ]
+            linears = (_Linear(hidden, hidden, gain, bias=True).zeroed() for _ in range(layers))
+            blocks = [nn.ModuleDict({"linear": linear}) for linear in linears]
             self.add_module(str(head), nn.ModuleList(blocks))
 
     def forward(self, features: Tensor, tokens: Tensor, start: int) -> list[Tensor]:
-        graph = self._graph
-        heads = list(graph.find(Stack)[0].parts)
-        return self._net().run(heads, {graph.find(Select)[0]: features[:, start:]})
+        (stack,), (select,) = self._graph.find(Stack), self._graph.find(Select)
+        return self._net().run(stack.parts, {select: features[:, start:]})
 
     def config(self) -> dict[str, Any]:
         return {
@@ -122,21 +116,11 @@ class _Layer(nn.Module):
         hidden, own = target.spec.hidden_size, target.spec.layers[0].attention
         wide = target.spec.layers[0].mlp.intermediate_size
         queries, keys = ((num_heads or count) * own.head_dim for count in (own.num_heads, own.num_kv_heads))
-        self.self_attn = nn.ModuleDict(
-            {
-                "q_proj": _Linear(inputs, queries, 1 / input_scale),
-                "k_proj": _Linear(inputs, keys, 1 / input_scale),
-                "v_proj": _Linear(inputs, keys, 1 / input_scale),
-                "o_proj": _Linear(queries, hidden, scale).zeroed(),
-            }
-        )
-        self.mlp = nn.ModuleDict(
-            {
-                "gate_proj": _Linear(hidden, wide),
-                "up_proj": _Linear(hidden, wide),
-                "down_proj": _Linear(wide, hidden, scale).zeroed(),
-            }
-        )
+        sizes = {"q_proj": queries, "k_proj": keys, "v_proj": keys}
+        self.self_attn = nn.ModuleDict({n: _Linear(inputs, sizes[n], 1 / input_scale) for n in sizes})
+        self.self_attn["o_proj"] = _Linear(queries, hidden, scale).zeroed()
+        self.mlp = nn.ModuleDict({name: _Linear(hidden, wide) for name in ("gate_proj", "up_proj")})
+        self.mlp["down_proj"] = _Linear(wide, hidden, scale).zeroed()
         self.post_attention_layernorm = _Norm(target)
 
 
@@ -204,11 +188,9 @@ class _Recurrent(TrainableHead):
 
     @cached_property
     def _compiled(self) -> tuple[Graph, Net]:
-        graph = self._define(Llama(self.config()).spec())
-        return graph, self._net()
-
-    def _define(self, spec: ModelSpec) -> Graph:
-        raise NotImplementedError
+        method, define = ("eagle3", eagle.eagle3) if isinstance(self, Eagle3) else ("eagle", eagle.eagle)
+        states = eagle.target_states(method, self.target.spec)
+        return define(Llama(self.config()).spec(), states, 0), self._net()
 
 
 class Eagle(_Recurrent):
@@ -219,9 +201,6 @@ class Eagle(_Recurrent):
         gain = scale / torch.cat([_spread(embedding), _spread(sample)])
         self.fc = _Linear(2 * hidden, hidden, gain, bias=True)
         self.layers = nn.ModuleList([_Layer(target, hidden, scale, scale)])
-
-    def _define(self, spec: ModelSpec) -> Graph:
-        return eagle.eagle(spec, eagle.target_states("eagle", self.target.spec), 0)
 
     def config(self) -> dict[str, Any]:
         return super().config() | {"bias": True}
@@ -239,9 +218,6 @@ class Eagle3(_Recurrent):
         # The norm starts large enough for confident logits, since the output layer does not learn.
         rows = target.output_layer.float()
         self.norm = _Norm(target, 3 / (_rms(rows - rows.mean(dim=0)) * hidden**0.5))
-
-    def _define(self, spec: ModelSpec) -> Graph:
-        return eagle.eagle3(spec, eagle.target_states("eagle3", self.target.spec), 0)
 
     def config(self) -> dict[str, Any]:
         own = dict.fromkeys(["num_attention_heads", "num_key_value_heads"], self._num_heads)

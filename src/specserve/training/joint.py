@@ -18,9 +18,9 @@ from specserve.training.files import FORMAT_VERSION, write_json
 from specserve.training.student import Batch, Student
 from specserve.training.target import Target
 
-_HEADS_ALONE = 0.3  # of the run: untrained heads would pull the backbone about for nothing
-_HEADS_WEIGHT = 0.2  # beside the KL term
-_LORA_RATE = 0.025  # of the heads' rate
+_HEADS_ALONE = 0.3  # The backbone is frozen for this share of the run, as untrained heads would harm it.
+_HEADS_WEIGHT = 0.2  # The heads' loss has this weight beside the KL term.
+_LORA_RATE = 0.025  # The adapters learn at this share of the heads' rate.
 _PROJECTIONS = ["q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj"]
 _COPIED = ("tokenizer*", "*tokens*.json", "vocab.json", "merges.txt", "*.jinja", "generation_config.json")
 
@@ -46,7 +46,7 @@ def _with_lora(target: Target, dtype: torch.dtype) -> Any:
 class JointStudent(Student):
     def __init__(self, *arguments: Any) -> None:
         super().__init__(*arguments)
-        self._kept, self._room = {}, 0  # its states change
+        self._kept, self._room = {}, 0  # No state is kept, since the target changes.
         target = self.target
         target.unload()
         self._tuned = _with_lora(target, target.dtype).to(target.device)
@@ -63,12 +63,8 @@ class JointStudent(Student):
             return _HEADS_WEIGHT * self._heads_loss(batch, original, original)
         tuned, _ = self.target.states(batch.tokens)
         # One column back, to take in the state that chooses an answer's first token.
-        ours, theirs = (
-            functional.linear(states[batch.rows, batch.columns - 1], self.target.output_layer)
-            .float()
-            .log_softmax(dim=-1)
-            for states in (tuned, original)
-        )
+        chosen = (states[batch.rows, batch.columns - 1] for states in (tuned, original))
+        ours, theirs = ((states @ self.target.output_layer.T).float().log_softmax(-1) for states in chosen)
         drift = functional.kl_div(ours, theirs, reduction="sum", log_target=True)
         return drift + _HEADS_WEIGHT * self._heads_loss(batch, original, tuned)
 

@@ -91,11 +91,8 @@ def train(options: Options, show: Show) -> dict[str, Any]:
     eagle = open_eagle("eagle", options.from_eagle, target.network) if options.from_eagle else None
     if eagle:
         check_convertible(eagle)
-    source: Source = (
-        FilePrompts(encoder, options.prompts, num_held_out(target))
-        if options.prompts
-        else WrittenPrompts(target, encoder, options.seed, num_held_out(target))
-    )
+    count, path, seed = num_held_out(target), options.prompts, options.seed
+    source = FilePrompts(encoder, path, count) if path else WrittenPrompts(target, encoder, seed, count)
 
     def refuse() -> NoReturn:
         raise ConfigError(f"another run is writing {out}")
@@ -135,7 +132,7 @@ def train(options: Options, show: Show) -> dict[str, Any]:
             "training": asdict(spent) | {"seconds": round(spent.seconds)},
             "held_out": measure(student.ranks(held_out, batch_tokens), options.depth),
         }
-        write_json(out / REPORT, report)  # last, since it marks the run as finished
+        write_json(out / REPORT, report)  # This goes last, since it marks the run as finished.
         for name in ("checkpoint.pt", "run.json", LOCK):
             (out / name).unlink(missing_ok=True)
     return report | {"quality": quality}
@@ -146,19 +143,16 @@ def report_quality(prompting: Prompting, original: str | None, show: Show) -> di
     if not original:
         raise ConfigError(f"model {prompting.model!r} does not say what it was tuned from; give --original")
     before, encoder = prompting.open(original, compares=True)
-    after = Writer(
-        Target(prompting.model, before.target.device, compares=True), before.window, before.max_tokens
-    )
+    after = replace(before, target=Target(prompting.model, before.target.device, compares=True))
     check_comparable(before.target, after.target)
     after.target.spec.context(prompting.model, before.window)
     prompts = list(encoder.read(prompting.prompts).values()) if prompting.prompts else None
     before.target.load()
     after.target.load()
     torch.manual_seed(0)
-    prompts = (
-        prompts
-        or WrittenPrompts(before.target, encoder, 0, num_held_out(before.target)).take(0, 0, math.inf)[1]
-    )
+    if not prompts:
+        written = WrittenPrompts(before.target, encoder, 0, num_held_out(before.target))
+        _, prompts = written.take(0, 0, math.inf)
     show("Answering", 0, f"{len(prompts)} prompts, with each model")
     return compare(before.target, after.target, before.answer(prompts), after.answer(prompts))
 
@@ -181,7 +175,7 @@ def _begin(options: Options, writer: Writer, source: Source, show: Show) -> Data
     of_run = {"method": options.method, "--data": str(options.data.resolve()) if options.data else None}
     of_run |= {f"--{key.replace('_', '-')}": getattr(options, key) for key in fixed}
     folder = options.data or options.out / "data"
-    check_settings(folder, DATA_SETTINGS, of_data, claim=False)  # first, so that a refusal claims nothing
+    check_settings(folder, DATA_SETTINGS, of_data, claim=False)  # A refusal here claims nothing.
     check_settings(options.out, "run.json", of_data | of_run)
     amount = (options.answering_seconds, options.num_prompts)
     return collect(folder, of_data, writer, source, *amount, options.seed, partial(show, "Answering"))
@@ -190,7 +184,7 @@ def _begin(options: Options, writer: Writer, source: Source, show: Show) -> Data
 def _student(options: Options, target: Target, data: Data, eagle: DraftHead | None) -> Student:
     kind: Callable[..., Student] = Student
     if options.joint:
-        from specserve.training.joint import JointStudent  # peft is optional
+        from specserve.training.joint import JointStudent  # It needs peft, which is optional.
 
         kind = JointStudent
     return kind(
@@ -211,7 +205,7 @@ def _finish_joint(options: Options, student: Any, data: Data) -> tuple[list[Exam
     before, answers = replace(writer, target=original).answer(prompts), writer.answer(prompts)
     quality = compare(original, writer.target, before, answers)
     write_json(options.out / QUALITY, quality)
-    writer.target.dtype = student.target.dtype  # the heads' own
+    writer.target.dtype = student.target.dtype  # The heads were trained in this type.
     writer.target.load()
     student.target = student.heads.target = writer.target
     return answers, quality
@@ -223,7 +217,7 @@ def _write_heads(student: Student, folder: Path) -> None:
     if len(vocabulary) < target.spec.vocab_size:
         tensors["d2t"] = torch.from_numpy(vocabulary - np.arange(len(vocabulary)))
     config = student.heads.config()
-    if student.method == "eagle3":  # the key by which the authors' heads are told apart
+    if student.method == "eagle3":  # The authors' heads are told apart by this key.
         config["draft_vocab_size"] = len(vocabulary)
     config["specserve"] = {
         "format_version": FORMAT_VERSION,

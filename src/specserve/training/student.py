@@ -21,7 +21,7 @@ from specserve.training.target import Target, pad
 # Heads draft mostly for greedy and cool requests, so they learn a sharper distribution than the target's.
 _LABEL_TEMPERATURE = 0.6
 _DEPTH_DECAY = 0.8
-_FITTED_TOKENS = 36_000  # about so many, from which a conversion is fitted
+_FITTED_TOKENS = 36_000  # A conversion is fitted to about so many.
 MISSED = 1 << 30  # the rank of a token outside the slice
 
 
@@ -34,11 +34,9 @@ class Batch(NamedTuple):
 
 
 def commonest_tokens(examples: Sequence[Example], vocab_size: int, size: int) -> Array:
-    """Ascending ids. Each answer votes once for a token, so that one stuck in a loop does not prevail."""
-    votes = np.bincount(
-        np.concatenate([np.unique(example.answer) for example in examples]), minlength=vocab_size
-    )
-    return np.sort(np.argsort(-votes, kind="stable")[:size])  # ties go to low ids, which BPE merged first
+    """The ids ascend. Each answer votes once for a token, so that one stuck in a loop does not prevail."""
+    votes = np.bincount(np.concatenate([np.unique(each.answer) for each in examples]), minlength=vocab_size)
+    return np.sort(np.argsort(-votes, kind="stable")[:size])  # Ties go to low ids, which BPE merged first.
 
 
 class Student:
@@ -64,14 +62,11 @@ class Student:
         self._draft_ids = torch.full((target.spec.vocab_size,), -1, device=target.device)
         self._draft_ids[target.put(self.vocabulary)] = torch.arange(len(rows), device=target.device)
         self._kept: dict[bytes, tuple[Tensor, Tensor]] = {}
-        self._room = 0.3 * psutil.virtual_memory().available  # bytes, for those
-        # Of answers only: a sequence's first token has states thousands of times the usual size.
+        self._room = 0.3 * psutil.virtual_memory().available  # bytes left for `_kept`
+        # Only answers are sampled, as a sequence's first token has states thousands of times the usual size.
         sample = torch.cat([self._read(each)[1][each.prompt_length :] for each in examples[:8]])
-        self.heads = (
-            self._convert(eagle, examples, depth)
-            if eagle
-            else make_head(method, target, depth, layers, sample)
-        )
+        converted = self._convert(eagle, examples, depth) if eagle else None
+        self.heads = converted or make_head(method, target, depth, layers, sample)
 
     def _convert(self, eagle: DraftHead, examples: Sequence[Example], depth: int) -> TrainableHead:
         fitted = examples[:: max(1, sum(len(each.tokens) for each in examples) // _FITTED_TOKENS)]
@@ -94,12 +89,11 @@ class Student:
         positions = np.arange(tokens.shape[1])
         rows, columns = np.nonzero((positions >= first[:, None]) & (positions < end[:, None]))
         start = max(int(first.min()) - self.heads.depth, 0)
-        return Batch(
-            self.target.put(tokens), start, self.target.put(rows), self.target.put(columns), examples
-        )
+        put = self.target.put
+        return Batch(put(tokens), start, put(rows), put(columns), examples)
 
     def loss(self, batch: Batch, progress: float) -> Tensor:
-        """Summed over the batch's labels. Only its gradient has a meaning."""
+        """It is summed over the batch's labels. Only its gradient has a meaning."""
         with torch.no_grad():
             last, features = self._states(batch)
         return self._heads_loss(batch, last, features)
@@ -107,10 +101,8 @@ class Student:
     def _states(self, batch: Batch) -> tuple[Tensor, Tensor]:
         if self.target.on_gpu:
             return self.target.states(batch.tokens, self._aux_layers)
-        last, features = (
-            pad_sequence(list(parts), True) for parts in zip(*map(self._read, batch.examples), strict=True)
-        )
-        return last, features
+        last, features = zip(*map(self._read, batch.examples), strict=True)
+        return pad_sequence(list(last), True), pad_sequence(list(features), True)
 
     @torch.no_grad()
     def _read(self, example: Example) -> tuple[Tensor, Tensor]:
@@ -135,7 +127,7 @@ class Student:
         for index, states in enumerate(self._guesses(batch, features)):
             with torch.no_grad():
                 gradient = (states @ self._output_layer.T).softmax(dim=-1).sub_(labels) @ self._output_layer
-                gradient *= (batch.columns > index)[:, None]  # or the draft would start before the prompt
+                gradient *= (batch.columns > index)[:, None]  # No draft starts before the prompt.
             loss = loss + _DEPTH_DECAY**index * (states * gradient).sum()
         return loss
 

@@ -47,11 +47,10 @@ class TritonPythonModel:
         self._short_pool, self._long_pool = ThreadPoolExecutor(2), ThreadPoolExecutor(1)
         self._sender = ResponseSender()
         self._closing = threading.Event()
+        each_second = self._metrics.close_if_replaced, monitor.follow_file, monitor.show_status
         self._threads = [
             self._repeat(self._watchdog.pause, self._watchdog.drain, self._watchdog.end_unwanted),
-            self._repeat(
-                lambda: 1, self._metrics.close_if_replaced, monitor.follow_file, monitor.show_status
-            ),
+            self._repeat(lambda: 1, *each_second),
         ]
 
     def execute(self, requests: list[Any]) -> None:
@@ -133,9 +132,7 @@ class TritonPythonModel:
             "runtime": config.runtime,
             "device": config.device if config.runtime == "native" else "cuda",
             "max_model_len": self._frontend.limits.max_model_len,
-            "methods": [
-                name for name, each in config.drafters.items() if each.enabled and config.speculation
-            ],
+            "methods": [name for name in config.drafters if config.policy.is_enabled(name, "")],
             "workloads": list(config.workloads),
             "max_in_flight": config.max_num_seqs + config.max_queue,
             "precision": config.model_dump(include=_PRECISION_KEYS, exclude_defaults=True),

@@ -50,9 +50,8 @@ def in_rounds(answer: Answer, calls: Calls, proposer: Proposer, logits_size: int
             yield from stream(answer, calls, TARGET, answer.remaining, until=proposer.is_ready)
             continue
         inputs = tensors.generate(answer.tokens, len(draft) + 1, streaming=False)
-        tokens = calls.collect(
-            TARGET, inputs | tensors.sampling(options) | tensors.drafts(draft, options, logits_size)
-        )
+        inputs |= tensors.sampling(options) | tensors.drafts(draft, options, logits_size)
+        tokens = calls.collect(TARGET, inputs)
         if not tokens:
             return _check_cancelled(calls)
         # The engine may drop drafts to fit a chunk of context, so acceptance is counted by comparing ids.

@@ -44,9 +44,7 @@ def engine_dir(config: Config) -> Path:
 
 
 def external_draft_room(config: Config) -> int:
-    lengths = [
-        entry.num_speculative_tokens for method, entry in config.drafters.items() if method not in HEADS
-    ]
+    lengths = [each.num_speculative_tokens for name, each in config.drafters.items() if name not in HEADS]
     return max((_DYNAMIC_ROOM if length == DYNAMIC else length for length in lengths), default=_DYNAMIC_ROOM)
 
 

@@ -68,9 +68,8 @@ class Proposer:
             return Match([], 0)
         settings = self._controller.policy.drafters["ngram"]
         assert isinstance(settings, NgramConfig)
-        match = self._find(
-            self._answer.tokens, settings.prompt_lookup_min, settings.prompt_lookup_max, limits.depth
-        )
+        lengths = settings.prompt_lookup_min, settings.prompt_lookup_max
+        match = self._find(self._answer.tokens, *lengths, limits.depth)
         is_sole_and_fixed = limits.is_fixed and "draft_model" not in self._answer.request.methods
         return match if is_sole_and_fixed or match.length >= needed else Match([], 0)
 

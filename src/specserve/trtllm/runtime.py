@@ -133,9 +133,8 @@ class TensorRtRuntime:
                 timings.drafted_passes += 1
                 plain = timings.plain_seconds(self._queue.load)
                 drafted, accepted = counts.drafted - before.drafted, counts.accepted - before.accepted
-                self._controller.record(
-                    request, event.method, Pass(drafted, accepted, plain, now - last - plain if plain else 0)
-                )
+                extra = now - last - plain if plain else 0
+                self._controller.record(request, event.method, Pass(drafted, accepted, plain, extra))
             elif method:  # The drafts made the stream start again, so they are charged for that.
                 plain = timings.plain_seconds(self._queue.load)
                 self._controller.charge(request, method, max(0, now - last - plain) if plain else 0)

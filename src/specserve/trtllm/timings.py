@@ -49,9 +49,7 @@ class Timings:
         if not (drafting and verifying):
             return min(_FIRST_LENGTH, longest)
         tokens = list(accumulate(chance**depth for depth in range(longest + 1)))
-        return max(
-            range(1, longest + 1), key=lambda count: tokens[count] / (drafting(count) + verifying(count))
-        )
+        return max(range(1, longest + 1), key=lambda n: tokens[n] / (drafting(n) + verifying(n)))
 
 
 def _observe(cost: PassCost | None, count: int, seconds: float, growth: float) -> PassCost:

@@ -20,9 +20,8 @@ class Graphs:
 
     def __init__(self, run: Callable[..., Tensor], paddings: Sequence[Array], device: torch.device) -> None:
         self._run, self._paddings, self._device = run, paddings, device
-        self._staged = [
-            torch.from_numpy(np.tile(line, (_ROW_COUNTS[-1], 1))).pin_memory() for line in paddings
-        ]
+        tiled = (np.tile(line, (_ROW_COUNTS[-1], 1)) for line in paddings)
+        self._staged = [torch.from_numpy(lines).pin_memory() for lines in tiled]
         self._inputs = [staged.to(device) for staged in self._staged]
         self._copied = torch.cuda.Event()  # type: ignore[no-untyped-call]
         self._graphs: dict[int, tuple[torch.cuda.CUDAGraph, Tensor]] = {}

@@ -12,13 +12,9 @@ from specserve.models.spec import ModelSpec
 _LAYER_IDS = "eagle_aux_hidden_state_layer_ids"
 # These keys change the authors' forward pass, unless they have these values.
 _VARIANTS: dict[str, tuple[Any, ...]] = {
-    "fc_norm": (False,),
-    "norm_before_fc": (False,),
-    "norm_before_residual": (False,),
-    "norm_output": (False,),
+    **dict.fromkeys(["fc_norm", "norm_before_fc", "norm_before_residual", "norm_output"], (False,)),
+    **dict.fromkeys(["parallel_drafting", "use_mtp_layernorm"], (False,)),
     "parallel_draft_step": (1,),
-    "parallel_drafting": (False,),
-    "use_mtp_layernorm": (False,),
 }
 _ON_ONLY_IN_EAGLE3 = ("use_aux_hidden_state", "use_input_layernorm_in_first_layer", "use_last_layernorm")
 

@@ -33,7 +33,7 @@ class DraftHead:
     token_ids: Ints  # the target's id for each row of an output layer
     target: Network
     spec: ModelSpec
-    define: Callable[[int], Graph]  # builds the graph for so many rows of an output layer
+    define: Callable[[int], Graph]  # It builds the graph for so many rows of an output layer.
     output_names: Collection[str]  # the weights of its output layers
 
     @property

@@ -18,23 +18,12 @@ FAMILIES = {
 }
 # transformers, vLLM or TensorRT-LLM change the layers by these keys, unless they have these values.
 UNSUPPORTED_KEYS: dict[str, tuple[Any, ...]] = {
-    "attention_chunk_size": (),
-    "attention_multiplier": (),
-    "attn_logit_softcapping": (),
-    "clip_qkv": (),
-    "embedding_multiplier": (1,),
-    "final_logit_softcapping": (),
+    **dict.fromkeys(["attention_chunk_size", "attention_multiplier", "query_pre_attn_scalar"], ()),
+    **dict.fromkeys(["attn_logit_softcapping", "clip_qkv", "final_logit_softcapping"], ()),
+    **dict.fromkeys(["embedding_multiplier", "logit_scale", "logits_scaling", "residual_multiplier"], (1,)),
+    **dict.fromkeys(["num_experts", "num_local_experts", "parallel_attn_mlp_res", "rope_interleaved"], (0,)),
+    **dict.fromkeys(["no_rope_layers", "per_layer_config"], ([], {})),
     "is_causal": (True,),
-    "logit_scale": (1,),
-    "logits_scaling": (1,),
-    "no_rope_layers": ([],),
-    "num_experts": (0,),
-    "num_local_experts": (0,),
-    "parallel_attn_mlp_res": (False,),
-    "per_layer_config": ({},),
-    "query_pre_attn_scalar": (),
-    "residual_multiplier": (1,),
-    "rope_interleaved": (False,),
     "transformers_weights": ("model.safetensors", "model.safetensors.index.json"),
 }
 

@@ -1,4 +1,4 @@
-"""Mistral, Qwen2 and Qwen3, against transformers on tiny random models."""
+"""Each family against transformers on tiny random models."""
 
 import json
 
@@ -12,6 +12,7 @@ from support import (
     EVERY_TOKEN,
     assert_greedy_like_reference,
     drafted_by,
+    edit_json,
     open_model,
     reference_logits,
     save_tiny,
@@ -23,6 +24,8 @@ FAMILIES = {
     "qwen2": {"family": "qwen2", "tie_word_embeddings": True},
     "qwen3": {"family": "qwen3", "head_dim": 80},
     "qwen3, biases": {"family": "qwen3", "head_dim": 10, "attention_bias": True},
+    "smollm3": {"family": "smollm3", "num_hidden_layers": 5, "pad_token_id": None},
+    "smollm3, no RoPE first": {"family": "smollm3", "no_rope_layers": [0, 1], "pad_token_id": None},
 }
 
 
@@ -72,3 +75,23 @@ def test_qwen2s_unused_window_is_no_limit(tmp_path):
     path = save_tiny(tmp_path, family="qwen2") / "config.json"
     path.write_text(json.dumps(json.loads(path.read_bytes()) | {"sliding_window": 70}), encoding="utf-8")
     LLM(tmp_path, max_model_len=512).close()
+
+
+def test_smollm3s_absent_keys_default_as_in_transformers(tmp_path):
+    path = (
+        save_tiny(tmp_path, **FAMILIES["smollm3"], num_attention_heads=12, num_key_value_heads=4)
+        / "config.json"
+    )
+    absent = {"no_rope_layers", "no_rope_layer_interval", "rope_parameters", "layer_types"}
+    absent |= {"tie_word_embeddings", "num_key_value_heads", "use_sliding_window"}
+    kept = {key: value for key, value in json.loads(path.read_bytes()).items() if key not in absent}
+    path.write_text(json.dumps(kept), encoding="utf-8")
+    logits = open_model(tmp_path, "numba").forward([Segment(EVERY_TOKEN, 0, [3], len(EVERY_TOKEN))])
+    np.testing.assert_allclose(logits, reference_logits(tmp_path, EVERY_TOKEN), atol=2e-4)
+
+
+@pytest.mark.parametrize(("family", "flags"), [("smollm3", [1]), ("smollm3", "10"), ("llama", [1, 0])])
+def test_no_rope_layers_that_cannot_be_followed_are_refused(tmp_path, family, flags):
+    edit_json(save_tiny(tmp_path, family=family, pad_token_id=None) / "config.json", no_rope_layers=flags)
+    with pytest.raises(ConfigError, match="no_rope_layers"):
+        LLM(tmp_path)

@@ -15,6 +15,7 @@ FAMILIES = {
     "mistral": "Mistral",
     "qwen2": "Qwen2",
     "qwen3": "Qwen3",
+    "smollm3": "SmolLM3",
 }
 # transformers, vLLM or TensorRT-LLM change the layers by these keys, unless they have these values.
 UNSUPPORTED_KEYS: dict[str, tuple[Any, ...]] = {

@@ -13,10 +13,11 @@ from specserve.core.errors import ConfigError
 from specserve.core.methods import HEADS
 from specserve.models.checkpoint import Checkpoint
 from specserve.models.decoder import EMBEDDING, LM_HEAD
+from specserve.models.drafts.draft_model import open_draft_model
 from specserve.models.loaders import open_weights
 from specserve.models.network import Network, open_network
 from specserve.models.rope import rope_settings
-from specserve.models.tokenizer import Tokenizer, open_draft_model, usable_vocabulary
+from specserve.models.tokenizer import Tokenizer, usable_vocabulary
 from specserve_build.heads import StagedHead
 from specserve_build.recipes import Recipe
 

@@ -4,6 +4,7 @@ import json
 import os
 import subprocess
 import sys
+from dataclasses import replace
 
 import numba
 import numpy as np
@@ -14,7 +15,17 @@ from transformers import AutoModelForCausalLM
 from specserve.backends.base import Segment
 from specserve.backends.cpu import simd
 from specserve.backends.cpu.formats.int8 import round_to_int16
-from support import BACKENDS, ROOT, SMALL, VOCAB, open_model, reference_logits, save_tiny
+from support import (
+    BACKENDS,
+    ROOT,
+    SMALL,
+    VOCAB,
+    load_network,
+    network_of,
+    open_model,
+    reference_logits,
+    save_tiny,
+)
 
 BLOCKS = [5, 2, 7, 0]  # out of order, as after some traffic
 IDS = np.random.default_rng(0).integers(VOCAB, size=150).tolist()
@@ -218,7 +229,36 @@ def test_compiled_code_is_reused_by_the_next_process(tiny):
 from specserve import LLM
 from specserve.backends.cpu.executor import compiled_pass
 import sys
+from dataclasses import replace
 LLM({str(tiny)!r})
 print(len(compiled_pass().stats.cache_hits), len(compiled_pass().stats.cache_misses), "torch" in sys.modules)
 """
     assert subprocess.check_output([sys.executable, "-c", program]).split() == [b"1", b"0", b"False"]
+
+
+@pytest.mark.parametrize("keys", [{}, {"packed": "int8"}])
+def test_scratch_does_not_grow_with_the_number_of_heads(tmp_path, keys):
+    """On a host with many cores, the system would refuse an array of that size."""
+    model = open_model(save_tiny(tmp_path), "numba", **keys)
+    whole(model, IDS[:128])
+    step = model._workspace.begin([Segment([0], 0, [0], 1)])
+    assert step.sums.shape[1] == step.quantized.shape[1] == 128
+    assert (step.quantized.shape[2] > simd.PANEL) == bool(keys)
+
+
+@every_backend
+@pytest.mark.parametrize("format", ["int8", "a format without a kernel"])
+def test_a_quantised_weight_runs_by_its_decoder(tmp_path, backend, format):
+    def quantize(weight):
+        values = weight.read()
+        scales = np.abs(values).max(axis=1, keepdims=True) / 127
+        rows = np.hstack([scales, np.rint(values / scales)])
+        return replace(weight, format=format, read=lambda: rows, decode=lambda r: r[:, :1] * r[:, 1:])
+
+    network = network_of(save_tiny(tmp_path))
+    coded = {name: quantize(w) if "_proj" in name else w for name, w in network.weights().items()}
+    widened = {name: weight.cast("float32") for name, weight in coded.items()}
+    logits = [
+        whole(load_network(replace(network, weights=lambda w=w: w), backend), IDS) for w in (coded, widened)
+    ]
+    np.testing.assert_allclose(*logits, atol=5e-3)

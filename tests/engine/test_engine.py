@@ -16,6 +16,7 @@ from specserve.core.sampling import Sampler
 from specserve.drafters.base import Candidate, Drafter, LoadedModel, Query
 from specserve.drafters.draft_model import ModelDrafter
 from specserve.engine.engine import Engine
+from specserve.engine.guides.pool import Guides
 from specserve.engine.load import load_engine
 from specserve.engine.runner import HostRunner
 from specserve.engine.runtime import NativeRuntime
@@ -69,7 +70,8 @@ def scripted_engine(tiny, script=None, blocks=16, max_num_seqs=4, **others):
     controller = Controller(Policy(drafters=dict.fromkeys(drafters, DrafterConfig(method="ngram"))))
     speculator = Speculator(drafters, controller, {"target": FixedCost({1: 1, 2: 1})})
     runner = HostRunner(open_model(tiny, "numba", threads=1))
-    return Engine(runner, speculator, Scheduler(blocks, max_num_seqs, 16), Capabilities(512, VOCAB))
+    scheduler, guides = Scheduler(blocks, max_num_seqs, 16), Guides(None, max_num_seqs)
+    return Engine(runner, speculator, scheduler, guides, Capabilities(512, VOCAB))
 
 
 def add(engine, name="a", prompt=PROMPT, **fields):
@@ -156,6 +158,13 @@ def test_a_hook_that_raises_fails_no_request(tiny, truth, hook):
     setattr(engine._speculator.drafters["script"], hook, lambda *_: 1 / 0)
     ids, last = decode(engine, max_tokens=7, methods=["script"])
     assert (ids, last.gate_reason) == (truth[4:11], "" if hook == "finish" else "fault")
+
+
+@pytest.mark.parametrize("token", [-1, VOCAB])
+def test_a_draft_outside_the_vocabulary_fails_no_request(tiny, truth, token):
+    engine = scripted_engine(tiny, lambda tokens, count: chain([truth[len(tokens)], token]))
+    ids, last = decode(engine, max_tokens=7, methods=["script"])
+    assert (ids, last.gate_reason) == (truth[4:11], "fault")
 
 
 def test_a_rejected_eos_ends_nothing(tiny, truth):

@@ -70,10 +70,12 @@ def test_thinking_can_be_switched_off(tiny):
             assert llm.generate("t1", SamplingParams(max_tokens=1), chat=True)[0].prompt_token_ids == prompt
 
 
-def test_qwen2s_unused_window_is_no_limit(tmp_path):
+@pytest.mark.parametrize("keys", [{}, {"use_sliding_window": None, "layer_types": None}])
+def test_qwen2s_unused_window_is_no_limit(tmp_path, keys):
     """Its published configurations have one, beside use_sliding_window: false."""
     path = save_tiny(tmp_path, family="qwen2") / "config.json"
-    path.write_text(json.dumps(json.loads(path.read_bytes()) | {"sliding_window": 70}), encoding="utf-8")
+    config = json.loads(path.read_bytes()) | {"sliding_window": 70} | keys
+    path.write_text(json.dumps(config), encoding="utf-8")
     LLM(tmp_path, max_model_len=512).close()
 
 

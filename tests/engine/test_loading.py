@@ -4,6 +4,7 @@ import json
 import os
 
 import numpy as np
+import psutil
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
@@ -31,8 +32,8 @@ def linked_copy(name, folder):
     return folder
 
 
-@pytest.mark.parametrize("shards", [1, 2])
-def test_bin_files_give_the_same_ids(tmp_path, shards):
+@pytest.mark.parametrize(("shards", "is_zip"), [(1, True), (2, True), (1, False)])
+def test_bin_files_give_the_same_ids(tmp_path, shards, is_zip):
     folder = save_tiny(tmp_path, dtype=torch.bfloat16)
     expected = ids(LLM(folder))
     tensors = load_file(folder / "model.safetensors")
@@ -41,13 +42,16 @@ def test_bin_files_give_the_same_ids(tmp_path, shards):
         for index, name in enumerate(tensors)
     }
     for file in set(files.values()):
-        torch.save({name: tensors[name] for name in tensors if files[name] == file}, folder / file)
+        shard = {name: tensors[name] for name in tensors if files[name] == file}
+        torch.save(shard, folder / file, _use_new_zipfile_serialization=is_zip)
     if shards > 1:
         (folder / "pytorch_model.bin.index.json").write_text(
             json.dumps({"weight_map": files}), encoding="utf-8"
         )
     (folder / "model.safetensors").unlink()
-    assert ids(LLM(folder)) == expected
+    llm = LLM(folder)
+    assert not [each for each in psutil.Process().memory_maps() if each.path.endswith(".bin")]
+    assert ids(llm) == expected
 
 
 def test_a_bin_file_cannot_run_code(tmp_path):

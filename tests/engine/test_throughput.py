@@ -11,6 +11,7 @@ from specserve.core.runtime import Capabilities, Request
 from specserve.drafters.base import LoadedModel
 from specserve.drafters.draft_model import ModelDrafter
 from specserve.engine.engine import Engine
+from specserve.engine.guides.pool import Guides
 from specserve.engine.runner import HostRunner
 from specserve.engine.scheduler import Scheduler
 from specserve.engine.speculator import Speculator
@@ -68,9 +69,8 @@ class Server:
         }
         costs = {"target": PassCost(believed or target), "draft_model": PassCost(draft)}
         speculator = Speculator(drafters, Controller(policy, self.clock), costs)
-        self.engine = Engine(
-            HostRunner(self.target), speculator, Scheduler(999, 32, 64), Capabilities(4096, VOCAB)
-        )
+        scheduler, limits = Scheduler(999, 32, 64), Capabilities(4096, VOCAB)
+        self.engine = Engine(HostRunner(self.target), speculator, scheduler, Guides(None, 32), limits)
 
     def speed(self, users, tokens=150, methods=("draft_model",), **fields):
         started, self.events = self.clock.now, []

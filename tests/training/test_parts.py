@@ -27,6 +27,14 @@ def random_ids(length):
     return np.random.default_rng(length).integers(VOCAB, size=length)
 
 
+def test_load_leaves_no_weight_for_later(deep):
+    """The cache for answering is sized by the memory that is free afterwards."""
+    target, parameters = Target(str(deep), torch.device("cpu")), []
+    bind, target.bind = target.bind, lambda each: (parameters.append(each), bind(each))
+    target.load()
+    assert {weight for key in parameters[0].held for weight in key} == set(target.network.weights().values())
+
+
 def test_bulk_decoding_is_greedy_decoding(target):
     jobs = [Job(random_ids(length), 3 + 5 * (length % 9), 0.0) for length in range(1, 25)]
     outputs = generate(target, jobs)

@@ -222,13 +222,13 @@ REFUSALS = {
     "another vocabulary": lambda f: drafted_by(
         save_tiny(f, vocabulary={f"u{n}": n for n in range(VOCAB)} | {"t0": 0})
     ),
-    r"0.0.linear.weight is \(64, 64\), not \(72, 72\)": lambda f: save_medusa(f, 64, VOCAB),
-    r"0.1.weight is \(60, 72\), not \(50, 72\)": lambda f: save_medusa(f, 72, 60),
+    r"0.linear.weight is \(64, 64\), but .* \(72, 72\)": lambda f: save_medusa(f, 64, VOCAB),
+    r"1.weight is \(60, 72\), but .* \(50, 72\)": lambda f: save_medusa(f, 72, 60),
     "3 Medusa heads, too few for a tree of depth 4": lambda f: save_medusa(f, 72, VOCAB, heads=3),
     "have 2 layers; set medusa_num_layers": lambda f: save_medusa(f, 72, VOCAB, layers=2),
     "holds 0 Medusa heads": lambda f: {"method": "medusa"},
     "not one of width 72": lambda f: save_eagle(f, 66, VOCAB),
-    "lack the tensor fc.bias": lambda f: save_eagle(f, 72, VOCAB, bias=True),
+    "lacks the tensor fc.bias": lambda f: save_eagle(f, 72, VOCAB, bias=True),
     "EAGLE-3": lambda f: save_eagle(f, 72, VOCAB, draft_vocab_size=10),
     "draft_tensor_parallel_size: .* cannot be split 4 ways": lambda f: drafted_by(
         save_tiny(f), draft_tensor_parallel_size=4

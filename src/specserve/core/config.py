@@ -199,8 +199,8 @@ class Config(ServerKeys, _TensorRtKeys, _NativeKeys):
         if self.uses_torch and any(entry.quantization == "int8" for entry in self.speculative_config):
             raise ValueError("quantization int8 needs the numba backend, on device cpu")
         if len(set(self.ports.values())) < len(self.ports):
-            *others, last = self.ports
-            raise ValueError(f"{', '.join(others)} and {last} must differ")
+            *first, last = self.ports
+            raise ValueError(f"{', '.join(first)} and {last} must differ")
         return self
 
     def _check_tensorrt_llm(self) -> None:

@@ -1,6 +1,7 @@
-"""Reads the text and YAML files that users write."""
+"""Reads the text and YAML files that users write, and replaces files at once."""
 
 import io
+import os
 import re
 from collections.abc import Mapping
 from pathlib import Path
@@ -35,6 +36,16 @@ def read_text(path: Path, limit: int = -1) -> str:
     except UnicodeDecodeError as error:
         line = error.object.count(b"\n", 0, error.start) + 1
         raise ConfigError(f"{path}:{line}: not UTF-8 text; save the file as UTF-8") from None
+
+
+def write_whole(path: Path, content: bytes) -> None:
+    """The file is the old one or the new one, whenever another process reads it or this one dies."""
+    partial = path.with_name(f".{path.name}.partial")
+    with partial.open("wb") as file:
+        file.write(content)
+        file.flush()
+        os.fsync(file.fileno())
+    partial.replace(path)
 
 
 def load_config(path: Path | None, overrides: Mapping[str, Any]) -> Config:

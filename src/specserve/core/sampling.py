@@ -21,7 +21,7 @@ class Sampler:
     def __init__(self, request: Request, vocab_size: int, grammar: Grammar | None = None) -> None:
         self.options = request.sampling
         self.rng = np.random.default_rng()  # A seeded request never draws from this generator.
-        self._vocab_size = vocab_size
+        self.vocab_size = vocab_size
         self._prompt = request.prompt
         self._stop_ids = list(request.stop_ids)
         self._output: list[int] = []
@@ -83,7 +83,7 @@ class Sampler:
         """
         own = slice(None) if token_ids is None else token_ids
         if self._changes_logits(branch):
-            whole = np.full(self._vocab_size, -np.inf, np.float32)
+            whole = np.full(self.vocab_size, -np.inf, np.float32)
             whole[own] = logits
             logits = self._adjust(whole, branch)[own]
         options = self.options
@@ -157,7 +157,7 @@ class Sampler:
         position = len(self._output) + len(branch)
         if position not in self._noise:
             key = self.rng.bit_generator.random_raw() if self.options.seed is None else self.options.seed
-            bits = np.random.Philox(key=key, counter=[0, position, 0, 0]).random_raw(self._vocab_size)
+            bits = np.random.Philox(key=key, counter=[0, position, 0, 0]).random_raw(self.vocab_size)
             self._noise[position] = -np.log(((bits >> np.uint64(12)) + 0.5) * 2.0**-52)
         return self._noise[position]
 

@@ -8,8 +8,9 @@ from specserve.backends.base import Segment
 from specserve.core.methods import DrafterConfig
 from specserve.drafters.base import Branch, Candidate, Drafter, DraftRequest, LoadedModel, Query
 from specserve.drafters.logits import candidates
+from specserve.models.drafts.draft_model import open_draft_model
 from specserve.models.network import Network
-from specserve.models.tokenizer import Tokenizer, open_draft_model, usable_vocabulary
+from specserve.models.tokenizer import Tokenizer, usable_vocabulary
 
 
 @dataclass

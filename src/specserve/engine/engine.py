@@ -12,7 +12,6 @@ from specserve.engine.runner import ModelRunner, RunnerInput, RunnerOutput
 from specserve.engine.scheduler import Scheduler, Work
 from specserve.engine.sequence import Sequence, Sink
 from specserve.engine.speculator import Speculator, guarding
-from specserve.models.tokenizer import Tokenizer
 from specserve.policy.budget import spare_rows
 
 
@@ -22,15 +21,11 @@ class Engine:
         runner: ModelRunner,
         speculator: Speculator,
         scheduler: Scheduler,
+        guides: Guides,
         limits: Capabilities,
-        tokenizer: Tokenizer | None = None,
     ) -> None:
-        """`tokenizer` is for requests with a guide."""
+        self._runner, self._speculator, self._scheduler, self._guides = runner, speculator, scheduler, guides
         self.limits = limits
-        self._guides = Guides(tokenizer.for_grammars, scheduler.max_num_seqs) if tokenizer else None
-        self._runner = runner
-        self._speculator = speculator
-        self._scheduler = scheduler
         self._sequences: dict[str, Sequence] = {}
         self._aside: set[Sequence] = set()  # The scheduler gets these once their guides are ready.
         self._steps = 0
@@ -45,17 +40,14 @@ class Engine:
         self.limits.check(request)
         if unknown := set(request.methods) - set(self._speculator.drafters):
             raise InvalidRequest("speculation", f"{min(unknown)!r} is not loaded")
-        grammar = None
-        if request.guide:
-            assert self._guides
-            grammar = self._guides.make_grammar(request)
+        grammar = self._guides.make_grammar(request) if request.guide else None
         max_length = min(len(request.prompt) + request.max_tokens, self.limits.max_model_len)
         sampler = Sampler(request, self.limits.vocab_size, grammar)
         return Sequence(request, sink, sampler, list(request.prompt), max_length)
 
     def add(self, sequence: Sequence) -> None:
         self._sequences[sequence.request.id] = sequence
-        if self._guides and sequence.sampler.grammar:
+        if sequence.sampler.grammar:
             self._guides.add(sequence)
             self._aside.add(sequence)
         else:
@@ -65,7 +57,7 @@ class Engine:
         speculator, clock = self._speculator, self._speculator.controller.clock
         self._attend_guides()
         leading, spare, load = self._schedule()
-        if not (batch := leading | spare) and self._guides:
+        if not (batch := leading | spare):
             return self._guides.wait()
         rows = sum(batch.values())
         proposals = speculator.propose([*leading], [*spare], rows, load, self._scheduler.prefill_budget)
@@ -109,8 +101,7 @@ class Engine:
 
     def close(self) -> None:
         """Ends the processes that it has started."""
-        if self._guides:
-            self._guides.close()
+        self._guides.close()
 
     def status(self) -> Status:
         scheduler, lanes = self._scheduler, self._speculator.controller.lanes()
@@ -120,7 +111,7 @@ class Engine:
     def _attend_guides(self) -> None:
         """A request is not scheduled while its guide compiles, and gives way if a mask is overdue."""
         scheduler = self._scheduler
-        for sequence, grammar in self._guides.attend() if self._guides else ():
+        for sequence, grammar in self._guides.attend():
             if grammar.error:
                 self._finish(sequence, grammar.error)
             elif sequence in self._aside:
@@ -195,7 +186,7 @@ class Engine:
             self._aside.remove(sequence)
         else:
             self._scheduler.remove(sequence)
-        if self._guides and sequence.sampler.grammar:
+        if sequence.sampler.grammar:
             self._guides.remove(sequence)
         for method in sequence.request.methods:
             with guarding(method, [sequence]):

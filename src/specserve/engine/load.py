@@ -7,6 +7,7 @@ from specserve.core.config import Config
 from specserve.core.runtime import Capabilities
 from specserve.drafters.base import LoadedModel
 from specserve.engine.engine import Engine
+from specserve.engine.guides.pool import Guides
 from specserve.engine.plan import Plan, drafter_class, make_plan, tree_slots
 from specserve.engine.runner import HostRunner
 from specserve.engine.scheduler import Scheduler
@@ -45,6 +46,6 @@ def assemble(config: Config, plan: Plan, models: Mapping[str, Model]) -> Engine:
             tree_slots(config),
             config.enable_prefix_caching,
         ),
+        Guides(plan.tokenizer.for_grammars, config.max_num_seqs),
         Capabilities(options.max_positions, options.vocab_size),
-        plan.tokenizer,
     )

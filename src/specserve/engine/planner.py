@@ -117,6 +117,9 @@ class Planner:
         """A learned drafter's tree is taken whatever it holds. Of the others, the most promising one is."""
         proposal = self.proposals[sequence]
         tree, rival = proposal.trees[method], proposal.trees.get(proposal.method)
+        if not all(0 <= node.branch[-1] < sequence.sampler.vocab_size for node in tree.nodes):
+            sequence.failed_methods.add(method)  # Such an id would fail the pass, for every request in it.
+            tree.nodes.clear()
         if method in sequence.failed_methods:
             proposal.gate_reason = "fault"
         if tree.nodes and (not rival or method in self._costs or _promise(tree) > _promise(rival)):

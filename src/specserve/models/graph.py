@@ -46,7 +46,7 @@ class Linear:
 @dataclass_transform(eq_default=False)
 class _Fields:
     def __init_subclass__(cls) -> None:
-        dataclass(cls, frozen=True, eq=False)  # type: ignore[call-overload]
+        dataclass(cls, frozen=True, eq=False)
 
 
 class Op(_Fields):

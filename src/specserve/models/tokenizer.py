@@ -17,7 +17,6 @@ from tokenizers import Tokenizer as Backend
 from specserve.core.errors import ConfigError, InvalidRequest, one_line
 from specserve.models.checkpoint import Checkpoint
 from specserve.models.control_tokens import ControlTokens, Messages
-from specserve.models.network import Network, open_network
 from specserve.models.spec import ModelSpec
 
 _GRAMMAR_END = "<|end of the grammar|>"
@@ -181,28 +180,3 @@ class Tokenizer:
 def usable_vocabulary(tokenizer: Tokenizer, spec: ModelSpec) -> int:
     """How many ids both have. An embedding may be padded, and a tokenizer may have gained tokens."""
     return min(spec.vocab_size, max(tokenizer.tokens) + 1)
-
-
-def open_draft_model(name: str, target: Tokenizer, size: int) -> Network:
-    """The vocabulary is checked first, since no architecture would make up for a wrong one."""
-    checkpoint = Checkpoint.open(name)
-    _check_same_vocabulary(target, Tokenizer(checkpoint), size)
-    network = open_network(checkpoint)
-    if network.spec.vocab_size < size:
-        raise ConfigError(
-            f"draft model {name!r} has a vocabulary of {network.spec.vocab_size} rows, "
-            f"and the target uses {size}"
-        )
-    return network
-
-
-def _check_same_vocabulary(target: Tokenizer, draft: Tokenizer, size: int) -> None:
-    """A draft is checked by id, so each of the `size` ids in use must mean the same to both models."""
-    for index in range(size):
-        ours, theirs = target.tokens.get(index), draft.tokens.get(index)
-        if ours != theirs:
-            raise ConfigError(
-                f"draft model {draft.name!r} has another vocabulary than {target.name!r}: id {index} is "
-                f"{theirs!r} there and {ours!r} in the target. Use a draft model of the same family, or a "
-                "method that needs none: prompt lookup (ngram), EAGLE or Medusa"
-            )

@@ -15,8 +15,9 @@ import torch
 from safetensors.numpy import save
 
 from specserve.core.arrays import Array
+from specserve.core.files import write_whole
 from specserve.models.loaders import open_weights
-from specserve.training.files import check_settings, exclusive, write_whole
+from specserve.training.files import check_settings, exclusive
 from specserve.training.generate import Job, generate
 from specserve.training.prompts import Source
 from specserve.training.target import Target

@@ -1,7 +1,6 @@
 """Folders that survive a kill, and that two runs do not write at once."""
 
 import json
-import os
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
@@ -10,20 +9,11 @@ from typing import Any
 from filelock import FileLock, Timeout
 
 from specserve.core.errors import ConfigError
+from specserve.core.files import write_whole
 from specserve.models.checkpoint import Checkpoint
 
 FORMAT_VERSION = 1
 LOCK = ".lock"
-
-
-def write_whole(path: Path, content: bytes) -> None:
-    """The file is the old one or the new one, whenever the process dies."""
-    partial = path.with_name(f".{path.name}.partial")
-    with partial.open("wb") as file:
-        file.write(content)
-        file.flush()
-        os.fsync(file.fileno())
-    partial.replace(path)
 
 
 def write_json(path: Path, values: Mapping[str, Any]) -> None:

@@ -13,9 +13,9 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from specserve.core.errors import ConfigError, one_line
+from specserve.core.files import write_whole
 from specserve.training.acceptance import measure
 from specserve.training.data import Data, endless
-from specserve.training.files import write_whole
 from specserve.training.student import Student
 
 _BATCHES_A_STEP = 2  # A batch holds examples of one length, and so mostly of one task.

@@ -14,7 +14,7 @@ import torch
 from safetensors.torch import save
 
 from specserve.core.errors import ConfigError
-from specserve.core.files import read_text
+from specserve.core.files import read_text, write_whole
 from specserve.models.checkpoint import Checkpoint
 from specserve.models.drafts.eagle import open_eagle
 from specserve.models.drafts.eagle_config import aux_layers
@@ -23,7 +23,7 @@ from specserve.models.tuning import tuned_from
 from specserve.training.acceptance import measure
 from specserve.training.convert import check_convertible
 from specserve.training.data import DATA_SETTINGS, Data, Example, Writer, collect, num_held_out
-from specserve.training.files import FORMAT_VERSION, LOCK, check_settings, exclusive, write_json, write_whole
+from specserve.training.files import FORMAT_VERSION, LOCK, check_settings, exclusive, write_json
 from specserve.training.loop import Schedule, fit
 from specserve.training.prompts import Encoder, FilePrompts, Source, WrittenPrompts
 from specserve.training.quality import check_comparable, compare

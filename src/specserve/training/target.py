@@ -75,6 +75,8 @@ class Target:
     def load(self) -> None:
         self.fingerprint = fingerprint(self.checkpoint)
         self.bind(Parameters(self.network.weights(), self.device, self.dtype))
+        with torch.no_grad():  # A weight loads at its first use, and callers measure the memory that is left.
+            self.states(self.put(np.zeros((1, 1), np.int64)))
 
     def bind(self, parameters: Parameters) -> None:
         graph = self.network.graph

@@ -1,7 +1,7 @@
 """The `engine` model is the native runtime, which holds the target once and every drafter.
 
 Every command gets exactly one response (see `stub.call`). A request's events go back through a pipe, since a
-BLS call for each step would take the GIL from the engine's thread.
+BLS call for each step would take the GIL from the engine's thread. Its reader never waits for a client.
 """
 
 import os

@@ -21,13 +21,14 @@ import psutil
 
 from specserve.core.config import API_KEY_VARIABLE, Config
 from specserve.core.errors import ConfigError, SpecserveError
+from specserve.core.files import write_whole
 from specserve.core.heap import MALLOC_ENVIRONMENT
 from specserve.core.reload import Source
 from specserve.triton.cleanup import sweep
 from specserve.triton.command import EXIT_SECONDS, command, environment, fill
 from specserve.triton.deployment import Deployment
 from specserve.triton.install import Install
-from specserve.triton.wire import FATAL_MARK, LOG_MARK, RunFolder, write_whole
+from specserve.triton.wire import FATAL_MARK, LOG_MARK, RunFolder
 
 _PR_SET_PDEATHSIG = 1
 _PYTHON = (sys.executable, "-P", "-m")
@@ -112,7 +113,7 @@ class Server:
 
         Triton 2.51's own shutdown would not do, since it refuses the BLS's calls to the engine too.
         """
-        write_whole(file := self._folder.drain, str(seconds))
+        write_whole(file := self._folder.drain, str(seconds).encode())
         deadline = time.monotonic() + seconds + EXIT_SECONDS
         while file.exists() and time.monotonic() < deadline and all(map(_is_alive, self.children)):
             time.sleep(0.05)

@@ -9,6 +9,7 @@ from pydantic import BaseModel, ConfigDict
 
 from specserve.core import errors
 from specserve.core.config import Policy
+from specserve.core.files import write_whole
 from specserve.core.reload import Source
 from specserve.core.runtime import Capabilities, Request, Status, StepEvent
 
@@ -57,13 +58,7 @@ class RunFolder:
         return Source.model_validate_json(self._source.read_bytes()) if self._source.exists() else None
 
     def write_source(self, source: Source) -> None:
-        write_whole(self._source, source.model_dump_json())
-
-
-def write_whole(path: Path, text: str) -> None:
-    """Replaces the file at once, so that another process never reads half of it."""
-    (new := path.with_suffix(".new")).write_text(text, encoding="utf-8")
-    new.rename(path)
+        write_whole(self._source, source.model_dump_json().encode())
 
 
 def encode_error(error: Exception) -> str:

@@ -39,7 +39,7 @@ class CpuModel:
             if op in kept:
                 keep_state(program, op, kept[op])
             program.retire_inputs(op)
-        self._phases = program.link(self._threads)
+        self._phases, self._scratch = program.link(self._threads)
         self._counters = np.zeros((len(self._phases), self._threads + 1, 8), np.int64)
         self.tables: dict[Weight, Array] = dict(target.tables) if target else {}
         self._embeddings = []
@@ -81,4 +81,4 @@ class CpuModel:
         """Sizes are rounded up to powers of two, so that the workspace is seldom made again."""
         heads = [op.spec for op in self._program.graph.find(SelfAttention)]
         sizes = (1 << (size - 1).bit_length() for size in (rows, slots))
-        self._workspace = Workspace(self._program.tensors, heads, self._threads, *sizes)
+        self._workspace = Workspace(self._program.tensors, heads, self._scratch, *sizes)

@@ -71,8 +71,7 @@ def pack(parts: Sequence[Linear], weights: Weights, format: str, group: int = 0)
 
     items, scales, biases = [], [], []
     for part, weight in zip(parts, stored, strict=True):
-        values = weight.read() if weight.format == chosen.name else weight.dequantize()
-        packed, scale = chosen.pack(to_panels(values))
+        packed, scale = chosen.pack(to_panels(weight.dequantize()))
         bias = weights[part.bias.name].dequantize() if part.bias else np.zeros(part.outputs)
         items.append(packed)
         scales.append(np.full(packed.shape[:2], scale, np.float32))

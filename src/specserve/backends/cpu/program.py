@@ -1,10 +1,10 @@
 """Compiles a graph to a table of phases. Each kind of op has a function in `ops` that adds its own."""
 
-import operator
 from collections import Counter, defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import cache, partial
+from operator import call
 from typing import Any, NamedTuple, get_type_hints
 
 import numba
@@ -17,7 +17,7 @@ from specserve.backends.cpu.executor import ALWAYS, IF_LOGITS, IF_TEXT, SELECTED
 from specserve.backends.cpu.jit import cacheable, entry_point, kernel
 from specserve.backends.cpu.packing import pack
 from specserve.backends.cpu.simd import index
-from specserve.backends.cpu.step import Buffer, Workspace, padded
+from specserve.backends.cpu.step import Buffer, Scratch, Workspace, padded
 from specserve.core.arrays import Array, Floats
 from specserve.models.graph import Linear, Op, Param, Recurrent, Select, SelfAttention, schedule
 from specserve.models.network import Network
@@ -95,18 +95,23 @@ class Program:
         """Adds a phase: `function(params, step, rows, task, thread)`. `params` is a NamedTuple of numbers."""
         self._phases.append((function, params, (on.rows, on.repeat, tasks)))
 
-    def link(self, threads: int) -> Array:
-        """The table, whose addresses are good for as long as this object lives."""
-        # The output layer goes first, while there is room for the copies that packing makes of it.
-        jobs = {job: 0 for _, params, _ in self._phases[::-1] for job in params if isinstance(job, partial)}
+    def link(self, threads: int) -> tuple[Array, Scratch]:
+        """The table, whose addresses are good for as long as this object lives, and what its phases need."""
+        jobs = [job for _, params, _ in self._phases for job in params if isinstance(job, partial)]
+        # Packing makes copies, so the output layers go first, while there is room, and one by one.
+        packed = {job: job() for job in jobs if job.args[0][0].outputs >= self.graph.logits.width}
+        rest = dict.fromkeys(job for job in jobs if job not in packed)
         with ThreadPoolExecutor(min(threads, 4)) as pool:
-            self.constants |= zip(jobs, pool.map(operator.call, jobs), strict=True)
+            self.constants["matrices"] = packed = packed | dict(zip(rest, pool.map(call, rest), strict=True))
+        matrices = {job: each.describe() for job, each in packed.items()}
         phases = []
         for number, (function, params, counts) in enumerate(self._phases):
-            fields = tuple(self.constants[n].describe() if isinstance(n, partial) else n for n in params)
+            fields = tuple(matrices[n] if isinstance(n, partial) else n for n in params)
             record = self.constants[number] = np.array(fields, _dtype(type(params)))
             phases.append((_compile(function, record.dtype).address, record.ctypes.data, *counts))
-        return np.array(phases, _dtype(Phase))
+        width = max(matrix.items if matrix.quantize_inputs else 0 for matrix in matrices.values())
+        repeat = max(value.repeat for value in self.values.values())
+        return np.array(phases, _dtype(Phase)), Scratch(threads, repeat, width)
 
 
 def _dtype(kind: Any) -> np.dtype[Any]:
@@ -122,6 +127,6 @@ def _run_task(params: Any, step: Any, rows: int, task: int, thread: int) -> None
 
 @cache
 def _compile(function: Callable[..., None], params: np.dtype[Any]) -> Any:
-    step = numba.typeof(Workspace([Buffer(1)], [], 1, 1, 1).begin([Segment([0], 0, [0], 1)]))
+    step = numba.typeof(Workspace([Buffer(1)], [], Scratch(), 1, 1).begin([Segment([0], 0, [0], 1)]))
     arguments = numba.from_dtype(params), types.CPointer(step), index, index, index
     return entry_point(cacheable(_run_task, function.__name__, run=kernel(function)), *arguments)

@@ -32,11 +32,17 @@ class Buffer(NamedTuple):
     repeat: int = 1  # It has so many rows for each row of the pass.
 
 
+class Scratch(NamedTuple):
+    threads: int = 1
+    repeat: int = 1  # the most rows of a matmul, for each row of the pass
+    quantized_width: int = 0
+
+
 class Workspace:
     """It is kept from pass to pass, and serves those of up to `num_rows` rows and `num_slots` slots."""
 
     def __init__(
-        self, tensors: list[Buffer | Floats], heads: list[Attention], threads: int, rows: int, slots: int
+        self, tensors: list[Buffer | Floats], heads: list[Attention], scratch: Scratch, rows: int, slots: int
     ) -> None:
         """A tensor is a buffer to make, or an array of the model's."""
         head_dim = max((each.head_dim for each in heads), default=0)
@@ -44,13 +50,12 @@ class Workspace:
         self.num_rows, self.num_slots = rows, slots
         self.arrays = [_zeros(rows * t.repeat, t.width) if isinstance(t, Buffer) else t for t in tensors]
         self._group_rows = max(1, _GROUP_QUERIES // group_size)
-        buffers = [each for each in tensors if isinstance(each, Buffer)]
-        rows, queries = rows * max(each.repeat for each in buffers), self._group_rows * group_size
+        threads, rows, queries = scratch.threads, rows * scratch.repeat, self._group_rows * group_size
         self._scratch = (
             np.array([(array.ctypes.data, array.strides[0]) for array in self.arrays], np.int64),
             _zeros(threads, max(rows, queries), max(head_dim, 2 * PANEL)),
             _zeros(threads, queries, slots),
-            _zeros(threads, rows, max(each.width for each in buffers)),
+            _zeros(threads, rows, scratch.quantized_width),
             np.zeros((threads, 8), np.int64),
         )
 

@@ -46,6 +46,7 @@ class TorchModel:
         self._target_states = {op: target.aux_states[op.layer] for op in graph.find(TargetState) if target}
         self._recurrent, (self._select,) = graph.find(Recurrent), graph.find(Select)
         self._run: Callable[[Batch, Array], Tensor] = self._run_eagerly
+        self.forward([Segment([0], 0, [0], 1)])  # A weight loads at its first use.
         if device.type == "cuda" and layers and not config.enforce_eager:
             try:
                 with self._on_device():

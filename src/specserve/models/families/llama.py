@@ -61,6 +61,7 @@ class Llama:
         kinds = self.config.get("layer_types") or []
         if others := set(kinds) - {"full_attention", "sliding_attention"}:
             raise ValueError(f"layer_types {min(others)} is not supported")
-        if self.config.get("use_sliding_window", not kinds) or "sliding_attention" in kinds[layer:][:1]:
+        usual = self.defaults.get("use_sliding_window", not kinds)
+        if self.config.get("use_sliding_window", usual) or "sliding_attention" in kinds[layer:][:1]:
             return int(self.config.get("sliding_window", 0)) or None
         return None

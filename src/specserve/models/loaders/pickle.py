@@ -1,5 +1,5 @@
 import zipfile
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 
 import numpy as np
@@ -11,14 +11,16 @@ from specserve.models.weight import BFLOAT16, Weight
 def open_pickle(path: Path) -> dict[str, Weight]:
     import torch  # A CPU engine needs it for nothing else.
 
-    def read(tensor: torch.Tensor) -> Array:
-        if tensor.dtype == torch.bfloat16:
-            return np.array(tensor.detach().view(torch.int16).numpy().view(BFLOAT16))
-        return np.array(tensor.detach().numpy())
+    unpickle = partial(torch.load, path, map_location="cpu", weights_only=True)  # Else it may run any code.
+    # A mapping that stayed open would keep the file resident. The format before torch 1.6 cannot be mapped.
+    load = partial(unpickle, mmap=True) if zipfile.is_zipfile(path) else cache(unpickle)
 
-    # Without weights_only, a pickle may run any code. Only the zip format can be mapped.
-    tensors = torch.load(path, map_location="cpu", weights_only=True, mmap=zipfile.is_zipfile(path))
+    def read(name: str) -> Array:
+        if (tensor := load()[name].detach()).dtype == torch.bfloat16:
+            return np.array(tensor.view(torch.int16).numpy().view(BFLOAT16))
+        return np.array(tensor.numpy())
+
     return {
-        name: Weight(f"{path}:{name}", str(each.dtype).split(".")[-1], tuple(each.shape), partial(read, each))
-        for name, each in tensors.items()
+        name: Weight(f"{path}:{name}", str(each.dtype).split(".")[-1], tuple(each.shape), partial(read, name))
+        for name, each in load().items()
     }

@@ -1,0 +1,22 @@
+"""A whole model as a drafter. A draft is checked by id, so each id must mean the same to the target."""
+
+from specserve.core.errors import ConfigError
+from specserve.models.checkpoint import Checkpoint
+from specserve.models.network import Network, open_network
+from specserve.models.tokenizer import Tokenizer
+
+
+def open_draft_model(name: str, target: Tokenizer, size: int) -> Network:
+    """The `size` ids in use are checked first, since no architecture would make up for wrong ones."""
+    tokens = Tokenizer(checkpoint := Checkpoint.open(name)).tokens
+    for index in range(size):
+        if (ours := target.tokens.get(index)) != (theirs := tokens.get(index)):
+            raise ConfigError(
+                f"draft model {name!r} has another vocabulary than {target.name!r}: id {index} is "
+                f"{theirs!r} there and {ours!r} in the target. Use a draft model of the same family, or a "
+                "method that needs none: prompt lookup (ngram), EAGLE or Medusa"
+            )
+    network = open_network(checkpoint)
+    if (rows := network.spec.vocab_size) < size:
+        raise ConfigError(f"draft model {name!r} has a vocabulary of {rows} rows, and the target uses {size}")
+    return network

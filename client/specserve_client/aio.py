@@ -3,13 +3,14 @@
 import asyncio
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import AbstractAsyncContextManager
 from typing import Self, Unpack
 
 from specserve_client.client import Client, Stream
 from specserve_client.messages import Options, Prompt, Response, ServerInfo
 
 
-class AsyncStream:
+class AsyncStream(AbstractAsyncContextManager["AsyncStream"]):
     """Works like `Stream`. Cancelling the task that reads it cancels the request too."""
 
     def __init__(self, send: Callable[[], Stream]) -> None:
@@ -38,9 +39,6 @@ class AsyncStream:
         self._sent.add_done_callback(_cancel)
         self._thread.shutdown(wait=False)
 
-    async def __aenter__(self) -> Self:
-        return self
-
     async def __aexit__(self, *_: object) -> None:
         self.cancel()
 
@@ -50,7 +48,7 @@ def _cancel(sent: Future[Stream]) -> None:
         sent.result().cancel()
 
 
-class AsyncClient:
+class AsyncClient(AbstractAsyncContextManager["AsyncClient"]):
     """Works like `Client`. Tasks and event loops may share one."""
 
     def __init__(
@@ -75,9 +73,6 @@ class AsyncClient:
 
     def close(self) -> None:
         self._client.close()
-
-    async def __aenter__(self) -> Self:
-        return self
 
     async def __aexit__(self, *_: object) -> None:
         self.close()

@@ -5,7 +5,7 @@ import os
 import secrets
 import threading
 from collections.abc import Iterator
-from contextlib import closing
+from contextlib import AbstractContextManager, closing
 from typing import Self, Unpack
 
 from specserve_client import messages
@@ -53,7 +53,7 @@ class _Exchange:
         self._call.cancel()
 
 
-class Stream:
+class Stream(AbstractContextManager["Stream"]):
     """Yields an answer's chunks. Leaving its `with` block, or dropping it, cancels the rest."""
 
     def __init__(self, exchange: _Exchange, options: Options) -> None:
@@ -80,9 +80,6 @@ class Stream:
         """Stops the server's work, and ends the iteration without an error. Any thread may call it."""
         self._exchange.close()
 
-    def __enter__(self) -> Self:
-        return self
-
     def __exit__(self, *_: object) -> None:
         self.cancel()
 
@@ -90,7 +87,7 @@ class Stream:
         self.cancel()
 
 
-class Client:
+class Client(AbstractContextManager["Client"]):
     """`url` is HOST:PORT for gRPC, or http://HOST:PORT for HTTP. Threads may share a client.
 
     `timeout` is the default limit, in seconds, on a whole request. None is no limit.
@@ -135,9 +132,6 @@ class Client:
 
     def close(self) -> None:
         self._transport.close()
-
-    def __enter__(self) -> Self:
-        return self
 
     def __exit__(self, *_: object) -> None:
         self.close()

@@ -4,10 +4,10 @@ import sys
 import weakref
 from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, field
 from os import PathLike, fspath
-from typing import Any, Self
+from typing import Any
 
 from rich.console import Console
 from rich.progress import track
@@ -59,7 +59,7 @@ class RequestOutput:
     total_accepted_draft_tokens: int
 
 
-class LLM:
+class LLM(AbstractContextManager["LLM"]):
     """`settings` are the keys of the configuration file. Several threads may call one `LLM`."""
 
     def __init__(
@@ -119,9 +119,6 @@ class LLM:
     def close(self) -> None:
         """Stops the engine's thread. That also happens when the object is collected."""
         self._close()
-
-    def __enter__(self) -> Self:
-        return self
 
     def __exit__(self, *_: object) -> None:
         self.close()

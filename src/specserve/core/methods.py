@@ -45,7 +45,7 @@ class DrafterConfig(Section):
 
     @property
     def choices(self) -> Choices:
-        return ()
+        return getattr(self, "medusa_choices", None) or getattr(self, "eagle_choices", None) or ()
 
     @property
     def length(self) -> int:
@@ -143,10 +143,6 @@ class MedusaConfig(HeadConfig):
     medusa_num_layers: Positive = 1
     medusa_choices: Choices | None = None
 
-    @property
-    def choices(self) -> Choices:
-        return self.medusa_choices or ()
-
 
 class EagleConfig(HeadConfig):
     drafter = "eagle:EagleDrafter"
@@ -154,10 +150,6 @@ class EagleConfig(HeadConfig):
     native_keys: ClassVar[set[str]] = {"quantization", "max_model_len"}
 
     eagle_choices: Choices | None = None
-
-    @property
-    def choices(self) -> Choices:
-        return self.eagle_choices or ()
 
 
 class Eagle3Config(EagleConfig):

@@ -2,7 +2,7 @@
 
 import asyncio
 import zlib
-from typing import Self
+from contextlib import AbstractContextManager
 
 from aiohttp import web
 from aiohttp.http import HttpProcessingError
@@ -33,7 +33,7 @@ class Budget:
         self.left = _SHARED_BYTES
 
 
-class Share:
+class Share(AbstractContextManager["Share"]):
     def __init__(self, budget: Budget) -> None:
         self.taken = 0
         self._budget = budget
@@ -48,9 +48,6 @@ class Share:
     def release(self) -> None:
         self._budget.left += self.taken
         self.taken = 0
-
-    def __enter__(self) -> Self:
-        return self
 
     def __exit__(self, *_: object) -> None:
         self.release()

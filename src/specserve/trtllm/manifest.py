@@ -1,10 +1,9 @@
 """A manifest tells `specserve serve` about the engines. `specserve build` writes it once all are finished."""
 
-import json
 from pathlib import Path
 from typing import Any, Literal
 
-from pydantic import BaseModel, ValidationError
+from pydantic import BaseModel
 
 from specserve.core.config import Config
 from specserve.core.errors import ConfigError
@@ -73,8 +72,8 @@ def read_manifest(config: Config) -> Manifest:
             f"there are no finished engines in {path.parent}; run `specserve build` with this file"
         )
     try:
-        return Manifest.model_validate(json.loads(read_text(path)))
-    except (ValueError, ValidationError):
+        return Manifest.model_validate_json(read_text(path))
+    except ValueError:
         raise ConfigError(
             f"{path} is damaged, or from a later specserve; run `specserve build` again"
         ) from None

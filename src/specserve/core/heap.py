@@ -5,6 +5,7 @@ from contextlib import suppress
 
 # With these variables, blocks from 1 MiB go back to the system when freed, and threads share heaps.
 MALLOC_ENVIRONMENT = {"MALLOC_MMAP_THRESHOLD_": str(2**20), "MALLOC_ARENA_MAX": "2"}
+MALLOC_ENVIRONMENT["MALLOC_TRIM_THRESHOLD_"] = str(2**23)  # Else a long prompt's copies all page-fault.
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 

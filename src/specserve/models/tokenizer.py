@@ -122,7 +122,7 @@ class Tokenizer:
     @cached_property
     def _most_words_in_a_token(self) -> int:
         """Ġ and ▁ are how vocabularies spell a space."""
-        return 1 + max(len(re.findall("(?<=.)[ Ġ▁][A-Za-z0-9]", token)) for token in self.tokens.values())
+        return 1 + max(map(len, map(re.compile("(?<=.)[ Ġ▁][A-Za-z0-9]").findall, self.tokens.values())))
 
     @cached_property
     def _control_tokens(self) -> ControlTokens:

@@ -257,7 +257,9 @@ def test_a_quantised_weight_runs_by_its_decoder(tmp_path, backend, format):
 
     network = network_of(save_tiny(tmp_path))
     coded = {name: quantize(w) if "_proj" in name else w for name, w in network.weights().items()}
-    widened = {name: weight.cast("float32") for name, weight in coded.items()}
+    widened = {
+        name: replace(w, format="float32", read=w.dequantize, decode=None) for name, w in coded.items()
+    }
     logits = [
         whole(load_network(replace(network, weights=lambda w=w: w), backend), IDS) for w in (coded, widened)
     ]

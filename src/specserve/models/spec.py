@@ -39,6 +39,7 @@ class ModelSpec:
     norm_eps: float
     tied_embeddings: bool  # A stored output layer overrules this: see `network._read_weights`.
     dtype: str  # as config.json declares it
+    quantized_bits: float = 0  # A matrix's weight takes about so many with its scales, or 0 if it is a float.
 
     @property
     def max_positions(self) -> int:

@@ -1,15 +1,18 @@
 """A stored tensor. Its format and shape are known without reading it."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import ml_dtypes
 import numpy as np
 
 from specserve.core.arrays import Array, Ints
+from specserve.models.blocks import Coding
 
 BFLOAT16 = np.dtype(ml_dtypes.bfloat16)  # Importing ml_dtypes also teaches numpy the name.
 FLOAT_BYTES = {"bfloat16": 2, "float16": 2, "float32": 4}
+# A row of this format is a record of `values`, E4M3's bytes, and `scales`, a float32 for each FLOAT8_SPAN.
+FLOAT8, FLOAT8_SPAN = "float8", 128
 
 
 @dataclass(frozen=True)
@@ -19,6 +22,7 @@ class Weight:
     shape: tuple[int, ...]
     read: Callable[[], Array] = field(compare=False)  # It gives the stored data, a row for each output.
     decode: Callable[[Array], Array] | None = field(default=None, compare=False)  # It gives floats.
+    coding: Coding | None = field(default=None, compare=False)  # Without it, `decode` widens the weight.
 
     @property
     def is_real(self) -> bool:
@@ -29,11 +33,14 @@ class Weight:
         return self.decode(self.read()) if self.decode else self.read()
 
     def cast(self, dtype: str) -> "Weight":
+        """As in vLLM, a quantised weight stays as it is."""
+        if self.decode:
+            return self
         return Weight(self.origin, dtype, self.shape, lambda: self.dequantize().astype(dtype, copy=False))
 
     def take(self, rows: Ints) -> "Weight":
         origin, shape = f"{self.origin}[{hash(rows.tobytes())}]", (len(rows), *self.shape[1:])
-        return Weight(origin, self.format, shape, lambda: self.read()[rows], self.decode)
+        return replace(self, origin=origin, shape=shape, read=lambda: self.read()[rows])
 
     def has_same_data(self, other: "Weight") -> bool:
         ours, theirs = (each.read().ravel().view(np.uint8) for each in (self, other))

@@ -131,7 +131,7 @@ def _draft(target: Recipe, entry: DrafterConfig) -> Recipe:
     return replace(
         target,
         name=entry.method,
-        quantization="int8" if entry.quantization == "int8" else "none",
+        quantization="none" if entry.quantization == "auto" else entry.quantization,
         ranks=entry.draft_tensor_parallel_size,
         max_model_len=min(entry.max_model_len or _spec(entry.model).max_positions, target.max_model_len),
         max_draft_len=0,

@@ -9,10 +9,13 @@ from typing import Any, NamedTuple, Protocol
 from specserve.core import host
 from specserve.core.arrays import Floats
 from specserve.core.config import GIB, Config
+from specserve.models.decoder import LM_HEAD
+from specserve.models.graph import Param
 from specserve.models.network import Network
 from specserve.models.weight import FLOAT_BYTES
 
 BLOCK_SIZE = 64  # slots in a KV cache block
+INTEGER_BITS = {"int8": 8, "int4": 4, "int5": 5, "int6": 6}  # by the value of `quantization`
 
 
 @dataclass(frozen=True)
@@ -39,6 +42,12 @@ class Precision(NamedTuple):
     dtype: str
     cache_dtype: str
     weight_format: str = ""  # Matrices are converted to this format of the backend's, if one is named.
+
+    def format_of(self, matrix: Param) -> str:
+        """An output layer suffers most from rounding, so it keeps 8 bits."""
+        return (
+            "int8" if self.weight_format == "int4" and matrix.name.endswith(LM_HEAD) else self.weight_format
+        )
 
 
 @dataclass(frozen=True)

@@ -196,8 +196,6 @@ class Config(ServerKeys, _TensorRtKeys, _NativeKeys):
             raise ValueError("enforce_eager: applies only to a cuda device")
         if self.backend == "numba" and self.device != "cpu":
             raise ValueError("backend numba runs only on device cpu")
-        if self.uses_torch and any(entry.quantization == "int8" for entry in self.speculative_config):
-            raise ValueError("quantization int8 needs the numba backend, on device cpu")
         if len(set(self.ports.values())) < len(self.ports):
             *first, last = self.ports
             raise ValueError(f"{', '.join(first)} and {last} must differ")
@@ -219,13 +217,15 @@ class Config(ServerKeys, _TensorRtKeys, _NativeKeys):
                 raise ValueError(
                     f"{role}tensor_parallel_size: the native runtime uses one device; {_TO_BUILD}"
                 )
-        if self.quantization == "int4":
-            raise ValueError(f"quantization: the native runtime has int8 but not int4; {_TO_BUILD}")
-        if self.uses_torch and (self.quantization == "int8" or self.activation_dtype == "bfloat16"):
-            key = "quantization int8" if self.quantization == "int8" else "activation_dtype"
-            raise ValueError(f"{key} needs the numba backend, on device cpu")
-        if self.quantization == "int8" and self.activation_dtype == "bfloat16":
-            raise ValueError("activation_dtype: does not apply with quantization int8, which has its own")
+        asked = [self.quantization, *(entry.quantization for entry in self.speculative_config)]
+        if self.uses_torch and (rounded := set(asked) - {"none", "auto"}):
+            raise ValueError(f"quantization {min(rounded)} needs the numba backend, on device cpu")
+        if self.activation_dtype == "bfloat16" and self.uses_torch:
+            raise ValueError("activation_dtype needs the numba backend, on device cpu")
+        if self.activation_dtype == "bfloat16" and self.quantization != "none":
+            raise ValueError(
+                f"activation_dtype: does not apply with quantization {self.quantization}, which has its own"
+            )
 
 
 _SECTIONS: dict[str | int, type[Section]] = {

@@ -38,7 +38,7 @@ class DrafterConfig(Section):
     enabled: bool = True
 
     model: Name | None = None
-    quantization: Literal["auto", "int8", "none"] = "auto"
+    quantization: Literal["auto", "int8", "int4", "none"] = "auto"
     max_model_len: Positive | None = None
     max_tree_nodes: Annotated[int, Field(ge=1, le=MAX_DRAFT_TOKENS)] | None = None
     draft_tensor_parallel_size: Positive = 1

@@ -2,34 +2,45 @@
 
 from typing import Any
 
-from specserve.backends.base import Backend, LoadOptions, Model, Precision
+from specserve.backends.base import INTEGER_BITS, Backend, LoadOptions, Model, Precision
 from specserve.core.errors import ConfigError
 from specserve.models.graph import Embedding
 from specserve.models.network import Network
 from specserve.models.weight import FLOAT_BYTES
 
 
+_SCALE_BITS = 0.5  # A block of 32 weights has a float16.
+
+
 class CpuBackend(Backend):
     def target_precision(self, target: Network) -> Precision:
-        config = self.config
+        """Beside weights of a few bits, an fp32 cache would be much of what a pass reads."""
+        config, is_quantized = self.config, bool(target.spec.quantized_bits)
         dtype = target.spec.dtype if config.dtype == "auto" else config.dtype
-        cache_dtype = "float32" if config.kv_cache_dtype == "auto" else config.kv_cache_dtype
+        usual = "float16" if is_quantized or config.quantization != "none" else "float32"
+        cache_dtype = usual if config.kv_cache_dtype == "auto" else config.kv_cache_dtype
         if config.activation_dtype == "bfloat16":
+            if is_quantized:
+                raise ConfigError(f"activation_dtype: does not apply to {target.name!r}, which is quantised")
             _check_bf16_dot(dtype)
             return Precision(dtype, cache_dtype, "bfloat16_dot")
         return Precision(dtype, cache_dtype, "" if config.quantization == "none" else config.quantization)
 
     def draft_precision(self, draft: Network, target: Precision, quantization: str) -> Precision:
         """A drafter's rounding cannot change the output, so it is quantised by default."""
-        dtype = draft.spec.dtype
-        return Precision(dtype, "float32") if quantization == "none" else Precision(dtype, "float16", "int8")
+        if quantization == "none":
+            return Precision(draft.spec.dtype, "float32")
+        usual = "" if draft.spec.quantized_bits else "int8"
+        return Precision(draft.spec.dtype, "float16", usual if quantization == "auto" else quantization)
 
     def weight_bytes(self, network: Network, precision: Precision) -> int:
         """An output layer is always packed apart from the embedding, and apart from its target's."""
-        tables, size = [op.table for op in network.graph.find(Embedding)], FLOAT_BYTES[precision.dtype]
-        packed = sum(param.size for param in network.graph.params if param not in tables)
-        own = sum(table.size for table in tables if table.name not in network.borrowed)
-        return own * size + packed * (1 if precision.weight_format == "int8" else size)
+        tables, plain = [op.table for op in network.graph.find(Embedding)], 8 * FLOAT_BYTES[precision.dtype]
+        bits = sum(plain * table.size for table in tables if table.name not in network.borrowed) + 0.0
+        for param in (each for each in network.graph.params if each not in tables):
+            asked = INTEGER_BITS.get(precision.format_of(param))
+            bits += param.size * (asked + _SCALE_BITS if asked else network.spec.quantized_bits or plain)
+        return int(bits / 8)
 
     def load(self, network: Network, options: LoadOptions, target: Any = None) -> Model:
         from specserve.backends.cpu.model import CpuModel

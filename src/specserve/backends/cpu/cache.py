@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from specserve.backends.base import BLOCK_SIZE, LoadOptions, physical_slot
-from specserve.backends.cpu.formats import FORMATS
+from specserve.backends.cpu.formats.floats import FLOAT_FORMATS
 from specserve.backends.cpu.jit import kernel
 from specserve.backends.cpu.simd import PANEL, floats_at, store_half
 from specserve.backends.cpu.step import padded
@@ -57,7 +57,10 @@ class KVCache:
         self._values: Array = np.ndarray((*outer, *values), self._dtype, self._memory)[:, :, :, VALUES]
 
     def pages(self, layer: int) -> Pages:
-        own, tile = self._keys[:, layer], compile_tile(FORMATS[self._dtype], is_kv_cache=True).address
+        own, tile = (
+            self._keys[:, layer],
+            compile_tile(f"cached_{self._dtype}", FLOAT_FORMATS[self._dtype].emit_cache_loop).address,
+        )
         panels = padded(self._head_dim) // PANEL
         stride = self._pages_bytes // self._num_blocks
         return Pages(tile, own.ctypes.data, stride, own.itemsize, own.shape[1], self._head_dim, panels)

@@ -7,11 +7,11 @@ for a *thread*, so one that the system has given to Triton for a moment delays a
 
 from collections.abc import Callable
 from functools import cache
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numba
 
-from specserve.backends.cpu.jit import address_of, cacheable, invoke, kernel
+from specserve.backends.cpu.jit import address_of, cacheable, invoke, kernel, python_entry
 from specserve.backends.cpu.simd import fetch_add, peek, yield_core
 from specserve.backends.cpu.step import Step
 from specserve.core.arrays import Array, Ints
@@ -67,8 +67,6 @@ def _prepare(step: Step, counters: Ints) -> tuple[int, ...]:
     rows, selected, text = len(step.batch.slots), len(step.batch.logits_indices), 0
     for parent in step.batch.parent_slots:
         text += parent < 0
-    for thread in range(len(step.quantized_for)):
-        step.quantized_for[thread, 0] = 0
     for phase in range(len(counters)):
         for share in range(counters.shape[1]):
             counters[phase, share, 0] = 0
@@ -85,6 +83,4 @@ def _run_pass(phases: Array, step: Step, counters: Ints) -> None:
 
 @cache
 def compiled_pass() -> Callable[[Array, Step, Ints], None]:
-    """Numba compiles it at the first call, and keeps the code on disk."""
-    compiled: Any = numba.njit(parallel=True, nogil=True, cache=True)(cacheable(_run_pass))
-    return compiled  # type: ignore[no-any-return]
+    return python_entry(cacheable(_run_pass), parallel=True)  # type: ignore[no-any-return]

@@ -45,6 +45,11 @@ def entry_point(function: Callable[..., Any], *arguments: Any) -> Any:
     return numba.cfunc(types.void(*arguments), cache=True, **_OPTIONS)(function)
 
 
+def python_entry(function: Callable[..., Any], parallel: bool = False) -> Any:
+    """For Python to call a `cacheable` function. It is compiled at the first call, and kept on disk."""
+    return numba.njit(parallel=parallel, nogil=True, cache=True, error_model="numpy")(function)
+
+
 def _invoke(_: Any, address: Any, *arguments: Any) -> Any:
     def emit(context: Any, builder: Any, signature: Any, values: Any) -> None:
         words = cgutils.unpack_tuple(builder, values[1])

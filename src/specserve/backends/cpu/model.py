@@ -38,15 +38,15 @@ class CpuModel:
             LOWER[type(op)](program, op)
             if op in kept:
                 keep_state(program, op, kept[op])
-            program.retire_inputs(op)
+            program.retire(op)
         self._phases, self._scratch = program.link(self._threads)
         self._counters = np.zeros((len(self._phases), self._threads + 1, 8), np.int64)
         self.tables: dict[Weight, Array] = dict(target.tables) if target else {}
         self._embeddings = []
         for op in graph.find(Embedding):
             if (weight := weights[op.table.name]) not in self.tables:
-                self.tables[weight] = weight.dequantize()
-            self._embeddings.append((program.values[op].tensor, self.tables[weight]))
+                self.tables[weight] = weight.read()
+            self._embeddings.append((program.values[op].tensor, weight))
         self._resize(1, 1)
 
     def forward(self, segments: Sequence[Segment]) -> Floats:
@@ -58,7 +58,10 @@ class CpuModel:
         assert step.batch.positions.max() < self._options.max_positions
         assert step.batch.block_tables.max() < self._options.num_blocks
         for tensor, table in self._embeddings:
-            self._workspace.arrays[tensor][:rows, : table.shape[1]] = table[step.batch.token_ids]
+            found = self.tables[table][step.batch.token_ids]
+            self._workspace.arrays[tensor][:rows, : table.shape[1]] = (
+                table.decode(found) if table.decode else found
+            )
         count = len(step.batch.logits_indices) * self._program.values[output].repeat
         logits = np.empty((count, padded(output.width)), np.float32)
         step.tensors[LOGITS] = logits.ctypes.data, 4 * logits.shape[1]

@@ -1,10 +1,9 @@
 """Compiles a graph to a table of phases. Each kind of op has a function in `ops` that adds its own."""
 
 from collections import Counter, defaultdict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
-from functools import cache, partial
-from operator import call
+from functools import cache
 from typing import Any, NamedTuple, get_type_hints
 
 import numba
@@ -15,11 +14,11 @@ from specserve.backends.base import LoadOptions, Segment
 from specserve.backends.cpu.cache import KVCache
 from specserve.backends.cpu.executor import ALWAYS, IF_LOGITS, IF_TEXT, SELECTED, Phase, Tasks
 from specserve.backends.cpu.jit import cacheable, entry_point, kernel
-from specserve.backends.cpu.packing import pack
+from specserve.backends.cpu.packing import PendingMatrix
 from specserve.backends.cpu.simd import index
 from specserve.backends.cpu.step import Buffer, Scratch, Workspace, padded
 from specserve.core.arrays import Array, Floats
-from specserve.models.graph import Linear, Op, Param, Recurrent, Select, SelfAttention, schedule
+from specserve.models.graph import Op, Param, Recurrent, Select, SelfAttention, schedule
 from specserve.models.network import Network
 
 LOGITS = 0  # This tensor is made anew for each pass.
@@ -41,9 +40,10 @@ class Program:
         self.tensors: list[Buffer | Floats] = [np.empty((0, 0), np.float32)]
         self.values: dict[Op, Value] = {}
         self.constants: dict[Any, Any] = {}  # The table holds their addresses, so they must live with it.
-        self._weights = network.weights()
+        self.weights = network.weights()
         self._phases: list[tuple[Callable[..., None], Any, tuple[int, int, Tasks]]] = []
         self._free: dict[Buffer, list[int]] = defaultdict(list)
+        self._borrowed: list[int] = []
         self._readers = Counter(each for op in graph.ops for each in op.inputs)
         # The middle of a prompt needs only what is cached, and a tree's level nothing of the target's.
         cached = [op.x for op in graph.find(SelfAttention)]
@@ -71,25 +71,26 @@ class Program:
     def take(self, buffer: Buffer) -> int:
         return self._free[buffer].pop() if self._free[buffer] else self.add(buffer)
 
-    def give_back(self, tensor: int) -> None:
-        if isinstance(buffer := self.tensors[tensor], Buffer):
-            self._free[buffer].append(tensor)
+    def borrow(self, buffer: Buffer) -> int:
+        """A buffer for the current op alone."""
+        self._borrowed.append(self.take(buffer))
+        return self._borrowed[-1]
 
-    def retire_inputs(self, op: Op) -> None:
+    def retire(self, op: Op) -> None:
+        """Frees what `op` borrowed, and the inputs that it was the last to read."""
+        freed, self._borrowed = self._borrowed, []
         for each in op.inputs:
             self._readers[each] -= 1
-            if not self._readers[each]:
-                self.give_back(self.values[each].tensor)
+            freed += [self.values[each].tensor] * (not self._readers[each])
+        for tensor in freed:
+            if isinstance(buffer := self.tensors[tensor], Buffer):
+                self._free[buffer].append(tensor)
 
     def vector(self, *params: Param) -> int:
         """The address of the params as rows of fp32, each padded to whole panels."""
         array = self.constants[params] = np.zeros((len(params), padded(params[0].size)), np.float32)
-        array[:, : params[0].size] = [self._weights[param.name].dequantize() for param in params]
+        array[:, : params[0].size] = [self.weights[param.name].dequantize() for param in params]
         return array.ctypes.data
-
-    def matrix(self, parts: Sequence[Linear], group: int = 0) -> Any:
-        """Stands for a `Matrix` in a kernel's params, until `link` packs it."""
-        return partial(pack, parts, self._weights, self.options.precision.weight_format, group)
 
     def run(self, function: Callable[..., None], params: Any, on: Value, tasks: Tasks = _PER_ROW) -> None:
         """Adds a phase: `function(params, step, rows, task, thread)`. `params` is a NamedTuple of numbers."""
@@ -97,21 +98,21 @@ class Program:
 
     def link(self, threads: int) -> tuple[Array, Scratch]:
         """The table, whose addresses are good for as long as this object lives, and what its phases need."""
-        jobs = [job for _, params, _ in self._phases for job in params if isinstance(job, partial)]
+        fields = (each for _, params, _ in self._phases for each in params)
+        matrices = dict.fromkeys(each for each in fields if isinstance(each, PendingMatrix))
         # Packing makes copies, so the output layers go first, while there is room, and one by one.
-        packed = {job: job() for job in jobs if job.args[0][0].outputs >= self.graph.logits.width}
-        rest = dict.fromkeys(job for job in jobs if job not in packed)
+        for matrix in [each for each in matrices if each.weight.shape[0] >= self.graph.logits.width]:
+            matrix.pack()
+            del matrices[matrix]
         with ThreadPoolExecutor(min(threads, 4)) as pool:
-            self.constants["matrices"] = packed = packed | dict(zip(rest, pool.map(call, rest), strict=True))
-        matrices = {job: each.describe() for job, each in packed.items()}
+            list(pool.map(PendingMatrix.pack, matrices))
         phases = []
         for number, (function, params, counts) in enumerate(self._phases):
-            fields = tuple(matrices[n] if isinstance(n, partial) else n for n in params)
-            record = self.constants[number] = np.array(fields, _dtype(type(params)))
+            values = tuple(n.describe() if isinstance(n, PendingMatrix) else n for n in params)
+            record = self.constants[number] = np.array(values, _dtype(type(params)))
             phases.append((_compile(function, record.dtype).address, record.ctypes.data, *counts))
-        width = max(matrix.items if matrix.quantize_inputs else 0 for matrix in matrices.values())
         repeat = max(value.repeat for value in self.values.values())
-        return np.array(phases, _dtype(Phase)), Scratch(threads, repeat, width)
+        return np.array(phases, _dtype(Phase)), Scratch(threads, repeat)
 
 
 def _dtype(kind: Any) -> np.dtype[Any]:
@@ -129,4 +130,4 @@ def _run_task(params: Any, step: Any, rows: int, task: int, thread: int) -> None
 def _compile(function: Callable[..., None], params: np.dtype[Any]) -> Any:
     step = numba.typeof(Workspace([Buffer(1)], [], Scratch(), 1, 1).begin([Segment([0], 0, [0], 1)]))
     arguments = numba.from_dtype(params), types.CPointer(step), index, index, index
-    return entry_point(cacheable(_run_task, function.__name__, run=kernel(function)), *arguments)
+    return entry_point(cacheable(_run_task, function.__qualname__, run=kernel(function)), *arguments)

@@ -6,7 +6,7 @@ operation rounds as written and bits do not depend on the optimiser.
 
 import operator
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import reduce
 from typing import Any
 
@@ -21,14 +21,14 @@ TRIPLE, _, _features = cpu_target.target_context.codegen().magic_tuple()
 FEATURES = frozenset(feature[1:] for feature in _features.split(",") if feature.startswith("+"))
 _HOST_LANES = 16 if "avx512f" in FEATURES else 8
 LANES = int(os.environ.get("SPECSERVE_CPU_LANES", _HOST_LANES))  # Tests set it to run the other layout.
-_IS_X86_REGISTER = LANES == _HOST_LANES and ("avx512bw" if LANES == 16 else "avx2") in FEATURES
-HAS_BF16_DOT = _IS_X86_REGISTER and "avx512bf16" in FEATURES
+IS_X86_REGISTER = LANES == _HOST_LANES and ("avx512bw" if LANES == 16 else "avx2") in FEATURES
+HAS_BF16_DOT = IS_X86_REGISTER and "avx512bf16" in FEATURES
 HALF, PANEL = 2 * LANES, 4 * LANES  # columns of a matrix: see tile.py
 
-I8, I32, I64, F32 = ir.IntType(8), ir.IntType(32), ir.IntType(64), ir.FloatType()
+I8, I16, I32, I64, F32 = *map(ir.IntType, (8, 16, 32, 64)), ir.FloatType()
 FLOATS, INTS = ir.VectorType(F32, LANES), ir.VectorType(I32, LANES)
-SHORTS = ir.VectorType(ir.IntType(16), 2 * LANES)
-_ROUNDER = 1.5 * 2**23  # Adding it rounds a float to an integer, and leaves that in the low bits.
+SHORTS = ir.VectorType(I16, 2 * LANES)
+ROUNDER = 1.5 * 2**23  # Adding it rounds a float to an integer, and leaves that in the low bits.
 
 
 class _VectorType(types.Type):  # type: ignore[misc]
@@ -67,26 +67,21 @@ def call(builder: Any, name: str, returns: Any, *values: Any) -> Any:
     return builder.call(cgutils.get_or_insert_function(builder.module, kind, name), values)
 
 
-def emit_splat(builder: Any, value: Any) -> Any:
-    first = builder.insert_element(FLOATS(None), value, I32(0))
-    return builder.shuffle_vector(first, first, INTS([0] * LANES))
+def emit_lanes(builder: Any, value: Any, lanes: Sequence[int]) -> Any:
+    return builder.shuffle_vector(value, value, ir.VectorType(I32, len(lanes))(list(lanes)))
+
+
+def emit_splat(builder: Any, value: Any, count: int = LANES) -> Any:
+    first = builder.insert_element(ir.VectorType(value.type, count)(None), value, I32(0))
+    return emit_lanes(builder, first, [0] * count)
+
+
+def emit_reduce(builder: Any, operation: str, words: Any) -> Any:
+    return call(builder, f"llvm.vector.reduce.{operation}.v{words.type.count}i32", I32, words)
 
 
 def emit_fma(builder: Any, left: Any, right: Any, addend: Any) -> Any:
     return call(builder, f"llvm.fma.v{LANES}f32", FLOATS, left, right, addend)
-
-
-def emit_int16_dot(builder: Any, left: Any, right: Any, addend: Any) -> Any:
-    """Adds the products of each lane's two int16s to its int32. All three only pass for floats."""
-    total = builder.bitcast(addend, INTS)
-    if _IS_X86_REGISTER:
-        name = "llvm.x86.avx512.pmaddw.d.512" if LANES == 16 else "llvm.x86.avx2.pmadd.wd"
-        products = [call(builder, name, INTS, *(builder.bitcast(each, SHORTS) for each in (left, right)))]
-    else:
-        sixteen, highs = INTS([16] * LANES), [builder.bitcast(each, INTS) for each in (left, right)]
-        lows = [builder.shl(each, sixteen) for each in highs]
-        products = [builder.mul(*(builder.ashr(each, sixteen) for each in pair)) for pair in (lows, highs)]
-    return builder.bitcast(reduce(builder.add, products, total), FLOATS)
 
 
 def emit_bf16_dot(builder: Any, left: Any, right: Any, addend: Any) -> Any:
@@ -98,9 +93,24 @@ def emit_bf16_dot(builder: Any, left: Any, right: Any, addend: Any) -> Any:
 
 def emit_pin(builder: Any, value: Any) -> Any:
     """Has `value` computed here. LLVM would put all of a tile's loads first, and run out of registers."""
-    if not _IS_X86_REGISTER:
+    if not IS_X86_REGISTER:
         return value
-    return builder.asm(ir.FunctionType(FLOATS, [FLOATS]), "", "=v,0", [value], side_effect=True)
+    return builder.asm(ir.FunctionType(value.type, [value.type]), "", "=v,0", [value], side_effect=True)
+
+
+def emit_opaque(builder: Any, pointer: Any) -> Any:
+    """The same pointer, of which LLVM knows nothing. What it points to is not kept in registers."""
+    return builder.asm(ir.FunctionType(pointer.type, [pointer.type]), "", "=r,0", [pointer], side_effect=True)
+
+
+def emit_address(builder: Any, base: Any, *terms: tuple[Any, ...]) -> Any:
+    """`base`, a pointer or an integer, plus the product of each term, in bytes."""
+    pointer = builder.inttoptr(base, I8.as_pointer()) if base.type == I64 else base
+    for term in terms:
+        pointer = builder.gep(
+            pointer, [reduce(builder.mul, (I64(n) if isinstance(n, int) else n for n in term))]
+        )
+    return pointer
 
 
 def emit_load(builder: Any, pointer: Any, kind: Any) -> Any:
@@ -152,29 +162,14 @@ def store_half(builder: Any, target: Any, value: Any) -> None:
     builder.store(builder.fptrunc(value, ir.HalfType()), builder.inttoptr(target, ir.HalfType().as_pointer()))
 
 
-def _emit_store_shorts(builder: Any, array: Any, at: Any, words: Any) -> None:
-    short = ir.IntType(16)
-    target = builder.gep(builder.bitcast(array, short.as_pointer()), [at])
-    emit_store(builder, target, builder.trunc(words, ir.VectorType(short, LANES)))
-
-
-@primitive(types.void(row, index, vector))
-def store_int16(builder: Any, array: Any, at: Any, value: Any) -> None:
-    """Rounds to the nearest, which must fit. `at` counts 16-bit items."""
-    _emit_store_shorts(builder, array, at, builder.bitcast(builder.fadd(value, _constant(_ROUNDER)), INTS))
-
-
-@primitive(types.void(row, index, vector))
-def store_bf16(builder: Any, array: Any, at: Any, value: Any) -> None:
-    """Rounds to the nearest, and a tie to even. `at` counts 16-bit items."""
-    bits, sixteen = builder.bitcast(value, INTS), INTS([16] * LANES)
-    bias = builder.add(builder.and_(builder.lshr(bits, sixteen), INTS([1] * LANES)), INTS([0x7FFF] * LANES))
-    _emit_store_shorts(builder, array, at, builder.lshr(builder.add(bits, bias), sixteen))
+@primitive(vector(vector, vector, vector, vector))
+def if_greater(builder: Any, left: Any, right: Any, then: Any, otherwise: Any) -> Any:
+    return builder.select(builder.fcmp_ordered(">", left, right), then, otherwise)
 
 
 @primitive(vector(vector, vector))
 def maximum(builder: Any, left: Any, right: Any) -> Any:
-    return builder.select(builder.fcmp_ordered(">", left, right), left, right)
+    return if_greater(builder, left, right, left, right)
 
 
 @primitive(types.float32(vector))
@@ -192,8 +187,8 @@ def exp(builder: Any, value: Any) -> Any:
     """Within 2 ulp. Exactly 0 below -80, so that masked scores add nothing and no result is subnormal."""
     vanishes = builder.fcmp_ordered("<", value, _constant(-80))
     value = builder.select(builder.fcmp_ordered(">", value, _constant(88)), _constant(88), value)
-    shifted = emit_fma(builder, value, _constant(1.4426950408889634), _constant(_ROUNDER))
-    whole = builder.fsub(shifted, _constant(_ROUNDER))  # value = whole * ln 2 + r
+    shifted = emit_fma(builder, value, _constant(1.4426950408889634), _constant(ROUNDER))
+    whole = builder.fsub(shifted, _constant(ROUNDER))  # value = whole * ln 2 + r
     rest = emit_fma(builder, whole, _constant(-0.693359375), value)  # ln 2 in two parts, to keep r exact
     rest = emit_fma(builder, whole, _constant(2.1219444005469057e-4), rest)
     series = _constant(1 / 5040)

@@ -23,8 +23,6 @@ class Step(NamedTuple):
     tensors: Ints  # [tensors, 2]: each as `Rows`. A row is padded to whole panels, with zeros.
     sums: Floats  # [threads, rows or queries of a group, a head or two panels]
     scores: Floats  # [threads, queries of a group, slots]
-    quantized: Floats  # [threads, rows, K]: see `Format.quantize_inputs`
-    quantized_for: Ints  # [threads, 8]: the address of the matrix whose inputs those are
 
 
 class Buffer(NamedTuple):
@@ -35,7 +33,6 @@ class Buffer(NamedTuple):
 class Scratch(NamedTuple):
     threads: int = 1
     repeat: int = 1  # the most rows of a matmul, for each row of the pass
-    quantized_width: int = 0
 
 
 class Workspace:
@@ -55,8 +52,6 @@ class Workspace:
             np.array([(array.ctypes.data, array.strides[0]) for array in self.arrays], np.int64),
             _zeros(threads, max(rows, queries), max(head_dim, 2 * PANEL)),
             _zeros(threads, queries, slots),
-            _zeros(threads, rows, scratch.quantized_width),
-            np.zeros((threads, 8), np.int64),
         )
 
     def begin(self, segments: Sequence[Segment]) -> Step:

@@ -1,33 +1,38 @@
-"""What a format of weights gives the tile."""
+"""What a format of weights gives the matmul."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
-import numpy as np
-
-from specserve.backends.cpu.simd import emit_fma
-from specserve.core.arrays import Array, Floats
+from specserve.backends.cpu.tile import Tile
+from specserve.core.arrays import Array
+from specserve.models.weight import Weight
 
 
-@dataclass(frozen=True)
-class Format:
-    """An *item* is what a lane multiplies at once: a weight, or in a paired format those of two k."""
+class Packed(NamedTuple):
+    planes: Array  # see `tile.new_planes`
+    scales: Array  # [panels, bytes]
+    turns: int  # of the tile's loop
+
+
+class Rounding(NamedTuple):
+    """How a format wants its inputs: each `span` of a row's floats becomes a record of `size` bytes."""
 
     name: str
-    item_bytes: int
-    # This turns [panels, PANEL, K] floats into items of that shape, and a scale for each output or for all.
-    pack: Callable[[Array], tuple[Array, Floats | float]]
-    # This emits the loading of HALF items from an address, as two vectors. Every conversion must be exact.
-    emit_decode: Callable[[Any, Any], list[Any]]
-    emit_multiply_add: Callable[[Any, Any, Any, Any], Any] = emit_fma
-    # This kernel takes a row of inputs, its length in items, and a row to write. It writes a word for each
-    # item, and in the row's last entry the unit that they count in. Without it, the inputs stay fp32.
-    quantize_inputs: Callable[[Floats, int, Floats], None] | None = None
-    emit_to_floats: Callable[[Any, Any], Any] = lambda builder, sums: sums
+    span: int
+    size: int
+    emit: Callable[[Any, Any, Any], None]  # It is given the builder, and the addresses of those two.
+    is_interleaved: bool  # The rows of a tile take turns, span by span.
 
 
-def in_pairs(values: Array) -> Array:
-    """Joins the integers of each two k into one item."""
-    even = np.pad(values, ((0, 0), (0, 0), (0, 1))) if values.shape[2] % 2 else values
-    return np.ascontiguousarray(even).view(f"u{2 * values.itemsize}")
+class Format(ABC):
+    name: str  # Compiled code is kept on disk under it.
+    rounding: Rounding | None = None  # Without one, the inputs stay fp32.
+
+    @abstractmethod
+    def pack(self, rows: Array, weight: Weight) -> Packed:
+        """`rows` are the weight's, as it stores them, and rows of zeros that make whole panels."""
+
+    @abstractmethod
+    def emit_loop(self, builder: Any, tile: Tile) -> None:
+        """Emits `tile.out = tile.left x tile.panel`. Every conversion of a weight must be exact."""

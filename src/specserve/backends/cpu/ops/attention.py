@@ -15,6 +15,7 @@ from specserve.backends.cpu import cache, simd
 from specserve.backends.cpu.cache import KEYS, VALUES, Pages, page
 from specserve.backends.cpu.executor import ALWAYS, Tasks
 from specserve.backends.cpu.jit import kernel
+from specserve.backends.cpu.ops.linear import matrices
 from specserve.backends.cpu.packing import Matrix, project
 from specserve.backends.cpu.program import Program, Value
 from specserve.backends.cpu.simd import LANES, PANEL, address, floats_at, load
@@ -28,9 +29,10 @@ _ONE = np.float32(2**30)  # a weight of 1, in the fixed point of the total
 
 
 class _Attention(NamedTuple):
-    matrix: Matrix
+    q: Matrix
+    k: Matrix
+    v: Matrix
     pages: Pages
-    x: int
     queries: int  # [kv_heads * rows * heads per kv head, head_dim]
     out: int
     num_heads: int
@@ -42,24 +44,25 @@ class _Attention(NamedTuple):
 
 def lower_attention(program: Program, op: SelfAttention) -> None:
     spec, pages, out = op.spec, program.cache.pages(op.layer), program.output(op)
-    queries, cos, sin = program.take(Buffer(spec.head_dim, spec.num_heads)), 0, 0
+    queries, cos, sin = program.borrow(Buffer(spec.head_dim, spec.num_heads)), 0, 0
     if spec.rope:
         if spec.rope not in program.constants:
             program.constants[spec.rope] = rope_table(spec.rope, program.options.max_positions)
         cos, sin = (table.ctypes.data for table in program.constants[spec.rope])
-    matrix, qk_norm = program.matrix(op.qkv, spec.head_dim), program.vector(*op.qk_norm) if op.qk_norm else 0
-    x = program.values[op.x].tensor
-    params = _Attention(matrix, pages, x, queries, out.tensor, spec.num_heads, cos, sin, qk_norm, op.eps)
-    program.run(project_head, params, Value(x, ALWAYS), Tasks(spec.num_heads + 2 * spec.num_kv_heads))
+    qk_norm, x = program.vector(*op.qk_norm) if op.qk_norm else 0, Value(program.values[op.x].tensor, ALWAYS)
+    q, k, v = matrices(program, op.x, op.qkv, x, spec.head_dim)
+    params = _Attention(q, k, v, pages, queries, out.tensor, spec.num_heads, cos, sin, qk_norm, op.eps)
+    program.run(project_head, params, x, Tasks(spec.num_heads + 2 * spec.num_kv_heads))
     program.run(attend, params, out, Tasks(per_group=spec.num_kv_heads))
-    program.give_back(queries)
 
 
 def project_head(op: _Attention, step: Step, rows: int, head: int, thread: int) -> None:
     """Projects one head of the queries, keys or values, rotates it, and puts it where attention reads."""
     pages, batch, head_dim = op.pages, step.batch, op.pages.head_dim
-    project(step, op.matrix, op.x, rows, head * pages.head_panels, pages.head_panels, thread)
     kind, kv_head = divmod(head - op.num_heads, pages.num_kv_heads)
+    matrix, own = (op.q, head) if kind < 0 else (op.k if kind == KEYS else op.v, kv_head)
+    for panel in range(pages.head_panels):
+        project(step, matrix, rows, own * pages.head_panels + panel, panel * PANEL, thread)
     shared, half, scale = op.num_heads // pages.num_kv_heads, head_dim // 2, np.float32(1 / np.sqrt(head_dim))
     for row in range(rows):
         features = step.sums[thread, row]

@@ -38,15 +38,12 @@ PREFIX = (
 def catalogue(arena: Arena, options: argparse.Namespace) -> dict[str, Callable[[], Runner]]:
     """How to start each contender that the flags make possible."""
     found: dict[str, Callable[[], Runner]] = {}
-    variants = {"": {}, " bf16": {"activation_dtype": "bfloat16"}, " int8": {"quantization": "int8"}}
+    variants = {"": {}, " bf16": {"activation_dtype": "bfloat16"}}
+    variants |= {f" {bits}": {"quantization": bits} for bits in ("int8", "int4")}
     for suffix, settings in variants.items():
         found |= {method + suffix: partial(arena.specserve, method, settings) for method in (PLAIN, "auto")}
-    for gguf in options.gguf:
-        start = partial(arena.llama, options.llama_server, gguf)
-        found[f"llama.cpp {gguf.stem}"] = partial(start, [])
-        for number, words in enumerate(flags.llama_drafts(options)):
-            drafting = ["--model-draft", str(options.draft_gguf), *words]
-            found[f"llama.cpp {gguf.stem} + draft {number or ''}".strip()] = partial(start, drafting)
+    for name, server, words in flags.llama_contenders(options):
+        found[name] = partial(arena.llama, server, words)
     if options.openvino:
         python, target, draft = options.openvino
         found["OpenVINO"] = partial(arena.openvino, python, [target])
@@ -133,7 +130,7 @@ def measure(options: argparse.Namespace) -> None:
                 heading = output.heading(FORMAT_VERSION, arena.info(), settings)
                 output.write_json(options.json, heading | results)
         finally:  # a full disk leaves at least the figures on the screen
-            (print if options.users > 1 else figures.show)(results)
+            (print if options.users > 1 else partial(figures.show, options.model))(results)
 
 
 def main() -> None:

@@ -65,10 +65,10 @@ class Arena:
 
         return run
 
-    def llama(self, binary: Path, gguf: Path, flags: Sequence[str]) -> Runner:
+    def llama(self, binary: Path, flags: Sequence[str]) -> Runner:
         (port,) = _free_ports(1)
         sizes = f"--port {port} -t {usable_cores()} -np {self._users} -c {CONTEXT * self._users} -cram 0"
-        process = self._start([str(binary), "-m", str(gguf), "--load-mode", "none", *sizes.split(), *flags])
+        process = self._start([str(binary), *sizes.split(), *flags])
         self._wait(process, f"http://127.0.0.1:{port}/health")
 
         def run(text: str) -> Timing:
@@ -78,9 +78,10 @@ class Arena:
             began, steps, count = time.perf_counter(), [], 0
             with _open(f"http://127.0.0.1:{port}/completion", data) as response:
                 for event in (json.loads(line[5:]) for line in response if line.startswith(b"data:")):
-                    # A token that ends within a character has no event, so its id is unknown.
-                    if new := event.get("tokens_predicted", count) - count:
-                        ids = [UNKNOWN_ID] * new + event["tokens"]
+                    # A token that ends within a character has no event, so its id is unknown. The events of
+                    # ik_llama.cpp have no ids, and only the last has a count.
+                    if new := event.get("tokens_predicted", count + 1) - count:
+                        ids = [UNKNOWN_ID] * new + event.get("tokens", [])
                         steps.append((time.perf_counter() - began, ids[-new:]))
                         count += new
                     if event.get("stop"):

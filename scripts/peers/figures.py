@@ -24,9 +24,11 @@ def is_ours(name: str) -> bool:
     return name.startswith(("auto", "off"))
 
 
-def label(name: str) -> str:
-    is_rounded = re.search(r"int8|Q\d", name, re.IGNORECASE)
-    return "specserve " * is_ours(name) + name + " (another model)" * bool(is_rounded)
+def label(name: str, model: str) -> str:
+    """A contender is another model if its name has a quantisation that `model`'s lacks."""
+    rounding = re.search(r"int[48]|I?Q\d\w*", name, re.IGNORECASE)
+    is_other = rounding and rounding[0].lower() not in model.lower()
+    return "specserve " * is_ours(name) + name + " (another model)" * bool(is_other)
 
 
 def of_runs(runs: Sequence[Run]) -> Figures:
@@ -37,6 +39,8 @@ def of_runs(runs: Sequence[Run]) -> Figures:
         figures["first_token_s"] = waited = sum(run.timing.first_token_seconds for run in own)
         figures["prefill_tokens_per_s"] = sum(run.timing.answer.num_input_tokens for run in own) / waited
         figures["same_ids"] = sum(_agree(run.timing.answer.token_ids, ours[run.prompt]) for run in own)
+        if all(token == UNKNOWN_ID for run in own for token in run.timing.answer.token_ids):
+            figures["same_ids"] = None
     tasks = {
         task: report.by_method([run for run in runs if run.prompt.task == task], baseline="auto")
         for task in dict.fromkeys(run.prompt.task for run in runs)
@@ -59,7 +63,7 @@ def against_limit(measured: Sequence[tuple[Timing, float]], network: Network) ->
     if not (seconds := sum(timing.decode_seconds for timing, _ in short)):
         return None
     read = sum(param.size for param in network.graph.params if param.name != EMBEDDING)
-    size = read * FLOAT_BYTES[network.spec.dtype]
+    size = read * (network.spec.quantized_bits / 8 or FLOAT_BYTES[network.spec.dtype])
     return {
         "gb_per_s": [round(bandwidth / 1e9, 1) for _, bandwidth in measured],
         "share_of_limit": sum(timing.decode_tokens * size / bandwidth for timing, bandwidth in short)
@@ -67,7 +71,7 @@ def against_limit(measured: Sequence[tuple[Timing, float]], network: Network) ->
     }
 
 
-def show(results: Figures) -> None:
+def show(model: str, results: Figures) -> None:
     table = report.new_table(
         "contender",
         "decode\ntokens/s",
@@ -78,11 +82,11 @@ def show(results: Figures) -> None:
     )
     for name, each in results["overall"].items():
         table.add_row(
-            Text(label(name)),
+            Text(label(name, model)),
             cell(each["decode_tokens_per_s"], "{:.1f}"),
             cell(each["speedup"] and 1 / each["speedup"], "{:.2f}x"),
             f"{each['prefill_tokens_per_s']:.1f}",
             f"{each['total_s']:.0f}",
-            f"{each['same_ids']} of {each['requests']}",
+            cell(each["same_ids"], f"{{}} of {each['requests']}"),
         )
     Console().print(table, {name: results[name] for name in ("memory", "prefix")})

@@ -3,19 +3,37 @@
 import argparse
 import re
 import shlex
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from itertools import product
 from pathlib import Path
+from typing import NamedTuple
 
 from specserve.core.config import DEFAULT_DRAFT_MODEL, DEFAULT_MODEL
 from specserve.core.errors import ConfigError
 
-_LLAMA_DRAFT = "--spec-type draft-simple --spec-draft-n-max 7 --spec-draft-p-min 0.4"
+
+class Fork(NamedTuple):
+    """A `llama-server`, of llama.cpp or of a fork."""
+
+    name: str
+    flags: str  # It reads the weights into its own memory, where it may repack them.
+    draft_flags: str
+
+
+FORKS = {
+    "llama": Fork(
+        "llama.cpp",
+        "--load-mode none",
+        "--spec-type draft-simple --spec-draft-n-max 7 --spec-draft-p-min 0.4",
+    ),
+    "ik": Fork("ik_llama.cpp", "-rtr", "--spec-type draft:n_max=3,p_min=0.4"),
+}
 _NEEDS = [
-    ("gguf", "llama_server"),
-    ("llama_server", "gguf"),
+    ("gguf", "llama_server", "ik_server"),
     ("draft_gguf", "gguf"),
-    ("llama_draft", "draft_gguf"),
     ("openvino_draft", "openvino"),
+    *((f"{key}_server", "gguf") for key in FORKS),
+    *((f"{key}_draft", needed) for key in FORKS for needed in ("draft_gguf", f"{key}_server")),
 ]
 
 
@@ -24,13 +42,15 @@ def parser(description: str) -> argparse.ArgumentParser:
     add = parser.add_argument
     add("prompts", type=Path)
     add("--ids", type=lambda text: text.split(","), metavar="A,B")
-    add("--only", default="off|llama.*|OpenVINO.*", metavar="REGEX", help="who runs beside auto")
+    add("--only", default="off|.*llama.*|OpenVINO.*", metavar="REGEX", help="who runs beside auto")
     add("--model", default=DEFAULT_MODEL)
     add("--draft-model", default=DEFAULT_DRAFT_MODEL)
-    add("--llama-server", type=Path)
     add("--gguf", type=Path, nargs="+", default=[], help="targets; each is named after its file")
     add("--draft-gguf", type=Path)
-    add("--llama-draft", type=shlex.split, action="append", metavar="FLAGS", help=f"default: {_LLAMA_DRAFT}")
+    for key, fork in FORKS.items():
+        usual = f"default: {fork.draft_flags}"
+        add(f"--{key}-server", type=Path, help=f"{fork.name}'s llama-server")
+        add(f"--{key}-draft", type=shlex.split, action="append", metavar="FLAGS", help=usual)
     add("--openvino", nargs=3, metavar=("PYTHON", "TARGET", "DRAFT"), help="its Python, and two exports")
     add("--openvino-draft", type=positive, nargs="+", metavar="TOKENS", help="default: 4")
     add("--transformers", choices=("bfloat16", "float16", "float32"), help="its dtype (default: bfloat16)")
@@ -47,23 +67,32 @@ def positive(text: str) -> int:
     return int(text)
 
 
-def llama_drafts(options: argparse.Namespace) -> list[list[str]]:
-    return (options.llama_draft or [_LLAMA_DRAFT.split()]) if options.draft_gguf else []
+def llama_contenders(options: argparse.Namespace) -> Iterator[tuple[str, Path, list[str]]]:
+    """Each one's name, server and flags."""
+    for (key, fork), gguf in product(FORKS.items(), options.gguf):
+        if server := getattr(options, f"{key}_server"):
+            name, words = f"{fork.name} {gguf.stem}", ["-m", str(gguf), *fork.flags.split()]
+            yield name, server, words
+            drafts = getattr(options, f"{key}_draft") or [fork.draft_flags.split()]
+            for number, more in enumerate(drafts if options.draft_gguf else []):
+                drafting = [*words, "--model-draft", str(options.draft_gguf), *more]
+                yield f"{name} + draft {number or ''}".strip(), server, drafting
 
 
 def choose(known: Sequence[str], options: argparse.Namespace) -> list[str]:
-    for given, needed in _NEEDS:
-        if getattr(options, given) and not getattr(options, needed):
-            raise ConfigError(f"--{given} needs --{needed}".replace("_", "-"))
+    for given, *needed in _NEEDS:
+        if getattr(options, given) and not any(getattr(options, each) for each in needed):
+            raise ConfigError(f"--{given} needs --{' or --'.join(needed)}".replace("_", "-"))
     if len({path.stem for path in options.gguf}) < len(options.gguf):
         raise ConfigError("--gguf: two files have the same name, and contenders are named after them")
     try:
         chosen = [name for name in known if name == "auto" or re.fullmatch(options.only, name)]
     except re.error as error:
         raise ConfigError(f"--only: {error}") from None
-    for flag, peer in {"gguf": "llama.cpp", "openvino": "OpenVINO", "transformers": "transformers"}.items():
+    peers = {f"{key}_server": fork.name for key, fork in FORKS.items()}
+    for flag, peer in (peers | {"openvino": "OpenVINO", "transformers": "transformers"}).items():
         if getattr(options, flag) and not any(name.startswith(peer) for name in chosen):
-            raise ConfigError(f"--{flag} has no effect, since --only leaves out {peer}")
+            raise ConfigError(f"--{flag.replace('_', '-')} has no effect, since --only leaves out {peer}")
     if len(chosen) < 2:
         raise ConfigError(f"--only: matches none to compare with auto among {', '.join(known)}")
     if options.users > 1 and any(name.startswith(("OpenVINO", "transformers")) for name in chosen):

@@ -12,9 +12,9 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
+from quantized import as_int8, as_quantized
 from specserve.backends.base import Segment
 from specserve.backends.cpu import simd
-from specserve.backends.cpu.formats.int8 import round_to_int16
 from support import (
     BACKENDS,
     ROOT,
@@ -92,29 +92,23 @@ def test_lower_precision_stays_close(tiny, settings, tolerance):
 
 
 @pytest.mark.parametrize("variant", VARIANTS)
-def test_int8_is_transformers_with_the_weights_rounded(tmp_path, variant):
-    folder = save_tiny(tmp_path / "whole", **VARIANTS[variant])
+@pytest.mark.parametrize("packed", ["int8", "int4"])
+def test_a_quantised_target_is_transformers_with_weights_and_inputs_rounded(tmp_path, variant, packed):
+    folder = save_tiny(tmp_path, **VARIANTS[variant])
     rounded = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
-    for module in rounded.modules():
+    for name, module in rounded.named_modules():
         if isinstance(module, torch.nn.Linear):
-            step = module.weight.abs().amax(1, keepdim=True) / 127
-            module.weight = torch.nn.Parameter((module.weight / step).round() * step)
-    expected = rounded(torch.tensor([IDS])).logits[0].detach()
-    np.testing.assert_allclose(whole(open_model(folder, "numba", packed="int8"), IDS), expected, atol=5e-3)
-
-
-to_int16 = numba.njit(round_to_int16)
-
-
-@pytest.mark.parametrize("size", [64, 8192, 65536])
-@pytest.mark.parametrize("scale", [0, 1e-30, 1, 1e12])
-def test_quantised_values_and_their_sums_cannot_overflow(size, scale):
-    for source in np.full(size, -scale, np.float32), np.eye(1, size, dtype=np.float32)[0] * np.float32(scale):
-        target = np.zeros(size // 2 + 1, np.float32)
-        to_int16(source, size // 2, target)
-        values, unit = target[:-1].view(np.int16).astype(np.int64), target[-1]
-        assert 127 * np.abs(values).sum() < 2**31
-        np.testing.assert_allclose(values * unit, source, rtol=4e-3, atol=1e-20)
+            values = as_quantized(module.weight.detach().numpy(), 8 if name == "lm_head" else int(packed[3]))
+            module.weight = torch.nn.Parameter(torch.tensor(values, dtype=torch.float32))
+            module.register_forward_pre_hook(
+                lambda _, x: torch.tensor(as_int8(x[0][0].numpy()))[None].float()
+            )
+    with torch.no_grad():
+        expected = rounded(torch.tensor([IDS])).logits[0].numpy()
+    errors = np.abs(whole(open_model(folder, "numba", packed=packed), IDS) - expected).max(axis=1)
+    # An input near a tie may round the other way, and later rows attend to it.
+    assert errors.min() < 1e-5
+    assert np.median(errors) < 0.03
 
 
 @with_bf16_dot
@@ -130,12 +124,13 @@ def test_bf16_activations_are_as_close_as_transformers_in_bf16(tmp_path, variant
 
 
 @pytest.mark.parametrize(
-    "weights", ["float32", "bfloat16", "float16", "int8", pytest.param("bfloat16_dot", marks=with_bf16_dot)]
+    "weights",
+    ["float32", "bfloat16", "float16", "int8", "int4", pytest.param("bfloat16_dot", marks=with_bf16_dot)],
 )
 @pytest.mark.parametrize("cache", ["float32", "float16"])
 def test_same_bits_for_any_rows_neighbours_and_threads(tmp_path, weights, cache):
     folder = save_tiny(tmp_path, dtype=getattr(torch, weights if weights.startswith("float") else "bfloat16"))
-    more = {"cache": cache, "packed": weights if weights in ("int8", "bfloat16_dot") else ""}
+    more = {"cache": cache, "packed": weights if weights in ("int8", "int4", "bfloat16_dot") else ""}
     alone = open_model(folder, "numba", threads=1, **more)
     expected = np.concatenate(
         [alone.forward([Segment([token], at, BLOCKS, 1)]) for at, token in enumerate(IDS)]
@@ -179,8 +174,9 @@ def test_tree_nodes_get_the_logits_of_their_own_path(tiny, backend, trunk):
     same(model.forward([Segment([11], trunk + 4, BLOCKS, 1)]), fresh)
 
 
-def test_stale_cache_and_buffer_contents_are_never_seen(tiny):
-    model = open_model(tiny, "numba")
+@pytest.mark.parametrize("packed", ["", "int8"])
+def test_stale_cache_and_buffer_contents_are_never_seen(tiny, packed):
+    model = open_model(tiny, "numba", packed=packed)
     expected = whole(model, IDS[:37])
     np.frombuffer(model._cache._memory, np.float32)[:] = np.nan
     embeddings = [tensor for tensor, _ in model._embeddings]
@@ -236,14 +232,12 @@ print(len(compiled_pass().stats.cache_hits), len(compiled_pass().stats.cache_mis
     assert subprocess.check_output([sys.executable, "-c", program]).split() == [b"1", b"0", b"False"]
 
 
-@pytest.mark.parametrize("keys", [{}, {"packed": "int8"}])
-def test_scratch_does_not_grow_with_the_number_of_heads(tmp_path, keys):
+def test_scratch_does_not_grow_with_the_number_of_heads(tmp_path):
     """On a host with many cores, the system would refuse an array of that size."""
-    model = open_model(save_tiny(tmp_path), "numba", **keys)
+    model = open_model(save_tiny(tmp_path), "numba")
     whole(model, IDS[:128])
     step = model._workspace.begin([Segment([0], 0, [0], 1)])
-    assert step.sums.shape[1] == step.quantized.shape[1] == 128
-    assert (step.quantized.shape[2] > simd.PANEL) == bool(keys)
+    assert step.sums.shape[1] == 128
 
 
 @every_backend

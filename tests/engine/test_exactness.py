@@ -78,9 +78,11 @@ def test_any_draft_length_gives_the_references_ids(tiny, tiny_draft, backend, le
             assert_greedy_like_reference(tiny, result.prompt_token_ids, result.outputs[0].token_ids)
 
 
-def test_an_8_bit_target_is_exact_against_its_own_plain_decoding(tiny, tiny_draft):
+@pytest.mark.parametrize("bits", ["int8", "int4"])
+def test_a_quantised_target_is_exact_against_its_own_plain_decoding(tiny, tiny_draft, bits):
     rounded, whole = (
-        LLM(tiny, [NGRAM, drafted_by(tiny_draft)], quantization=each) for each in ("int8", "none")
+        LLM(tiny, [NGRAM, drafted_by(tiny_draft, quantization=bits)], quantization=each)
+        for each in (bits, "none")
     )
     prompts = [words(np.random.default_rng(size).integers(VOCAB, size=size)) for size in (1, 17, 130)]
 

@@ -5,8 +5,8 @@ import ml_dtypes
 import numpy as np
 import pytest
 
+from quantized import as_int8, as_quantized, plain, values_of
 from specserve.backends.base import Segment
-from specserve.backends.cpu.formats.quantize import quantized
 from specserve.core.errors import ConfigError
 from specserve.models import decoder
 from specserve.models.blocks import Blocks, Coding, Layout
@@ -24,20 +24,6 @@ X = RANDOM.standard_normal((ROWS, INPUTS), np.float32) ** 3
 X[1], X[2], X[3] = 0, 5, -5
 
 
-def plain(values):
-    return Weight(str(id(values)), values.dtype.name, values.shape, lambda: values)
-
-
-def values_of(blocks, layout):
-    def spread(factor, absent):
-        return absent if factor is None else np.repeat(factor.T.astype(float), codes.shape[1] // len(factor), 1)
-
-    codes = np.ascontiguousarray(blocks.codes.T).view(np.uint8).astype(float)
-    assert codes.max() < 2**layout.bits
-    scaled = spread(blocks.scales, 1) * spread(blocks.subscales, 1) * (codes - layout.zero)
-    return scaled - spread(blocks.offsets, 0) * spread(blocks.suboffsets, 1)
-
-
 def ggml_weight(name):
     """Any bytes are a block, if its float16s are finite. Two rows have the lowest and the highest codes."""
     kind = gguf.GGMLQuantizationType[name]
@@ -47,11 +33,16 @@ def ggml_weight(name):
     halves = blocks[..., -2:] if name == "Q6_K" else blocks[..., : 2 + 2 * layout.has_offsets]
     halves.view(np.float16)[...] = RANDOM.normal(0, 0.01, halves.view(np.float16).shape)
     rows = blocks.reshape(OUTPUTS, -1)
-    return Weight(name, name, (OUTPUTS, INPUTS), lambda: rows, lambda r: gguf.dequantize(r, kind), CODINGS[name])
+    return Weight(
+        name, name, (OUTPUTS, INPUTS), lambda: rows, lambda r: gguf.dequantize(r, kind), CODINGS[name]
+    )
 
 
 def grouped_weight(layout, order=None):
-    fields = [("codes", "u1", INPUTS), *((name, "f4", (INPUTS // layout.span,)) for name in ("scales", "offsets"))]
+    fields = [
+        ("codes", "u1", INPUTS),
+        *((name, "f4", (INPUTS // layout.span,)) for name in ("scales", "offsets")),
+    ]
     rows = np.zeros(OUTPUTS, fields)
     rows["codes"] = RANDOM.integers(2**layout.bits, size=(OUTPUTS, INPUTS))
     rows["scales"], rows["offsets"] = RANDOM.normal(0, 0.01, (2, *rows["scales"].shape))
@@ -65,7 +56,9 @@ def grouped_weight(layout, order=None):
 
 WEIGHTS = {name: ggml_weight(name) for name in CODINGS} | {
     "groups of 128": grouped_weight(Layout(4, 8, True, 128, scale_dtype="float32")),
-    "reordered": grouped_weight(Layout(8, 128, False, 128, scale_dtype="float32"), RANDOM.permutation(INPUTS)),
+    "reordered": grouped_weight(
+        Layout(8, 128, False, 128, scale_dtype="float32"), RANDOM.permutation(INPUTS)
+    ),
 }
 
 
@@ -77,12 +70,6 @@ def multiplier(weight, x=X, **options):
     network = Network(None, spec, graph, lambda: {"x": plain(x), decoder.LM_HEAD: weight})
     model = load_network(network, "numba", **options)
     return lambda rows: model.forward([Segment(list(rows), 0, [0], len(rows))])
-
-
-def as_int8(x, span):
-    blocks = x.reshape(len(x), -1, span)
-    peaks = np.maximum(np.abs(blocks).max(axis=2, keepdims=True), np.float32(1e-30))
-    return (np.rint(blocks * (np.float32(127) / peaks)) * (peaks.astype(float) / 127)).reshape(x.shape)
 
 
 @pytest.mark.parametrize("name", CODINGS)
@@ -128,9 +115,7 @@ def test_float8_has_the_bits_of_the_widened_matrix():
 def test_our_rounding_is_closer_than_that_of_ggml(bits, theirs, share, dtype):
     values = (RANDOM.standard_t(8, (64, INPUTS)) * 0.02).astype(dtype)
     values[0], values[1] = 0, -1
-    coding, kind, exact = quantized(plain(values), bits).coding, gguf.GGMLQuantizationType[theirs], values.astype("f4")
-    blocks = coding.unpack(values)
-    ours = values_of(blocks._replace(scales=blocks.scales.astype(np.float16)), coding.layout)
+    ours, kind, exact = as_quantized(values, bits), gguf.GGMLQuantizationType[theirs], values.astype("f4")
     limit = share * np.square(gguf.dequantize(gguf.quantize(exact, kind), kind) - exact).sum()
     assert np.square(ours - exact).sum() < limit
 

@@ -289,7 +289,7 @@ def test_the_memory_plan_counts_heads_their_caches_and_the_states(deep, deep_hea
     assert plan("medusa").cache_bytes - plain == 64 * state
     assert plan(*METHODS).cache_bytes - plain == 64 * (4 * state + 2 * (head_cache + state))
 
-    weights = 4 * reference(str(deep)).num_parameters() + 5 * 72 * (73 + VOCAB)  # Medusa's are int8.
+    weights = 4 * reference(str(deep)).num_parameters() + 5 * 72 * (73 + VOCAB) * 17 // 16  # in int8 blocks
     needed = 3 * 2**28 + weights + plan("medusa").cache_bytes
     monkeypatch.setattr(host, "available_memory", lambda: needed)
     plan("medusa")

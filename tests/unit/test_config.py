@@ -124,7 +124,7 @@ def test_an_unquoted_off_is_a_method_and_flags_win(tmp_path):
         (MEDUSA + "medusa_choices: [[0]]\n  max_tree_nodes: 2", "max_tree_nodes does not apply to a tree"),
         (MEDUSA + "max_tree_nodes: 2\n  num_speculative_tokens: 3", "too few for a tree of depth 3"),
         ("speculative_config: {model: d, draft_tensor_parallel_size: 2}", "specserve build"),
-        ("quantization: int4", "quantization: the native runtime has int8 but not int4"),
+        ("quantization: int4\ndevice: cuda", "quantization int4 needs the numba backend"),
         ("quantization: int8\nbackend: torch", "quantization int8 needs the numba backend"),
         ("activation_dtype: bfloat16\ndevice: cuda", "activation_dtype needs the numba backend"),
         ("activation_dtype: bfloat16\nquantization: int8", "activation_dtype: does not apply"),

@@ -8,7 +8,6 @@ from specserve.models.graph import Embedding
 from specserve.models.network import Network
 from specserve.models.weight import FLOAT_BYTES
 
-
 _SCALE_BITS = 0.5  # A block of 32 weights has a float16.
 
 

@@ -5,11 +5,8 @@
 set -euo pipefail
 cd "$(dirname "${BASH_SOURCE[0]}")/.."
 scripts/setup.sh dev
-if [[ " $* " == *" --quick "* ]]; then
-  exec .venv/bin/python -m pytest -n 2 --dist loadgroup "$@"
-fi
-# Tests of tiny models share the cores. A real model needs them all, so those tests go afterwards, one by one.
-tiny=0 real=0
-.venv/bin/python -m pytest -n 3 --dist loadgroup -m "not real" "$@" || tiny=$?
-.venv/bin/python -m pytest -m real "$@" || real=$?
-[[ "$tiny $real" =~ ^(0\ [05]|5\ 0)$ ]] # pytest exits with 5 if it has no test to run.
+# The tests start Python hundreds of times, and each would compile the same source again.
+unset PYTHONDONTWRITEBYTECODE
+# Server tests wait now and then, so a third process keeps two cores busy.
+[[ " $* " == *" --quick "* ]] && processes=2 || processes=3
+exec .venv/bin/python -m pytest -n "$processes" --dist loadgroup "$@"

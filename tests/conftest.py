@@ -1,4 +1,8 @@
+# ruff: noqa: E402
+import gc
 import os
+
+gc.disable()  # Until the tests are collected, its searches would double the time that imports take.
 
 import psutil
 import pytest
@@ -10,6 +14,24 @@ from specserve.engine import load
 from specserve.policy.controller import Controller
 from support import NGRAM, ROOT, SMALL, FakeClock, FixedCost, Served, drafted_by, save_tiny
 
+# The tests of each of these fixtures go to one process, and so do the other tests of each file.
+SHARED = ["real_server", "gpu_topology", "small_llm", "tiny_server"]
+# These groups start first, in this order, so that no process is left with a long one at the end.
+LONGEST = ["real_server", "test_resilience", "test_backends", "small_llm", "gpu_topology", "test_commands"]
+
+
+def pytest_configure(config):
+    config.option.loadscopereorder = False  # xdist would start with the groups that have the most tests.
+
+
+def pytest_collection_finish():
+    gc.freeze()
+    gc.enable()
+
+
+def pytest_unconfigure():
+    gc.freeze()  # The process is about to end, which frees everything sooner than a collection would.
+
 
 def pytest_addoption(parser):
     parser.addoption("--quick", action="store_true", help="only tests that need no server and no real model")
@@ -18,7 +40,7 @@ def pytest_addoption(parser):
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(config, items):
-    """Tests that share a server or a module's fixtures go to one process."""
+    ranks = {}
     for item in items:
         chosen = item.callspec.params.get("any_server") if hasattr(item, "callspec") else None
         fixtures = {chosen, *item.fixturenames}
@@ -26,13 +48,15 @@ def pytest_collection_modifyitems(config, items):
             item.add_marker(pytest.mark.real)
         if item.path.parent.name == "server" or item.get_closest_marker("real"):
             item.add_marker(pytest.mark.slow)
-        item.add_marker(
-            pytest.mark.xdist_group("gpu_topology" if "gpu_topology" in fixtures else item.path.stem)
-        )
+        group = next((name for name in SHARED if name in fixtures), item.path.stem)
+        item.add_marker(pytest.mark.xdist_group(group))
+        ranks[item] = [*LONGEST, group].index(group)
     unwanted = ["slow"] * config.getoption("quick") + ["large"] * (not config.getoption("large"))
     dropped = {item for item in items if any(map(item.get_closest_marker, unwanted))}
     config.hook.pytest_deselected(items=list(dropped))
     items[:] = [item for item in items if item not in dropped]
+    if "PYTEST_XDIST_WORKER" in os.environ:
+        items.sort(key=ranks.get)
 
 
 @pytest.fixture(scope="session", autouse=True)

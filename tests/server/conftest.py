@@ -3,9 +3,11 @@ import os
 from types import SimpleNamespace
 
 import pytest
+import yaml
 
 from specserve_client import Client
 from standin.machine import Machine, save_eagle, save_medusa
+from standin.shared_logits import VARIABLE, LogitsServer
 from support import MEDIUM, NGRAM, SMALL, Served, drafted_by, wait_for
 from wire import engine_status
 
@@ -27,9 +29,23 @@ def gpu_topology(tmp_path_factory):
     medusa = save_medusa(folder / "medusa", 576, 0, heads=2) | {"num_speculative_tokens": 2}
     drafters = [NGRAM, drafted_by(SMALL), save_eagle(folder / "eagle", 576, 49152), medusa]
     machine = Machine(folder / "machine")
-    with machine.build_and_serve(model=SMALL, speculative_config=drafters, max_model_len=2048) as served:
+    with LogitsServer() as logits:
+        machine.environment[VARIABLE] = logits.address
+        with machine.build_and_serve(model=SMALL, speculative_config=drafters, max_model_len=2048) as served:
+            served.logits = logits
+            yield served
+            assert "Traceback" not in served.output
+
+
+@pytest.fixture(scope="session")
+def tiny_server(tmp_path_factory, tiny):
+    """It has a rounded target and a verbose log, and follows the file `config`."""
+    config = tmp_path_factory.mktemp("tiny-server") / "config.yaml"
+    settings = {"model": str(tiny), "quantization": "int8", "speculative_config": NGRAM}
+    config.write_text(yaml.safe_dump(settings), encoding="utf-8")
+    with Served(config.parent, "--config", config, "--verbose") as served:
+        served.config = config
         yield served
-        assert "Traceback" not in served.output
 
 
 EXTERNAL = os.environ.get("SPECSERVE_TEST_SERVER")  # "HOST:HTTP_PORT HOST:GRPC_PORT", of a running server

@@ -204,10 +204,8 @@ def test_a_wheel_serves_outside_the_checkout(tmp_path, tiny, tiny_llm):
     assert answer.text == tiny_llm.generate("t1 t2", SamplingParams(max_tokens=12))[0].outputs[0].text
 
 
-def test_a_rounded_target_is_exact_and_its_benchmark_says_that_it_is_rounded(tmp_path, tiny):
-    (tmp_path / "int8.yaml").write_text(f"model: {tiny}\nquantization: int8\n", encoding="utf-8")
+def test_a_rounded_target_is_exact_and_its_benchmark_says_that_it_is_rounded(tmp_path, tiny_server):
     (tmp_path / "prompts.txt").write_text(words(EVERY_TOKEN), encoding="utf-8")
-    with Served(tmp_path, "--config=int8.yaml") as served:
-        result = specserve("bench", f"--url={served.grpc}", "--prompts=prompts.txt", "--raw", cwd=tmp_path)
+    result = specserve("bench", f"--url={tiny_server.grpc}", "--prompts=prompts.txt", "--raw", cwd=tmp_path)
     assert " on cpu, quantization: int8\n" in result.stdout, result.stderr
     assert "Every method gave the same ids as off." in result.stdout

@@ -75,7 +75,12 @@ def test_a_cancelled_stream_stops_its_work_in_the_engines(gpu_topology, client, 
         if "tensorrt_llm_" in " ".join(each.cmdline()[1:]) and "stub" in each.cmdline()[0]
     ]
     assert len(engines) == 4
-    wait_for(lambda: sum(each.cpu_percent(0.1) for each in engines) < 20, seconds=10)  # it had a minute to go
+
+    def is_idle():
+        answered = gpu_topology.logits.answered
+        return sum(each.cpu_percent(0.1) for each in engines) < 20 and gpu_topology.logits.asked == answered
+
+    wait_for(is_idle, seconds=10)  # It had a minute to go.
 
 
 @pytest.mark.parametrize(

@@ -10,7 +10,8 @@ from support import EVERY_TOKEN, NGRAM, Served, assert_greedy_like_reference, dr
 from wire import generate
 
 
-def test_all_heads_are_served_together(tmp_path, deep):
+def test_all_heads_are_served_together(tmp_path, deep, monkeypatch):
+    monkeypatch.setattr(Served, "variables", {})  # Unlike the other servers, this one has every core.
     heads = [RandomHeads(tmp_path / f"{method}-été", method, deep, stored=True) for method in METHODS]
     trees = [
         {"medusa_choices": [[rank] for rank in range(10)]},

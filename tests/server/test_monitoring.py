@@ -12,7 +12,7 @@ from contextlib import suppress
 import pytest
 import yaml
 
-from support import EVERY_TOKEN, LOOP, NGRAM, ROOT, Served, free_ports, wait_for, words
+from support import EVERY_TOKEN, LOOP, NGRAM, ROOT, free_ports, wait_for, words
 from wire import events, generate, grpc_stream, post
 
 MONITORING = ROOT / "deploy/monitoring"
@@ -114,13 +114,9 @@ def test_the_docs_list_exactly_the_metrics_that_are_published(real_server):
     assert sorted(listed) == sorted(re.findall(r"^# TYPE (specserve_\w+)", text, re.MULTILINE))
 
 
-@pytest.fixture(scope="module")
-def verbose(tiny, tmp_path_factory):
-    config = tmp_path_factory.mktemp("verbose") / "config.yaml"
-    config.write_text(yaml.safe_dump({"model": str(tiny), "speculative_config": NGRAM}), encoding="utf-8")
-    with Served(config.parent, "--config", config, "--verbose") as served:
-        served.config = config
-        yield served
+@pytest.fixture
+def verbose(tiny_server):
+    return tiny_server
 
 
 def readings(server, pattern):

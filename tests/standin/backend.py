@@ -5,6 +5,7 @@ import threading
 
 import triton_python_backend_utils as pb_utils
 
+from standin.shared_logits import RemoteLogits
 from standin.simulator import Engine
 
 FINAL = pb_utils.TRITONSERVER_RESPONSE_COMPLETE_FINAL
@@ -37,10 +38,7 @@ class Backend:
 
 class TritonPythonModel(Backend):
     def load(self):
-        import torch
-
-        torch.set_num_threads(1)
-        self.engine = Engine(self.parameters)
+        self.engine = Engine(self.parameters, RemoteLogits)
 
     def start(self, name, inputs, sender):
         threading.Thread(

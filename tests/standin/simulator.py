@@ -4,7 +4,9 @@ import json
 import re
 import threading
 from collections import deque
-from functools import lru_cache
+from functools import cached_property, lru_cache
+from itertools import compress, count
+from operator import ne
 from pathlib import Path
 
 import numpy as np
@@ -38,9 +40,7 @@ class Logits:
 
 
 def _shared(one, other):
-    return next(
-        (at for at, (a, b) in enumerate(zip(one, other, strict=False)) if a != b), min(len(one), len(other))
-    )
+    return next(compress(count(), map(ne, one, other)), min(len(one), len(other)))
 
 
 def softmax(logits):
@@ -57,7 +57,7 @@ def word_list(array):
 
 
 class Engine:
-    def __init__(self, parameters, logits=None):
+    def __init__(self, parameters, open_logits=Logits):
         """`parameters` are those of its config.pbtxt."""
         assert {
             "gpt_model_type",
@@ -81,7 +81,7 @@ class Engine:
             ]
             assert max(map(len, tree)) == self.converted["depth"]
             assert len(tree) <= self.converted["max_draft_len"]
-        self.logits = logits or Logits(_model_folder(self.converted["source"]))
+        self.logits = open_logits(_model_folder(self.converted["source"]))
 
     def run(self, inputs):
         """Yields each step's tokens and their log-probabilities."""
@@ -108,21 +108,25 @@ class Engine:
         steps = 0
         while limit and not request.has_ended:
             # Heads are right for a varying number of tokens, none in the pass that reads the prompt.
-            count = 1 + steps % (self.converted["depth"] + 1) if self.mode in ("medusa", "eagle") else 1
+            size = 1 + steps % (self.converted["depth"] + 1) if self.mode in ("medusa", "eagle") else 1
             tokens = []
-            for _ in range(min(count, limit)):
+            for _ in range(min(size, limit)):
                 tokens.append(request.sample(request.plain_probs(tokens)))
-            log_probs = [np.log(softmax(self.logits.after(request.tokens))[tokens[0]])] * request.get(
-                "return_log_probs", 0
-            )
+            log_probs = []
+            if request.get("return_log_probs"):
+                log_probs = [np.log(softmax(self.logits.after(request.tokens))[tokens[0]])]
             yield request.cut(tokens), [value * self.reports_log_probs for value in log_probs]
             limit, steps = limit - len(tokens), steps + 1
 
     def _reuse(self, request):
         """A block's key holds the LoRA task id, which an engine without LoRA uses for nothing else."""
-        task = request.get("lora_task_id")
-        known = [each.tokens for each in list(self.cached) if each.get("lora_task_id") == task]
-        reused = max((_shared(request.tokens[:-1], tokens) for tokens in known), default=0)
+        wanted, reused = request.tokens[:-1], 0
+        for each in reversed(list(self.cached)):
+            # Few requests can beat the best so far, and the tests of distributions send thousands.
+            if each.task == request.task and each.tokens[reused : reused + 1] == wanted[reused : reused + 1]:
+                reused = max(reused, _shared(wanted, each.tokens))
+                if reused == len(wanted):
+                    break
         if self.parameters["enable_kv_cache_reuse"] == "true":
             self.cached.append(request)
         self.reused.append(reused)
@@ -164,8 +168,7 @@ class _Request:
     def __init__(self, engine, inputs):
         self._engine, self._inputs = engine, inputs
         self.tokens = tuple(inputs["input_ids"][0].tolist())
-        self.has_ended = False
-        self._rng = np.random.default_rng(self.get("seed", 0))  # afresh for each request
+        self.task, self.has_ended = self.get("lora_task_id"), False
         self._temperature = self.get("temperature", 1.0)
         self._top_k, self._top_p = min(self.get("runtime_top_k", 0), 1024), self.get("runtime_top_p", 0.0)
         if self._temperature == 0:
@@ -174,11 +177,19 @@ class _Request:
         if not self._top_k and not self._top_p:
             self._top_k = 1  # greedy, whatever the temperature
 
+    @cached_property
+    def _rng(self):
+        return np.random.default_rng(self.get("seed", 0))  # afresh for each request
+
     def get(self, name, default=None):
         return self._inputs[name].item() if name in self._inputs else default
 
     def sample(self, weights):
-        return int(self._rng.choice(len(weights), p=weights / weights.sum()))
+        if self._top_k == 1 and np.count_nonzero(weights) == 1:
+            return int(weights.argmax())
+        totals = weights.cumsum()
+        assert weights.min() >= 0 < totals[-1]
+        return int(totals.searchsorted(self._rng.random() * totals[-1], side="right"))
 
     def plain_probs(self, branch):
         """Draws a number below top-p, so the last token kept has only the mass left under the cut."""
@@ -228,6 +239,12 @@ class _Request:
                 break
         return kept
 
+    def _penalise(self, logits, history):
+        seen, counts = np.unique(history, return_counts=True)  # the prompt counts
+        penalty = self.get("repetition_penalty", 1.0)
+        logits[seen] *= np.where(logits[seen] < 0, penalty, 1 / penalty)
+        logits[seen] -= self.get("presence_penalty", 0.0) + counts * self.get("frequency_penalty", 0.0)
+
     def _ranked(self, branch):
         """Probabilities after top-k, the ids from the likeliest down, and the mass before each of those."""
         history = (*self.tokens, *branch)
@@ -239,10 +256,8 @@ class _Request:
             if "embedding_bias" in self._inputs:
                 assert self._inputs["embedding_bias"].shape == (1, self._engine.converted["vocab_size"])
                 logits += self._inputs["embedding_bias"][0]
-            seen, counts = np.unique(history, return_counts=True)  # the prompt counts
-            penalty = self.get("repetition_penalty", 1.0)
-            logits[seen] *= np.where(logits[seen] < 0, penalty, 1 / penalty)
-            logits[seen] -= self.get("presence_penalty", 0.0) + counts * self.get("frequency_penalty", 0.0)
+            if any(name.endswith("_penalty") for name in self._inputs):
+                self._penalise(logits, history)
             for *start, last in word_list(self._inputs.get("bad_words_list")):
                 if not start or history[-len(start) :] == tuple(start):
                     logits[last] = -np.inf

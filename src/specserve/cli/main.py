@@ -1,11 +1,13 @@
 """The command line. Each command's module is imported only when it runs, to keep `generate` quick."""
 
+import gc
 import io
 import logging
 import os
 import sys
 from collections.abc import Sequence
 from importlib import import_module
+from types import ModuleType
 
 from specserve.cli.flags import make_parser
 from specserve.core.errors import SpecserveError
@@ -21,7 +23,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     os.environ.setdefault("HF_HUB_VERBOSITY", "error")
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
     try:
-        return int(import_module(f"specserve.cli.{options.command}").run(options))
+        return int(_load(options.command).run(options))
     except (SpecserveError, ClientError) as error:
         print(f"specserve {options.command}: error: {error}", file=sys.stderr)
         return 1
@@ -30,3 +32,15 @@ def main(arguments: Sequence[str] | None = None) -> int:
     except BrokenPipeError:  # The reader has gone, as in `specserve generate ... | head`.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 141
+
+
+def _load(command: str) -> ModuleType:
+    """Modules are never garbage, yet searching them for it would slow a command's start and its exit."""
+    if module := sys.modules.get(name := f"specserve.cli.{command}"):
+        return module
+    gc.disable()
+    try:
+        return import_module(name)
+    finally:
+        gc.freeze()
+        gc.enable()

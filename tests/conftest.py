@@ -7,6 +7,7 @@ gc.disable()  # Until the tests are collected, its searches would double the tim
 import psutil
 import pytest
 import torch
+from huggingface_hub import constants
 
 from random_heads import METHODS, RandomHeads
 from specserve import LLM
@@ -68,6 +69,16 @@ def one_thread():
             patch.setattr(psutil, "cpu_count", lambda logical=True: 1)
             patch.setenv("OMP_NUM_THREADS", "1")
             patch.setattr(Served, "variables", {"NUMBA_NUM_THREADS": "1"})
+        yield
+
+
+@pytest.fixture(scope="session", autouse=True)
+def own_assets(tmp_path_factory):
+    """What is derived from the tests' GGUF files stays out of the user's cache."""
+    folder = str(tmp_path_factory.mktemp("assets"))
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(constants, "HF_ASSETS_CACHE", folder)
+        patch.setenv("HF_ASSETS_CACHE", folder)
         yield
 
 

@@ -9,6 +9,7 @@ from specserve.core.errors import ConfigError
 from specserve.core.methods import HEADS, DrafterConfig
 from specserve.models.checkpoint import Checkpoint
 from specserve.models.families import read_spec
+from specserve.models.gguf.find import refuse_gguf
 from specserve.models.spec import ModelSpec
 from specserve.trtllm.manifest import TARGET, engine_dir, external_draft_room
 from specserve_build.tree import Node, make_tree, most_parents_in_a_level
@@ -105,6 +106,8 @@ def make_recipes(config: Config) -> list[Recipe]:
         raise ConfigError(
             "runtime: only tensorrt_llm has engines to build; the native runtime needs no build"
         )
+    for model in filter(None, [config.model, *(entry.model for entry in config.drafters.values())]):
+        refuse_gguf(model, "TensorRT-LLM")
     dtype: str = config.dtype
     if dtype == "auto":
         dtype = "bfloat16" if _spec(config.model).dtype == "bfloat16" else "float16"

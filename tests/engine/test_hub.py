@@ -1,6 +1,7 @@
-"""Models by name, from a mirror on loopback that serves files and nothing else."""
+"""Models by name, from a mirror on loopback that serves files and as a rule no listing."""
 
 import hashlib
+import json
 import re
 import shutil
 import threading
@@ -11,6 +12,7 @@ import pytest
 from huggingface_hub import constants
 from huggingface_hub.utils import _http
 
+from gguf_files import FOLDER, write_gguf
 from random_heads import RandomHeads
 from specserve import LLM, ConfigError, SamplingParams
 from specserve.models.checkpoint import Checkpoint
@@ -32,6 +34,10 @@ class Handler(BaseHTTPRequestHandler):
             if failure == "hangs up":
                 return b""
             status = failure
+        elif mirror.lists and self.path.startswith(f"/api/models/{NAME}"):
+            root = mirror.folders[NAME, mirror.main]
+            files = [{"rfilename": str(path.relative_to(root))} for path in root.rglob("*.*")]
+            status, body = 200, json.dumps({"id": NAME, "siblings": files}).encode()
         elif folder and (folder / file).exists():
             status, body = 200, (folder / file).read_bytes()
             headers = {"X-Repo-Commit": commit, "ETag": f'"{hashlib.sha256(body).hexdigest()}"'}
@@ -54,6 +60,7 @@ class Handler(BaseHTTPRequestHandler):
 
 class Mirror(ThreadingHTTPServer):
     request_queue_size = 64
+    lists = False
 
 
 @pytest.fixture
@@ -132,3 +139,48 @@ def test_a_warm_start_asks_the_hub_once(mirror):
     mirror.asked = []
     Checkpoint.open(NAME).weight_files()
     assert mirror.asked == [("HEAD", f"/{NAME}/resolve/main/config.json")]
+
+
+@pytest.fixture
+def gguf_repo(tmp_path, mirror):
+    folder = mirror.folders[NAME, OLD] = tmp_path / "gguf"
+    shutil.copytree(FOLDER, folder / "split", ignore=shutil.ignore_patterns("[!l]*"))
+    for name in ("tiny-f16", "tiny-BF16", "mmproj-F16", "a.Q8_0", "b.Q8_0"):
+        write_gguf(folder / f"{name}.gguf")
+    return folder
+
+
+@pytest.mark.parametrize(
+    ("choice", "lists", "file"),
+    [
+        ("F16", True, "tiny-f16.gguf"),
+        ("F16", False, "tiny-f16.gguf"),
+        ("b.Q8_0.gguf", False, "b.Q8_0.gguf"),
+        ("q4_k_m", True, "split/llama-Q4_K_M-00001-of-00002.gguf"),
+    ],
+)
+def test_a_gguf_file_is_found_and_then_served_from_the_cache(mirror, gguf_repo, choice, lists, file):
+    mirror.lists = lists
+    folder = Checkpoint.open(f"{NAME}:{choice}").folder
+    assert {path for _, path in mirror.asked if path.endswith(file)}
+    assert (folder / "part-1.gguf").read_bytes() == (gguf_repo / file).read_bytes()
+    for failures in ({}, {"*": 503}):
+        mirror.failures, mirror.asked = failures, []
+        assert Checkpoint.open(f"{NAME}:{choice}").folder == folder
+        assert mirror.asked == [("HEAD", f"/{NAME}/resolve/main/{file}")]
+
+
+@pytest.mark.parametrize(
+    ("choice", "lists", "message"),
+    [
+        ("", False, f"write {NAME}:Q4_K_M, or"),
+        (":Q2_K", True, "no Q2_K file; it has a.Q8_0.gguf, b"),
+        (":Q8_0", True, f"write one of {NAME}:a.Q8_0.gguf, {NAME}:b"),
+        (":Q8_0", False, f"write {NAME}:FILE.gguf"),
+        (":c.gguf", False, "downloading c.gguf of .* failed"),
+    ],
+)
+def test_a_gguf_file_that_is_not_found(mirror, gguf_repo, choice, lists, message):
+    mirror.lists = lists
+    with pytest.raises(ConfigError, match=message):
+        Checkpoint.open(NAME + choice)

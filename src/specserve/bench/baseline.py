@@ -8,6 +8,7 @@ import transformers
 
 from specserve.bench.timing import Timing, from_steps
 from specserve.core.errors import ConfigError, one_line
+from specserve.models.gguf.find import refuse_gguf
 
 DTYPES = ("bfloat16", "float16", "float32")
 
@@ -31,6 +32,7 @@ class Baseline:
         self, model: str, device: str, dtype: str, chat: bool, max_tokens: int, draft: str | None = None
     ) -> None:
         """With `dtype` "best", each is tried on a short answer and the one that decodes fastest is kept."""
+        refuse_gguf(model, "--transformers")
         transformers.logging.disable_progress_bar()
         self._name, self._draft, self._device = model, draft, device
         self._chat, self._max_tokens = chat, max_tokens

@@ -9,7 +9,10 @@ from typing import Any
 from specserve.core.errors import ConfigError
 from specserve.core.files import read_text
 from specserve.models.generation import read_eos_ids, read_sampling_defaults
-from specserve.models.hub import Snapshot, no_progress_bars
+from specserve.models.gguf.cache import described
+from specserve.models.gguf.find import find_parts, is_gguf
+from specserve.models.hub import Snapshot, gguf_hint, no_progress_bars
+from specserve.models.loaders.gguf import INDEX as GGUF_INDEX
 
 ADAPTER = "adapter_config.json"
 WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")  # The first is preferred. Either may be sharded.
@@ -23,7 +26,10 @@ _SMALL_FILES = (
 
 @dataclass(frozen=True)
 class Checkpoint:
-    """Opening one fetches only the small files, so that a wrong model is refused before gigabytes arrive."""
+    """Opening one fetches only the small files, so that a wrong model is refused before gigabytes arrive.
+
+    A GGUF model is one file, which is fetched whole. Its `folder` is the description that we made of it.
+    """
 
     name: str  # as the user wrote it
     folder: Path
@@ -31,14 +37,18 @@ class Checkpoint:
 
     @classmethod
     def open(cls, name: str) -> "Checkpoint":
+        if is_gguf(name):
+            return cls(name, described(find_parts(name)))
         folder = Path(name).expanduser()
         if folder.is_dir():
             return cls(name, folder)
         if name.startswith(("/", ".", "~")) or folder.exists():
-            raise ConfigError(f"model {name!r} is not a folder")
+            raise ConfigError(f"model {name!r} is not a folder or a GGUF file")
         with no_progress_bars():
             snapshot = Snapshot.open(name)
             snapshot.fetch(_SMALL_FILES)
+        if "gguf" in name.lower() and not any(snapshot.folder.glob("tokenizer*")):
+            raise ConfigError(f"model {name!r} has a config.json but no tokenizer. {gguf_hint(name)}")
         return cls(name, snapshot.folder, snapshot)
 
     def read_json(self, file: str) -> dict[str, Any]:
@@ -59,8 +69,9 @@ class Checkpoint:
 
     def weight_files(self, choices: Sequence[str] = WEIGHT_FILES) -> list[Path]:
         """Missing files are downloaded. As in transformers, a whole file goes before shards."""
-        outage = self.snapshot.outage if self.snapshot else ""
-        where = f" (in the cache; the hub cannot be asked: {outage})" if outage else ""
+        if self.has(GGUF_INDEX):
+            return [self.folder / GGUF_INDEX]
+        where = self.snapshot.outage_note if self.snapshot else ""
         for whole in choices:
             if not self._missing([whole]):
                 return [self.folder / whole]

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from huggingface_hub import (
+    HfApi,
     constants,
     errors,
     get_hf_file_metadata,
@@ -19,7 +20,7 @@ from huggingface_hub.utils.tqdm import are_progress_bars_disabled, disable_progr
 
 from specserve.core.errors import ConfigError
 
-_CONFIG = "config.json"  # Every model has this file.
+_CONFIG = "config.json"  # Every model has this file, unless it is GGUF.
 _THREADS = 8
 
 log = logging.getLogger(__name__)
@@ -34,24 +35,34 @@ class Snapshot:
     outage: str = ""
 
     @classmethod
-    def open(cls, name: str) -> "Snapshot":
-        """Opens the newest revision, or without the hub the one in the cache."""
+    def open(cls, name: str, file: str = _CONFIG) -> "Snapshot":
+        """Opens the newest revision, or without the hub the one in the cache. It must have the `file`."""
+        depth = file.count("/")
         try:
-            if isinstance(cached := try_to_load_from_cache(name, _CONFIG), str):
-                folder = Path(cached).parent
-                commit, outage = _newest_commit(name)
+            if isinstance(cached := try_to_load_from_cache(name, file), str):
+                folder = Path(cached).parents[depth]
+                commit, outage = _newest_commit(name, file)
                 if outage or commit == folder.name:
                     return cls(name, folder, outage)
-            return cls(name, Path(hf_hub_download(name, _CONFIG)).parent)
+            return cls(name, Path(hf_hub_download(name, file)).parents[depth])
         except errors.GatedRepoError:
             raise ConfigError(
                 f"model {name!r} is gated: ask for access on its hub page, then set HF_TOKEN"
             ) from None
         except Exception as error:  # The hub's client passes on the errors of several transports.
+            if file != _CONFIG:
+                raise ConfigError(f"downloading {file} of model {name!r} failed: {_reason(error)}") from None
+            may_be_gguf = isinstance(error, errors.EntryNotFoundError) and _status(error) in (403, 404)
+            hint = f" {gguf_hint(name)}" if may_be_gguf or "gguf" in name.lower() else ""
             raise ConfigError(
                 f"model {name!r} is neither a folder nor a model that the hub gives us (a private one needs "
-                f"HF_TOKEN): {_reason(error)}"
+                f"HF_TOKEN): {_reason(error)}{hint}"
             ) from None
+
+    @property
+    def outage_note(self) -> str:
+        """This ends the message about a missing file."""
+        return f" (in the cache; the hub cannot be asked: {self.outage})" if self.outage else ""
 
     def fetch(self, files: Sequence[str]) -> None:
         """Downloads the files that the model has. Any failure to learn whether it has one is an error."""
@@ -73,11 +84,37 @@ class Snapshot:
                 hf_hub_download(self.name, file, revision=self.folder.name)
         except Exception as error:
             # A mirror that is backed by an object store may say 403 for a file that is not there.
-            status = getattr(getattr(_cause(error), "response", None), "status_code", None)
-            if isinstance(error, errors.EntryNotFoundError) and status in (403, 404):
-                return int(status)
+            if isinstance(error, errors.EntryNotFoundError) and _status(error) in (403, 404):
+                return _status(error)
             raise ConfigError(f"downloading {file} of model {self.name!r} failed: {_reason(error)}") from None
         return None
+
+
+def gguf_hint(name: str) -> str:
+    return f"If it holds GGUF files, choose one: write {name}:Q4_K_M, or {name}:FILE.gguf"
+
+
+def cached_files(name: str) -> list[str]:
+    """The files that the cache has of the newest revision that it knows."""
+    root = Path(constants.HF_HUB_CACHE, f"models--{name.replace('/', '--')}")
+    if not (root / "refs/main").is_file():
+        return []
+    folder = root / "snapshots" / (root / "refs/main").read_text(encoding="utf-8").strip()
+    return [path.relative_to(folder).as_posix() for path in folder.rglob("*") if path.is_file()]
+
+
+def list_files(name: str) -> tuple[list[str], str]:
+    """Returns the model's files, or why they are unknown."""
+    try:
+        info = HfApi().model_info(name, timeout=constants.HF_HUB_ETAG_TIMEOUT)
+    except Exception as error:
+        return [], _reason(error)
+    return [each.rfilename for each in info.siblings or ()], ""
+
+
+def has_file(name: str, file: str) -> bool:
+    """Without the hub, the answer is no."""
+    return bool(_newest_commit(name, file)[0])
 
 
 @contextmanager
@@ -91,10 +128,10 @@ def no_progress_bars() -> Iterator[None]:
             enable_progress_bars()
 
 
-def _newest_commit(name: str) -> tuple[str | None, str]:
+def _newest_commit(name: str, file: str) -> tuple[str | None, str]:
     """Returns the commit, or why it is unknown. A download would silently fall back on the cache."""
     try:
-        found = get_hf_file_metadata(hf_hub_url(name, _CONFIG), timeout=constants.HF_HUB_ETAG_TIMEOUT)
+        found = get_hf_file_metadata(hf_hub_url(name, file), timeout=constants.HF_HUB_ETAG_TIMEOUT)
     except Exception as error:
         return None, _reason(error)
     return found.commit_hash, "" if found.commit_hash else "the answer is not a hub's"
@@ -103,6 +140,10 @@ def _newest_commit(name: str) -> tuple[str | None, str]:
 def _cause(error: Exception) -> BaseException:
     """The client wraps a failed connection, and a 404 without the hub's own headers, in the same error."""
     return (error.__cause__ if isinstance(error, errors.LocalEntryNotFoundError) else None) or error
+
+
+def _status(error: Exception) -> int | None:
+    return getattr(getattr(_cause(error), "response", None), "status_code", None)
 
 
 def _reason(error: Exception) -> str:

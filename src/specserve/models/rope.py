@@ -13,6 +13,7 @@ _SCALING_KEYS = {
     "default": (),
     "linear": ("factor",),
     "llama3": ("factor", "low_freq_factor", "high_freq_factor"),
+    "divided": ("divisors",),  # This is ours, for GGUF, which stores a divisor for each frequency.
 }
 
 
@@ -55,6 +56,8 @@ def rope_frequencies(config: dict[str, Any], head_dim: int) -> tuple[float, ...]
     kind = rope["rope_type"]
     if kind == "linear":
         frequencies /= rope["factor"]
+    elif kind == "divided":
+        frequencies /= rope["divisors"]
     elif kind == "llama3":
         # Slow waves are stretched by the factor, fast ones are kept, and those between are blended.
         turns = rope["original_max_position_embeddings"] * frequencies / (2 * math.pi)

@@ -19,6 +19,7 @@ from specserve.models.checkpoint import Checkpoint
 from specserve.models.drafts.eagle import open_eagle
 from specserve.models.drafts.eagle_config import aux_layers
 from specserve.models.drafts.head import DraftHead
+from specserve.models.gguf.find import refuse_gguf
 from specserve.models.tuning import tuned_from
 from specserve.training.acceptance import measure
 from specserve.training.convert import check_convertible
@@ -81,6 +82,8 @@ def train(options: Options, show: Show) -> dict[str, Any]:
     out = options.out
     if options.joint and not find_spec("peft"):
         raise ConfigError("--joint needs peft: pip install 'specserve[train]'")
+    if options.joint:
+        refuse_gguf(options.model, "--joint")
     if (out / REPORT).exists():
         raise ConfigError(f"{out} holds a finished run; name another folder")
     if options.data and out.resolve().is_relative_to(options.data.resolve()):

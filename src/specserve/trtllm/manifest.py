@@ -9,6 +9,7 @@ from specserve.core.config import Config
 from specserve.core.errors import ConfigError
 from specserve.core.files import read_text
 from specserve.core.methods import DYNAMIC, HEADS
+from specserve.models.gguf.find import refuse_gguf
 
 MANIFEST, REPOSITORY = "manifest.json", "model_repo"
 TARGET = "target"  # This names the target's engine. The others are named after their methods.
@@ -68,6 +69,7 @@ def build_settings(config: Config) -> dict[str, Any]:
 def read_manifest(config: Config) -> Manifest:
     path = engine_dir(config) / MANIFEST
     if not path.exists():
+        refuse_gguf(config.model, "TensorRT-LLM")
         raise ConfigError(
             f"there are no finished engines in {path.parent}; run `specserve build` with this file"
         )

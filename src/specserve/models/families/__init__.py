@@ -1,6 +1,7 @@
 """The model families that are served, and how config.json becomes a spec and a graph."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from importlib import import_module
 from typing import Any
 
@@ -51,7 +52,7 @@ def read_spec(checkpoint: Checkpoint, **overrides: Any) -> ModelSpec:
         raise ConfigError(f"model {checkpoint.name!r}: {error}") from None
     unread = {key: value for key, value in config.items() if key not in family.defaults}
     refuse_keys(checkpoint.name, unread, UNSUPPORTED_KEYS)
-    return spec
+    return replace(spec, quantized_bits=config.get("gguf_bits", spec.quantized_bits))
 
 
 def refuse_keys(model: str, config: Mapping[str, Any], idle_values: Mapping[str, tuple[Any, ...]]) -> None:

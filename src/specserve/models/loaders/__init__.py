@@ -4,12 +4,16 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from specserve.core.errors import ConfigError, one_line
+from specserve.models.loaders.gguf import open_gguf
 from specserve.models.loaders.pickle import open_pickle
 from specserve.models.loaders.safetensors import open_safetensors
 from specserve.models.weight import Weight
 
 # A loader is chosen by the file's suffix. As in transformers, any other file is taken for a pickle.
-LOADERS: dict[str, Callable[[Path], dict[str, Weight]]] = {".safetensors": open_safetensors}
+LOADERS: dict[str, Callable[[Path], dict[str, Weight]]] = {
+    ".safetensors": open_safetensors,
+    ".gguf-index": open_gguf,
+}
 
 
 def open_weights(model: str, paths: Sequence[Path]) -> dict[str, Weight]:

@@ -1,0 +1,1 @@
+"""GGUF models. Each is described once by a small ordinary checkpoint, whose weights stay in the file."""

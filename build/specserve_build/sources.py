@@ -16,6 +16,7 @@ from specserve.models.decoder import EMBEDDING, LM_HEAD
 from specserve.models.drafts.draft_model import open_draft_model
 from specserve.models.loaders import open_weights
 from specserve.models.network import Network, open_network
+from specserve.models.quantized import refuse_quantized
 from specserve.models.rope import rope_settings
 from specserve.models.tokenizer import Tokenizer, usable_vocabulary
 from specserve_build.heads import StagedHead
@@ -128,6 +129,7 @@ def open_sources(config: Config, recipes: list[Recipe]) -> tuple[dict[str, Sourc
 def _check_limits(recipe: Recipe, source: Source) -> None:
     spec, name, ranks = source.network.spec, source.checkpoint.name, recipe.ranks
     attention, mlp = spec.layers[0].attention, spec.layers[0].mlp
+    refuse_quantized(source.checkpoint, "engines are built only from floats; use `runtime: native`")
     if spec.family != "llama":
         raise ConfigError(
             f"model {name!r} is a {spec.family}, and engines are built only for Llama; use `runtime: native`"

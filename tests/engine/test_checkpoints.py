@@ -159,7 +159,7 @@ def test_files_that_disagree_are_refused(model):
         ("attention_chunk_size", 16),
         ("rope_interleaved", True),
         ("partial_rotary_factor", 0.5),
-        ("quantization_config", {"quant_method": "fp8"}),
+        ("quantization_config", {"quant_method": "bitsandbytes"}),
         ("transformers_weights", "other.safetensors"),
         ("per_layer_config", {"1": {"rms_norm_eps": 0.1}}),
         ("layer_types", ["full_attention", "linear_attention"]),

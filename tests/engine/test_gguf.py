@@ -45,8 +45,9 @@ PATTERNS = {
     "llama-bpe": _LLAMA3,
     "smaug-bpe": _LLAMA3,
     "qwen2": _LLAMA3.replace("{1,3}", ""),
-    "tekken": r"[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]*[\p{Ll}\p{Lm}\p{Lo}\p{M}]+|[^\r\n\p{L}\p{N}]?"
-    r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]+[\p{Ll}\p{Lm}\p{Lo}\p{M}]*|\p{N}" + _TAIL.replace("n]*", "n/]*"),
+    "tekken": r"[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]*[\p{Ll}\p{Lm}\p{Lo}\p{M}]+|"
+    r"[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]+[\p{Ll}\p{Lm}\p{Lo}\p{M}]*|\p{N}"
+    + _TAIL.replace("n]*", "n/]*"),
 }
 
 
@@ -86,9 +87,30 @@ def test_a_converted_model_is_its_original_with_the_files_values(originals, fami
         parameter.data = torch.tensor(values)
     logits = load_network(network, "torch").forward([Segment(EVERY_TOKEN, 0, [3], len(EVERY_TOKEN))])
     np.testing.assert_allclose(logits, model(torch.tensor([EVERY_TOKEN])).logits[0].detach(), atol=2e-3)
-    assert 3 < network.spec.quantized_bits < 7
+    assert 4 < network.spec.quantized_bits < 7 or (family == "qwen3" and network.spec.quantized_bits > 12)
     assert network.checkpoint.sampling_defaults() == {"temperature": 0.6, "top_k": 20, "top_p": 0.95}
     assert fingerprint(network.checkpoint) == fingerprint(opened(originals[family]))
+
+
+@pytest.mark.parametrize("family", ["llama", "qwen3"])
+def test_the_kernels_run_a_mixed_file_and_say_what_they_widen(family, caplog):
+    network, whole = network_of(converted(family)), [Segment(EVERY_TOKEN, 0, [3], len(EVERY_TOKEN))]
+    ours, exact = (load_network(network, backend).forward(whole) for backend in ("numba", "torch"))
+    assert 0 < np.linalg.norm(ours - exact) < 0.1 * np.linalg.norm(exact)  # The inputs are rounded.
+    each = [SamplingParams(temperature=0, max_tokens=24, num_draft_tokens=length) for length in (0, 1, 3, 7)]
+    with LLM(converted(family), drafted_by(converted(family))) as llm:
+        plain, *drafted = llm.generate(["import os"] * 4, each)
+        assert llm.generate("import os", each[0])[0].outputs == plain.outputs
+    assert all(each.outputs == plain.outputs and each.total_accepted_draft_tokens for each in drafted)
+    assert bool(re.search(r"Q3_K, so \d+ matrices are widened to float32", caplog.text)) == (
+        family == "qwen3"
+    )
+
+
+@pytest.mark.parametrize("key", [{"quantization": "int8"}, {"activation_dtype": "bfloat16"}])
+def test_a_quantised_target_is_not_rounded_again(key):
+    with pytest.raises(ConfigError, match=f"{min(key)}: .* already quantised"):
+        LLM(converted("llama"), **key)
 
 
 @pytest.mark.parametrize("is_target", [True, False])

@@ -1,6 +1,6 @@
 """Lends the tests' own process to the stand-in engines under Triton, for their logits.
 
-Each engine would otherwise import transformers, load its own copy of the model, and repeat the others' passes.
+Each engine would otherwise import transformers, load the model, and repeat the others' passes.
 """
 
 import os

@@ -12,7 +12,7 @@ from specserve.core.config import GIB, Config
 from specserve.models.decoder import LM_HEAD
 from specserve.models.graph import Param
 from specserve.models.network import Network
-from specserve.models.weight import FLOAT_BYTES
+from specserve.models.weight import FLOAT_BYTES, Weight
 
 BLOCK_SIZE = 64  # slots in a KV cache block
 INTEGER_BITS = {"int8": 8, "int4": 4, "int5": 5, "int6": 6}  # by the value of `quantization`
@@ -102,6 +102,10 @@ class Backend(ABC):
         states = sum(op.width for op in network.graph.kept_states(aux_layers))
         cached = 2 * prod(network.graph.kv_shape) * FLOAT_BYTES[precision.cache_dtype]
         return cached + states * FLOAT_BYTES[precision.dtype if self.config.uses_torch else "float32"]
+
+    def widening(self, weight: Weight, precision: Precision) -> str:
+        """The float type in which a quantised matrix is held, or "" if the backend has a kernel for it."""
+        return precision.dtype
 
     def free_memory(self) -> int:
         return host.available_memory()

@@ -8,7 +8,9 @@ import transformers
 
 from specserve.bench.timing import Timing, from_steps
 from specserve.core.errors import ConfigError, one_line
+from specserve.models.checkpoint import Checkpoint
 from specserve.models.gguf.find import refuse_gguf
+from specserve.models.quantized import refuse_quantized
 
 DTYPES = ("bfloat16", "float16", "float32")
 
@@ -61,6 +63,7 @@ class Baseline:
         self._generate("Hello", 2)  # A first answer pages the weights in.
 
     def _open(self, name: str, dtype: str) -> Any:
+        refuse_quantized(Checkpoint.open(name), "the baseline is timed only on floats")
         model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=dtype, trust_remote_code=False)
         return model.to(self._device)
 

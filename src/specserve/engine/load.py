@@ -1,9 +1,11 @@
 """From a configuration to a native engine."""
 
+import logging
 from collections.abc import Mapping
+from math import prod
 
-from specserve.backends.base import Model
-from specserve.core.config import Config
+from specserve.backends.base import Backend, Model, Precision
+from specserve.core.config import GIB, Config
 from specserve.core.runtime import Capabilities
 from specserve.drafters.base import LoadedModel
 from specserve.engine.engine import Engine
@@ -13,7 +15,11 @@ from specserve.engine.runner import HostRunner
 from specserve.engine.scheduler import Scheduler
 from specserve.engine.speculator import Speculator
 from specserve.engine.timing import time_passes
+from specserve.models.network import Network
+from specserve.models.weight import FLOAT_BYTES
 from specserve.policy.controller import Controller
+
+log = logging.getLogger(__name__)
 
 
 def load_engine(config: Config, check_memory: bool = True) -> Engine:
@@ -24,8 +30,21 @@ def load_engine(config: Config, check_memory: bool = True) -> Engine:
 def load_models(plan: Plan) -> dict[str, Model]:
     models: dict[str, Model] = {}
     for name, (network, options) in plan.models.items():
+        _report_widening(plan.backend, network, options.precision)
         models[name] = plan.backend.load(network, options, models.get("target"))
     return models
+
+
+def _report_widening(backend: Backend, network: Network, precision: Precision) -> None:
+    quantized = {weight for weight in network.weights().values() if weight.decode}
+    if not (wide := {each: dtype for each in quantized if (dtype := backend.widening(each, precision))}):
+        return
+    log.warning(
+        "Model %r: there is no kernel here for %s, so %d matrices are widened to %s. They take %.2f GiB, "
+        "which every pass reads.",
+        *(network.name, ", ".join(sorted({each.format for each in wide})), len(wide), min(wide.values())),
+        sum(prod(each.shape) * FLOAT_BYTES[dtype] for each, dtype in wide.items()) / GIB,
+    )
 
 
 def assemble(config: Config, plan: Plan, models: Mapping[str, Model]) -> Engine:

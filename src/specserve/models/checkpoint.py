@@ -16,10 +16,16 @@ from specserve.models.loaders.gguf import INDEX as GGUF_INDEX
 
 ADAPTER = "adapter_config.json"
 WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")  # The first is preferred. Either may be sharded.
+# Where config.json has no quantization_config, one of these files may, and implies a method.
+QUANTIZATION_FILES = {
+    "quantize_config.json": "gptq",
+    "quant_config.json": "awq",
+    "hf_quant_config.json": "modelopt",
+}
 _SMALL_FILES = (
     *("generation_config.json", "chat_template.jinja", ADAPTER),
     *("tokenizer.json", "tokenizer.model", "tokenizer_config.json", "vocab.json", "merges.txt"),
-    *("special_tokens_map.json", "added_tokens.json"),
+    *("special_tokens_map.json", "added_tokens.json", *QUANTIZATION_FILES),
     *(f"{whole}.index.json" for whole in WEIGHT_FILES),
 )
 

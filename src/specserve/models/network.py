@@ -11,6 +11,7 @@ from specserve.models.decoder import EMBEDDING, LM_HEAD
 from specserve.models.families import family_class, read_spec
 from specserve.models.graph import Graph, Param
 from specserve.models.loaders import open_weights
+from specserve.models.quantized import merge_quantized
 from specserve.models.spec import ModelSpec
 from specserve.models.weight import Weight
 
@@ -74,6 +75,7 @@ def _read_weights(checkpoint: Checkpoint, spec: ModelSpec, graph: Graph) -> Weig
     """As in transformers, either of a tied pair stands in for the other, unless the two differ."""
     stored = open_weights(checkpoint.name, checkpoint.weight_files())
     stored = {name: weight for name, weight in stored.items() if not name.startswith(MEDUSA_PREFIXES)}
+    stored = merge_quantized(checkpoint, graph, stored)
     pair = [stored[name] for name in (EMBEDDING, LM_HEAD) if name in stored and spec.tied_embeddings]
     if len(pair) == 1 or (pair and pair[0].has_same_data(pair[1])):
         stored[EMBEDDING] = stored[LM_HEAD] = pair[0]

@@ -20,6 +20,7 @@ from specserve.models.drafts.eagle import open_eagle
 from specserve.models.drafts.eagle_config import aux_layers
 from specserve.models.drafts.head import DraftHead
 from specserve.models.gguf.find import refuse_gguf
+from specserve.models.quantized import refuse_quantized
 from specserve.models.tuning import tuned_from
 from specserve.training.acceptance import measure
 from specserve.training.convert import check_convertible
@@ -90,6 +91,8 @@ def train(options: Options, show: Show) -> dict[str, Any]:
         raise ConfigError("--data and --out must be different folders, and --out not inside --data")
     writer, encoder = options.open(options.model)
     target = writer.target
+    if options.joint:
+        refuse_quantized(target.checkpoint, "--joint tunes only floats; use the 16-bit original")
     aux_layers(options.method, len(target.spec.layers))  # This refuses a model with too few layers.
     eagle = open_eagle("eagle", options.from_eagle, target.network) if options.from_eagle else None
     if eagle:

@@ -6,7 +6,7 @@ from specserve.backends.base import INTEGER_BITS, Backend, LoadOptions, Model, P
 from specserve.core.errors import ConfigError
 from specserve.models.graph import Embedding
 from specserve.models.network import Network
-from specserve.models.weight import FLOAT_BYTES
+from specserve.models.weight import FLOAT8, FLOAT_BYTES, Weight
 
 _SCALE_BITS = 0.5  # A block of 32 weights has a float16.
 
@@ -18,9 +18,11 @@ class CpuBackend(Backend):
         dtype = target.spec.dtype if config.dtype == "auto" else config.dtype
         usual = "float16" if is_quantized or config.quantization != "none" else "float32"
         cache_dtype = usual if config.kv_cache_dtype == "auto" else config.kv_cache_dtype
-        if config.activation_dtype == "bfloat16":
-            if is_quantized:
-                raise ConfigError(f"activation_dtype: does not apply to {target.name!r}, which is quantised")
+        asked = {"quantization": config.quantization != "none"}
+        asked["activation_dtype"] = config.activation_dtype == "bfloat16"
+        if is_quantized and (key := next(filter(asked.get, asked), "")):
+            raise ConfigError(f"{key}: does not apply to {target.name!r}, which is already quantised")
+        if asked["activation_dtype"]:
             _check_bf16_dot(dtype)
             return Precision(dtype, cache_dtype, "bfloat16_dot")
         return Precision(dtype, cache_dtype, "" if config.quantization == "none" else config.quantization)
@@ -40,6 +42,9 @@ class CpuBackend(Backend):
             asked = INTEGER_BITS.get(precision.format_of(param))
             bits += param.size * (asked + _SCALE_BITS if asked else network.spec.quantized_bits or plain)
         return int(bits / 8)
+
+    def widening(self, weight: Weight, precision: Precision) -> str:
+        return "" if weight.coding or weight.format == FLOAT8 or precision.weight_format else "float32"
 
     def load(self, network: Network, options: LoadOptions, target: Any = None) -> Model:
         from specserve.backends.cpu.model import CpuModel

@@ -71,7 +71,7 @@ def new_planes(count: int, panels: int, turns: int, dtype: Any) -> Array:
     size = panels * turns * HALF * np.dtype(dtype).itemsize
     stride = -(-size // 64) * 64 + _SKEW_BYTES  # With whole cache lines, no vector straddles two.
     raw = np.empty(2 * count * stride + 64, np.uint8)
-    planes = raw[-raw.ctypes.data % 64 :][: 2 * count * stride].reshape(2, count, stride)[:, :, :size]
+    planes: Array = raw[-raw.ctypes.data % 64 :][: 2 * count * stride].reshape(2, count, stride)[:, :, :size]
     return planes.view(dtype).reshape(2, count, panels, turns, HALF)
 
 

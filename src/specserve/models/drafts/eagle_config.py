@@ -7,6 +7,7 @@ from specserve.core.errors import ConfigError
 from specserve.models.checkpoint import Checkpoint
 from specserve.models.families import FAMILIES, family_class, read_spec, refuse_keys
 from specserve.models.network import Network
+from specserve.models.quantized import refuse_quantized
 from specserve.models.spec import ModelSpec
 
 _LAYER_IDS = "eagle_aux_hidden_state_layer_ids"
@@ -30,6 +31,7 @@ def eagle_spec(method: str, source: Checkpoint, target: Network) -> ModelSpec:
     idle = _VARIANTS | dict.fromkeys(_ON_ONLY_IN_EAGLE3, (is_third,))
     for section in _sections(source):
         refuse_keys(source.name, section, idle if is_third else idle | {_LAYER_IDS: ([],)})
+    refuse_quantized(source, "EAGLE heads load only as floats")
     # As in the authors' loader, the names do not matter.
     own = read_spec(source, architectures=["llama"], model_type="llama")
     width = (config.get("target_hidden_size") if is_third else None) or own.hidden_size

@@ -44,7 +44,7 @@ def open_medusa(model: str | None, target: Network, depth: int, num_layers: int 
         stored = {
             name.partition(".")[2] if name.startswith(MEDUSA_PREFIXES) else name: weight
             for name, weight in stored.items()
-            if not name.startswith(("model.", LM_HEAD))  # The backbone is checked as a model of its own.
+            if not name.startswith(("model.", "lm_head."))  # The backbone is checked as a model of its own.
         }
     ids = read_token_ids(source.name, config, stored, target.spec.vocab_size)
     heads, layers = count_heads(stored)

@@ -8,6 +8,7 @@ from typing import Any
 from specserve.core.errors import ConfigError
 from specserve.models.checkpoint import ADAPTER, Checkpoint
 from specserve.models.families.llama import Llama
+from specserve.models.quantized import read_method
 from specserve.models.spec import ModelSpec
 
 # A family's class, by config.json's model_type, which is also the name of its module here.
@@ -52,7 +53,8 @@ def read_spec(checkpoint: Checkpoint, **overrides: Any) -> ModelSpec:
         raise ConfigError(f"model {checkpoint.name!r}: {error}") from None
     unread = {key: value for key, value in config.items() if key not in family.defaults}
     refuse_keys(checkpoint.name, unread, UNSUPPORTED_KEYS)
-    return replace(spec, quantized_bits=config.get("gguf_bits", spec.quantized_bits))
+    method = read_method(checkpoint)
+    return replace(spec, quantized_bits=method.bits if method else config.get("gguf_bits", 0))
 
 
 def refuse_keys(model: str, config: Mapping[str, Any], idle_values: Mapping[str, tuple[Any, ...]]) -> None:

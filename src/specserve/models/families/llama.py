@@ -21,10 +21,6 @@ class Llama:
 
     def spec(self) -> ModelSpec:
         config = self.config
-        if "quantization_config" in config:
-            raise ValueError(
-                "quantised checkpoints (quantization_config) are not supported; use the 16-bit original"
-            )
         if (dtype := config.get("dtype", config.get("torch_dtype", "float32"))) not in FLOAT_BYTES:
             raise ValueError(f"dtype {dtype} is not supported")
         if not 1 <= (num_layers := int(config["num_hidden_layers"])) <= 1024:

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 from gguf import GGML_QUANT_SIZES, dequantize
 
+from specserve.models.ggml import CODINGS
 from specserve.models.gguf.header import Metadata, Tensor
 
 # By architecture, which is also the model_type: whether the converter interleaves the rows of Q and K.
@@ -141,7 +142,9 @@ def _precision(tensors: dict[str, Tensor]) -> dict[str, Any]:
         counts[matrix.type.name] += prod(matrix.shape)
     if counts.keys() <= _FLOATS.keys():
         return {"dtype": _FLOATS[counts.most_common()[0][0]]}
-    return {"dtype": "bfloat16", "gguf_bits": 8 * sum(matrix.size for matrix in matrices) / counts.total()}
+    kept = CODINGS.keys() | _FLOATS.keys()  # The other types are widened to float32.
+    held = sum(each.size if each.type.name in kept else 4 * prod(each.shape) for each in matrices)
+    return {"dtype": "bfloat16", "gguf_bits": 8 * held / counts.total()}
 
 
 def _rename(name: str) -> str:

@@ -90,7 +90,7 @@ class Vocabulary:
         tokenizer = Tokenizer(models.BPE(self._ids, merges, ignore_merges=split.ignores_merges))
         if self._read("normalizer.nfc", bool, split.composes):
             tokenizer.normalizer = normalizers.NFC()
-        steps = [pre_tokenizers.Digits(individual_digits=True)] if split.isolates_digits else []
+        steps: list[Any] = [pre_tokenizers.Digits(individual_digits=True)] if split.isolates_digits else []
         steps += [pre_tokenizers.Split(Regex(split.pattern), "isolated")] if split.pattern else []
         steps += [pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=not split.pattern)]
         tokenizer.pre_tokenizer, tokenizer.decoder = pre_tokenizers.Sequence(steps), decoders.ByteLevel()

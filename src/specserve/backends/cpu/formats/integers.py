@@ -107,10 +107,10 @@ class _Loop:
             simd.emit_store(builder, tile.emit_target(builder, *cell), builder.load(total))
 
     def _sum_group(self, words: Any, block: Any, first: int) -> dict[Cell, Any]:
-        builder, record, dot, sums = self.builder, self.record, self.record.dot, {}
+        builder, record, dot, sums = self.builder, self.record, self.record.dot, dict[Cell, Any]()
+        place = record.starts + 4 * first // record.group, (block, 4 * BLOCK // record.group)
         for row in range(self.tile.rows):
-            at = record.starts + 4 * first // record.group, (block, 4 * BLOCK // record.group)
-            start = self._input(row, INTS, *at) if self.layout.zero else INTS(0)
+            start = self._input(row, INTS, *place) if self.layout.zero else INTS(0)
             sums |= {(row, column): start for column in self.columns}
         for step in range(first // 4, (first + record.group) // 4):
             words = simd.emit_opaque(builder, words)  # Loading a word again takes fewer registers.

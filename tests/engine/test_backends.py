@@ -208,9 +208,10 @@ OTHER_HOSTS = {
 @pytest.mark.slow
 def test_the_code_for_other_hosts(host):
     chosen = "(transformers or bits or tree) and not torch and not cuda and not real"
+    files = __file__, __file__.replace("test_backends", "test_formats")
     environment = os.environ | OTHER_HOSTS[host]
     result = subprocess.run(
-        [sys.executable, "-m", "pytest", "-q", __file__, "-k", chosen],
+        [sys.executable, "-m", "pytest", "-q", *files, "-k", chosen],
         env=environment,
         cwd=ROOT,
         capture_output=True,

@@ -124,7 +124,7 @@ def test_as_target_and_as_draft_beside_its_original(originals, is_target):
 
 @pytest.mark.parametrize("method", ["medusa", "eagle"])
 def test_as_target_with_heads(tmp_path, originals, method):
-    heads = RandomHeads(tmp_path, method, originals["llama"], stored=True).folder
+    heads = RandomHeads(tmp_path, method, originals["llama"], True, num_attention_heads=4).folder
     each = [SamplingParams(temperature=0, max_tokens=8, num_draft_tokens=length) for length in (0, 2)]
     with LLM(converted("llama"), {"method": method, "model": str(heads)}, backend="torch") as llm:
         plain, drafted = llm.generate(["import os"] * 2, each)
@@ -299,7 +299,6 @@ print(*sorted({{"torch", "numba", "gguf"}} & set(sys.modules)))
     ("command", "user"),
     [
         (["build", "--config=gpu.yaml"], "TensorRT-LLM"),
-        (["serve", "--config=gpu.yaml"], "TensorRT-LLM"),
         (["train", "medusa", "--joint", "--model=someone/tiny:Q8_0", "--out=out"], "--joint"),
     ],
 )

@@ -114,5 +114,5 @@ def test_a_damaged_tensor_is_refused_by_name(copy_of, case, tensor, value, cause
 
 
 def test_joint_training_says_that_it_needs_floats(copy_of, tmp_path):
-    flags = "--joint", f"--model={copy_of('awq')}", f"--out={tmp_path / 'out'}"
+    flags = "--joint", "--raw", f"--model={copy_of('awq')}", f"--out={tmp_path / 'out'}"
     assert "is quantised (quantization_config)" in specserve_in_process("train", "medusa", *flags).stderr

@@ -71,8 +71,8 @@ def new_planes(count: int, panels: int, turns: int, dtype: Any) -> Array:
     size = panels * turns * HALF * np.dtype(dtype).itemsize
     stride = -(-size // 64) * 64 + _SKEW_BYTES  # With whole cache lines, no vector straddles two.
     raw = np.empty(2 * count * stride + 64, np.uint8)
-    planes: Array = raw[-raw.ctypes.data % 64 :][: 2 * count * stride].reshape(2, count, stride)[:, :, :size]
-    return planes.view(dtype).reshape(2, count, panels, turns, HALF)
+    planes = raw[-raw.ctypes.data % 64 :][: 2 * count * stride].reshape(2, count, stride)[:, :, :size]
+    return np.reshape(planes.view(dtype), (2, count, panels, turns, HALF))
 
 
 def _enter_tile(a: int, b: int, c: int, d: int, e: int, f: int, g: int, h: int, i: int, j: int) -> None:

@@ -24,7 +24,7 @@ _QWEN2 = Split(rf"{_WORDS}|\p{{N}}|{_SIGNS}[\r\n]*|{_SPACES}", composes=True)
 _TEKKEN = Split(rf"{_CASED_WORDS}|\p{{N}}|{_SIGNS}[\r\n/]*|{_SPACES}", ignores_merges=True, adds_bos=True)
 
 SPLITS = {
-    **dict.fromkeys(["default", "gpt-2"], Split()),
+    "gpt-2": Split(),
     **dict.fromkeys(["llama-bpe", "llama3", "llama-v3"], _LLAMA3),
     "smaug-bpe": _LLAMA3._replace(adds_bos=False),  # SmolLM3 gets this name too.
     **dict.fromkeys(["qwen2", "deepseek-r1-qwen"], _QWEN2),

@@ -12,6 +12,7 @@ _KEY = "tokenizer.ggml."
 _SPACE = "▁"
 _SPECIAL = (TokenType.CONTROL, TokenType.UNKNOWN)
 _ROLES = {"bos": "bos", "eos": "eos", "unk": "unknown", "pad": "padding"}  # transformers' names, and GGUF's
+_SENTENCEPIECE_IDS = {"unknown": 0, "bos": 1, "eos": 2}  # As in llama.cpp, these hold if the file is silent.
 # The converter keeps one of a model's EOS ids. These are the others, at which llama.cpp stops too.
 _ENDS = ("<|endoftext|>", "<|end_of_text|>", "<|eom_id|>")
 _OPTIONAL_IDS = ("seperator", "mask", "cls", "prefix", "suffix", "middle")
@@ -53,7 +54,8 @@ class Vocabulary:
 
     def _id_of(self, role: str) -> list[int]:
         """Returns one id, or none. Old files write 2**32 - 1 for none."""
-        index = self._read(f"{role}_token_id", int, -1)
+        usual = _SENTENCEPIECE_IDS if self._read("model", str) == "llama" else {}
+        index = self._read(f"{role}_token_id", int, usual.get(role, -1))
         return [index] if 0 <= index < len(self._tokens) and self._tokens[index] in self._ids else []
 
     def _tokenizer(self) -> Tokenizer:

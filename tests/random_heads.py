@@ -166,10 +166,11 @@ class RandomHeads:
     def _eagle_shapes(self, hidden, wide, own_output):
         is_third = self.method == "eagle3"
         read = 2 * hidden if is_third else hidden
+        head_dim = hidden // self.config["num_attention_heads"]
         layer = {
             "self_attn.q_proj": (hidden, read),
-            "self_attn.k_proj": (hidden // 3, read),
-            "self_attn.v_proj": (hidden // 3, read),
+            "self_attn.k_proj": (head_dim, read),
+            "self_attn.v_proj": (head_dim, read),
             "self_attn.o_proj": (hidden, hidden),
             "mlp.gate_proj": (45, hidden),
             "mlp.up_proj": (45, hidden),

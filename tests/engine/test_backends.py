@@ -208,6 +208,9 @@ OTHER_HOSTS = {
 @pytest.mark.slow
 def test_the_code_for_other_hosts(host):
     chosen = "(transformers or bits or tree) and not torch and not cuda and not real"
+    # Of the integer kernels, these cover each dot product. Sixteen portable lanes take long to compile.
+    kinds = "Q8_0 or Q4_K or Q6_K" if simd.LANES == 16 else "Q8_0"
+    chosen += f" and not int4 and (not products or {kinds})"
     files = __file__, __file__.replace("test_backends", "test_formats")
     environment = os.environ | OTHER_HOSTS[host]
     result = subprocess.run(

@@ -7,7 +7,7 @@ from specserve import LLM, InvalidRequest, SamplingParams
 from support import LOOP, NGRAM, SMALL, drafted_by
 
 EOS = 2
-QUESTION = "What is the capital of France?"
+QUESTION = "What is the capital of France? Answer in one sentence."
 CYCLE = [" blue", " yellow", " black", " white", " red", " green"] * 2
 
 

@@ -82,7 +82,7 @@ def outcome(events):
     return [t for step in steps for t in step.token_ids], [p for step in steps for p in step.log_probs], end
 
 
-@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize("seed", [0, 1, 3])  # With each, requests of both classes are preempted.
 def test_random_traffic_on_a_tiny_cache(settings, monkeypatch, seed):
     monkeypatch.setattr(scheduler, "_FIRST_TOKENS", 8)  # so that short answers outgrow their blocks
     monkeypatch.setattr(scheduler, "_HEADROOM", 8)

@@ -25,7 +25,7 @@ from specserve.backends.base import Segment
 from specserve.models.checkpoint import Checkpoint
 from specserve.models.drafts.head import fingerprint
 from specserve.models.tokenizer import Tokenizer
-from support import EVERY_TOKEN, drafted_by, load_network, network_of, specserve_in_process
+from support import EVERY_TOKEN, ROOT, drafted_by, load_network, network_of, specserve_in_process
 
 TEXTS = [
     *(
@@ -151,7 +151,7 @@ def test_a_sliding_window_is_the_context(tmp_path):
 def test_sentencepiece_ids():
     tokenizer = Tokenizer(opened(converted("llama")))
     pieces = sentencepiece.SentencePieceProcessor(str(PIECES))
-    for text in [*TEXTS, *Path(__file__).read_text(encoding="utf-8").split("\n\n")]:
+    for text in [*TEXTS, *(ROOT / "README.md").read_text(encoding="utf-8").split("\n\n")]:
         assert tokenizer.encode(text) == [1, *pieces.encode(text)]
         assert tokenizer.decode(tokenizer.encode(text)) == text
 

@@ -116,13 +116,10 @@ def test_replicas_share_streams_and_one_may_die(tmp_path):
             endless = {"text_input": "t1", "max_tokens": 190_000, "timeout_seconds": 5}
             replies = [pool.submit(post, front, "spec_decode/generate", endless) for _ in range(2)]
             wait_for(lambda: running() == [1, 1])
-            stack.callback((engine := replicas[1].child("/engine/")).resume)
-            engine.suspend()  # It would take a core from other tests until the deadline.
             replicas[0].process.kill()
             replicas[0].process.wait()
             # Had nginx sent the lost request again, it too would have run into its deadline.
             assert sorted("timeout: " in reply.result()[1] for reply in replies) == [False, True]
-            engine.resume()
         wait_for(lambda: all(map(is_gone, family)), seconds=10)
         assert traces_of(folder) == []
         assert [texts() for _ in range(4)] == [{expected}] * 4

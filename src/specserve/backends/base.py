@@ -15,7 +15,7 @@ from specserve.models.network import Network
 from specserve.models.weight import FLOAT_BYTES, Weight
 
 BLOCK_SIZE = 64  # slots in a KV cache block
-INTEGER_BITS = {"int8": 8, "int4": 4, "int5": 5, "int6": 6}  # by the value of `quantization`
+INTEGER_BITS = {"int8": 8, "int5": 5, "int4": 4}  # by `Precision.weight_format`
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,7 @@ from specserve.drafters.base import LoadedModel
 from specserve.policy.cost import PassCost
 
 _ROUNDS = 5
-_PATIENCE_SECONDS = 3.0  # No round starts after this long.
+_PATIENCE_SECONDS = 3.0  # Each further round adds less, so after n of them the limit is this over n.
 
 
 def time_passes(models: Mapping[str, LoadedModel], row_counts: Sequence[int]) -> dict[str, PassCost]:
@@ -18,11 +18,11 @@ def time_passes(models: Mapping[str, LoadedModel], row_counts: Sequence[int]) ->
     for loaded in models.values():
         _time_pass(loaded, 1)  # The first pass compiles or loads what it needs.
     best = {name: dict.fromkeys(row_counts, math.inf) for name in models}
-    deadline = time.perf_counter() + _PATIENCE_SECONDS
-    for _ in range(_ROUNDS):
+    started = time.perf_counter()
+    for done in range(1, _ROUNDS + 1):
         for name, rows in product(models, row_counts):
             best[name][rows] = min(best[name][rows], _time_pass(models[name], rows))
-        if time.perf_counter() > deadline:
+        if time.perf_counter() - started > _PATIENCE_SECONDS / done:
             break
     return {name: PassCost(timings) for name, timings in best.items()}
 

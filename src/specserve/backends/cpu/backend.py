@@ -4,7 +4,7 @@ from typing import Any
 
 from specserve.backends.base import INTEGER_BITS, Backend, LoadOptions, Model, Precision
 from specserve.core.errors import ConfigError
-from specserve.models.graph import Embedding
+from specserve.models.graph import Embedding, TargetState
 from specserve.models.network import Network
 from specserve.models.weight import FLOAT8, FLOAT_BYTES, Weight
 
@@ -31,7 +31,8 @@ class CpuBackend(Backend):
         """A drafter's rounding cannot change the output, so it is quantised by default."""
         if quantization == "none":
             return Precision(draft.spec.dtype, "float32")
-        usual = "" if draft.spec.quantized_bits else "int8"
+        # With 5 bits a draft model guesses nearly as well as with 8, and its pass is a third shorter.
+        usual = "" if draft.spec.quantized_bits else "int8" if draft.graph.find(TargetState) else "int5"
         return Precision(draft.spec.dtype, "float16", usual if quantization == "auto" else quantization)
 
     def weight_bytes(self, network: Network, precision: Precision) -> int:

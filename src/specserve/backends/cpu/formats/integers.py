@@ -24,6 +24,7 @@ from specserve.models.blocks import BLOCK, Blocks, Layout
 from specserve.models.weight import Weight
 
 _BYTES = 0x01010101  # Times a mask, this repeats it in each byte of a word.
+_PREFETCH_BYTES = 1024  # There are many planes, so each is fetched less far ahead than a float's.
 _CHUNK_WEIGHTS = 2**20  # So many are packed at a time, which keeps the copies in the CPU's cache.
 
 
@@ -127,7 +128,7 @@ class _Loop:
         def field(plane: int, shift: int, mask: int, is_first_use: bool) -> Any:
             planes = (tile.halves[column // 2], bits, tile.spacing), (plane, tile.spacing)
             here = emit_address(builder, words, *planes, (column % 2, 4 * LANES))
-            emit_prefetch(builder, here, is_first_use and column * LANES % 16 == 0)
+            emit_prefetch(builder, here, is_first_use and column * LANES % 16 == 0, _PREFETCH_BYTES)
             moved = (builder.lshr if shift > 0 else builder.shl)(
                 emit_load(builder, here, INTS), INTS(abs(shift))
             )

@@ -1,4 +1,4 @@
-"""`quantization: int8` and `int4`: rounds a matrix to blocks, with a scale for each."""
+"""`quantization`, for targets and drafters: rounds a matrix to blocks, with a scale for each."""
 
 from dataclasses import replace
 from functools import cache, partial
@@ -15,12 +15,7 @@ from specserve.models.blocks import BLOCK, Blocks, Coding, Layout
 from specserve.models.weight import Weight
 
 # A block's largest weight is tried at each of these distances from the lowest code, and the best fit is kept.
-_TRIES = {
-    8: (1.0,),
-    4: (0, -0.8, -0.4, 0.4, 0.8, 1.2),
-    5: (0, -0.8, -0.4, 0.4, 0.8, 1.2),
-    6: (0, -0.8, -0.4, 0.4, 0.8, 1.2),
-}
+_TRIES = {8: (1.0,), 5: (0, -0.5, 0.5), 4: (0, -0.8, -0.4, 0.4, 0.8, 1.2)}
 
 
 def quantized(weight: Weight, bits: int) -> Weight:

@@ -68,7 +68,8 @@ class Arena:
     def llama(self, binary: Path, flags: Sequence[str]) -> Runner:
         (port,) = _free_ports(1)
         sizes = f"--port {port} -t {usable_cores()} -np {self._users} -c {CONTEXT * self._users} -cram 0"
-        process = self._start([str(binary), *sizes.split(), *flags])
+        log = "--log-file", str(self._folder / f"{port}.log")  # ik_llama.cpp would write in our directory.
+        process = self._start([str(binary), *sizes.split(), *log, *flags])
         self._wait(process, f"http://127.0.0.1:{port}/health")
 
         def run(text: str) -> Timing:

@@ -166,6 +166,19 @@ def test_where_sentencepiece_adds_a_space(tmp_path, scheme, ids):
     assert Tokenizer(opened(path)).encode("a</s>a") == ids
 
 
+def test_an_older_file_of_mistrals_gets_no_space_after_a_control_token(tmp_path):
+    keys = {"model": "llama", "tokens": ["<unk>", "<s>", "[INST]", "▁", "a", "▁a"], "scores": [0.0] * 6}
+    keys = {f"tokenizer.ggml.{key}": n for key, n in (keys | {"token_type": [2, 3, 3, 1, 1, 1]}).items()}
+    assert Tokenizer(opened(write_gguf(tmp_path / "a.gguf", keys))).encode("[INST] a") == [1, 2, 5]
+
+
+def test_a_file_from_ollamas_converter(tmp_path):
+    keys = {"add_padding_token": False, "eos_token_ids": [4, 5], "token_type": [1, 1, 1, 1, 3, 3, 4, 4]}
+    keys["tokens"] = ["!", "a", "b", "ab", "<|end|>", "<|eot|>", "[PAD0]", "[PAD1]"]
+    checkpoint = opened(write_gguf(tmp_path / "blob", {f"tokenizer.ggml.{k}": n for k, n in keys.items()}))
+    assert (len(Tokenizer(checkpoint).tokens), sorted(checkpoint.eos_ids())) == (6, [4, 5])
+
+
 @pytest.mark.parametrize("name", ["gpt-2", "smollm", *PATTERNS])
 def test_byte_level_ids(tmp_path, name):
     """The merges are learnt from unsplit text, so that a wrong split changes the ids."""
@@ -263,6 +276,9 @@ def test_the_ways_to_name_a_split_file(tmp_path):
     first, second = (Path(shutil.copy(path, tmp_path)) for path in sorted(FOLDER.glob("llama-*")))
     write_gguf(tmp_path / "mmproj-a.gguf", family="clip")
     assert opened(first).folder == opened(second).folder == opened(tmp_path).folder
+    (link := tmp_path / "link").symlink_to(first.name)
+    (tmp_path / "config.json").write_text('{"model_type": "llama"}', encoding="utf-8")
+    assert opened(link).folder == opened(tmp_path).folder == opened(first).folder
     assert "should be named NAME-00001-of-00002.gguf" in refusal(
         shutil.copy(first, tmp_path / "renamed.gguf")
     )
@@ -270,6 +286,13 @@ def test_the_ways_to_name_a_split_file(tmp_path):
     second.unlink()
     assert f"lacks its part {second.name}" in refusal(first)
     assert "is not a file" in refusal("absent.gguf")
+
+
+def test_a_split_file_in_a_folder_of_its_own_and_in_capitals(tmp_path):
+    (tmp_path / "Q4_K_M").mkdir()
+    for path in FOLDER.glob("llama-*"):
+        shutil.copy(path, tmp_path / "Q4_K_M" / path.with_suffix(".GGUF").name)
+    assert network_of(tmp_path).spec == network_of(converted("llama")).spec
 
 
 def test_a_file_that_changes_is_described_again(tmp_path):

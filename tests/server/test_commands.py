@@ -3,15 +3,18 @@
 import json
 import os
 import re
+import shutil
 import signal
 import socket
 import subprocess
 import sys
 import sysconfig
+from pathlib import Path
 
 import psutil
 import pytest
 
+from gguf_files import converted
 from specserve import SamplingParams
 from specserve.triton.install import find_install
 from specserve_client import Client, Unavailable
@@ -157,6 +160,16 @@ def test_nothing_is_left_behind_by_a_crash_or_by_ctrl_c(tmp_path):
         assert served.process.wait(30) == 0
     wait_for(lambda: all(map(is_gone, family)), seconds=5)
     assert [traces_of(folder) for folder in folders] == [[], []]
+
+
+def test_a_gguf_file_is_served_also_after_a_touch_and_a_crash(tmp_path):
+    path = Path(shutil.copy(converted("smollm3"), tmp_path / "modèle 鬱.gguf"))
+    with Served(tmp_path, f"--model={path.name}") as served, Client(served.grpc, timeout=60) as client:
+        before = client.generate("import os", temperature=0, max_tokens=8).text
+        path.touch()
+        served.child("/spec_decode/").kill()
+        wait_for(lambda: served.output.count("specserve is ready") == 2, seconds=60)
+        assert client.generate("import os", temperature=0, max_tokens=8).text == before != ""
 
 
 def test_model_repo_loads_as_committed(tmp_path, tiny):

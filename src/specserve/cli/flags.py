@@ -44,7 +44,7 @@ def _subcommands(parser: ArgumentParser, dest: str) -> Callable[[str, str], Argu
 def _serve(parser: ArgumentParser) -> None:
     add = partial(add_flag, parser)
     add("--config FILE", "YAML settings, which the flags override")
-    add("--model MODEL", "a hub name or a folder (default: SmolLM2-1.7B-Instruct, drafted by the 135M)")
+    add("--model MODEL", "a hub name, a folder or a GGUF file (default: SmolLM2-1.7B-Instruct, with drafts)")
     drafter = 'a drafter, such as \'{"method": "ngram"}\'; may be repeated'
     add("--speculative-config JSON", drafter, type=_json, action="extend")
     add("--device DEVICE", _DEVICE)
@@ -90,7 +90,7 @@ def _train(parser: ArgumentParser) -> None:
 
 def _prompting(parser: ArgumentParser) -> None:
     add, either = partial(add_flag, parser), _exclusive(parser)
-    add("--model MODEL", "a hub name or a folder", required=True)
+    add("--model MODEL", "a hub name, a folder or a GGUF file", required=True)
     add("--prompts FILE", "as for bench (default: the model writes its own)")
     either("--raw", "use prompts as they are, without a chat template")
     either("--chat-template FILE", "Jinja, in place of the model's")

@@ -22,6 +22,7 @@ from specserve.policy.gate import decide
 from specserve.proxy.access import read_api_key
 from specserve.triton.deployment import Deployment, prepare
 from specserve.triton.install import find_install
+from specserve.models.gguf.find import is_gguf
 from specserve.triton.server import Crash, Server, check_ports, launch
 
 _MOST_CRASHES, _CRASH_SECONDS = 3, 600  # After more crashes in that time, the command ends.
@@ -76,6 +77,8 @@ def _serve(options: Namespace) -> None:
             if len(crashes) > _MOST_CRASHES:
                 raise
             print(f"Starting again, because {crash}.", file=sys.stderr, flush=True)
+            if any(map(is_gguf, [config.model, *(each.model or "" for each in config.drafters.values())])):
+                deployment = prepare(config)  # A description holds only for as long as its file is untouched.
 
 
 def _sampling_notice(config: Config, deployment: Deployment) -> str:

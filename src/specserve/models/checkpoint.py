@@ -87,7 +87,9 @@ class Checkpoint:
                 if missing := self._missing(names):
                     raise ConfigError(f"model {self.name!r} lacks {missing[0]}, which {index} lists{where}")
                 return [self.folder / name for name in names]
-        raise ConfigError(f"model {self.name!r} has neither {' nor '.join(choices)}{where}")
+        other = min(self.folder.glob("*.safetensors"), default=None)  # AutoGPTQ has names of its own.
+        hint = f"; if {other.name} holds its weights, rename it" if other else ""
+        raise ConfigError(f"model {self.name!r} has neither {' nor '.join(choices)}{where}{hint}")
 
     def _missing(self, files: Sequence[str]) -> list[str]:
         """Downloads the files that the hub has, and returns the others."""

@@ -7,15 +7,16 @@ from pathlib import Path
 from specserve.core.errors import ConfigError
 from specserve.models import hub
 
-_PART = re.compile(r"-\d{5}-of-(\d{5})(?=\.gguf$)")
+_PART = re.compile(r"-\d{5}-of-(\d{5})(?=\.gguf$)", re.IGNORECASE)
 _ON_HUB = re.compile(r"(\w[\w.-]*(?:/[\w.-]+)?):(.+)")  # REPO:Q4_K_M or REPO:FILE.gguf
 
 
 def is_gguf(name: str) -> bool:
     """This asks nothing of the hub."""
     path = Path(name).expanduser()
-    if path.is_dir():
-        return not (path / "config.json").exists() and bool(_models_in(path))
+    if path.is_dir():  # Some repositories have a stub of config.json beside their GGUF files.
+        has_others = any(path.glob("*.safetensors")) or any(path.glob("pytorch_model*.bin"))
+        return not has_others and bool(_models_in(path))
     if path.suffix == ".gguf" or not path.is_file():
         return path.suffix == ".gguf" or bool(_ON_HUB.fullmatch(name))
     try:
@@ -41,6 +42,8 @@ def find_parts(name: str) -> list[Path]:
         snapshot = hub.Snapshot.open(repo, file)
         snapshot.fetch(_parts(file))
         path, where = snapshot.folder / file, snapshot.outage_note
+    if path.is_symlink() and not _PART.search(path.name) and _PART.search(path.readlink().name):
+        path = path.parent / path.readlink()
     parts = [path.with_name(part) for part in _parts(path.name)]
     if missing := [part for part in parts if not part.is_file()]:
         cause = f"lacks its part {missing[0].name}{where}" if path.is_file() else "is not a file"
@@ -49,7 +52,8 @@ def find_parts(name: str) -> list[Path]:
 
 
 def _models_in(folder: Path) -> list[str]:
-    return _models(path.name for path in folder.glob("*.gguf"))
+    """As on the hub, a split file may have a folder of its own."""
+    return _models(str(path.relative_to(folder)) for path in (*folder.glob("*"), *folder.glob("*/*-of-*")))
 
 
 def _parts(file: str) -> list[str]:
@@ -61,7 +65,7 @@ def _models(files: Iterable[str]) -> list[str]:
     """One file of each language model. Where a model is there both whole and split, it is the whole one."""
     chosen = {_PART.sub("", file): file for file in sorted(files, key=lambda file: (len(file), file))[::-1]}
     others = re.compile(r"mmproj|(^|/)(\.|imatrix)")
-    return sorted(file for file in chosen.values() if file.endswith(".gguf") and not others.search(file))
+    return sorted(n for n in chosen.values() if n.lower().endswith(".gguf") and not others.search(n))
 
 
 def _only(files: list[str], problem: str, prefix: str) -> str:

@@ -1,5 +1,6 @@
 """From GGUF's keys to the tokenizer that the file was converted from, and its settings."""
 
+import re
 from typing import Any
 
 from gguf import TokenType
@@ -10,6 +11,7 @@ from specserve.models.gguf.splits import SPLITS, Split
 
 _KEY = "tokenizer.ggml."
 _SPACE = "▁"
+_SPARE = re.compile(r"\[PAD\d+\]")
 _SPECIAL = (TokenType.CONTROL, TokenType.UNKNOWN)
 _ROLES = {"bos": "bos", "eos": "eos", "unk": "unknown", "pad": "padding"}  # transformers' names, and GGUF's
 _SENTENCEPIECE_IDS = {"unknown": 0, "bos": 1, "eos": 2}  # As in llama.cpp, these hold if the file is silent.
@@ -23,6 +25,7 @@ _IDLE = {
     **dict.fromkeys([f"{role}_token_id" for role in _OPTIONAL_IDS], ...),
     **dict.fromkeys([f"fim_{role}_token_id" for role in ("pre", "suf", "mid", "pad", "rep", "sep")], ...),
     **dict.fromkeys(["remove_extra_whitespaces", "normalizer.lowercase", "normalizer.strip_accents"], False),
+    **dict.fromkeys([f"add_{role}_token" for role in ("padding", "unknown", *_OPTIONAL_IDS)], False),
     "suppress_tokens": [],
 }
 
@@ -33,7 +36,7 @@ class Vocabulary:
         self._tokens: list[str] = metadata.read_list(f"{_KEY}tokens", str)
         self._types: list[int] = metadata.read_list(f"{_KEY}token_type", int, len(self._tokens))
         # The converter names the embedding's spare rows, which the original tokenizer does not know.
-        self._ids = {token: index for index, token in enumerate(self._tokens) if token != f"[PAD{index}]"}
+        self._ids = {token: at for at, token in enumerate(self._tokens) if not _SPARE.fullmatch(token)}
 
     def files(self) -> tuple[str, dict[str, Any], list[int]]:
         """Returns tokenizer.json, tokenizer_config.json's values, and the EOS ids."""
@@ -44,6 +47,8 @@ class Vocabulary:
                 if self._types[index] in _SPECIAL or self._tokens[index][1:].endswith(">"):
                     settings[f"{name}_token"] = self._tokens[index]
         ends = [index for role in ("eos", "eot", "eom") for index in self._id_of(role)]
+        if (key := f"{_KEY}eos_token_ids") in self._metadata:  # Ollama's converter keeps them all.
+            ends += self._metadata.read_list(key, int)
         ends += [self._ids[end] for end in _ENDS if end in self._ids]
         tokenizer = self._tokenizer()
         self._metadata.refuse_unread(_KEY, _IDLE)
@@ -102,7 +107,9 @@ class Vocabulary:
         unknown = next((token for token, n in self._ids.items() if self._types[n] == TokenType.UNKNOWN), None)
         model = models.BPE(self._ids, self._merges(), unk_token=unknown, fuse_unk=True, byte_fallback=True)
         tokenizer, has_prefix = Tokenizer(model), self._read("add_space_prefix", bool, True)
-        if scheme := self._read("metaspace.prepend_scheme", str, ""):
+        # Older files do not say. Mistral's, which have this token, put a space only at the start.
+        usual = "first" if has_prefix and "[INST]" in self._ids else ""
+        if scheme := self._read("metaspace.prepend_scheme", str, usual):
             tokenizer.pre_tokenizer = pre_tokenizers.Metaspace(_SPACE, scheme, split=False)
             has_prefix = scheme != "never"
         else:  # As in Llama 2's tokenizer.json, the text after each special token gets a space too.

@@ -58,7 +58,9 @@ def main() -> None:
     exact = log_probs({"model": options.model}, texts)
 
     def show(name: str, mean: float, same: float) -> None:
-        print(f"{name}: KL divergence {mean:.5f}, the same first choice {same:.1%} of {len(exact)}", flush=True)
+        print(
+            f"{name}: KL divergence {mean:.5f}, the same first choice {same:.1%} of {len(exact)}", flush=True
+        )
 
     ours = {bits: {"model": options.model, "quantization": bits} for bits in ("int8", "int4")}
     for name, settings in (ours | {path.stem: {"model": str(path)} for path in options.gguf}).items():

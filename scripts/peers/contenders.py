@@ -116,7 +116,7 @@ class Arena:
             ports = dict(zip(("http_port", "grpc_port", "metrics_port"), _free_ports(3), strict=True))
             models = {
                 "model": self._model,
-                "speculative_config": [{"method": "ngram"}, {"model": self._draft}],
+                "speculative_config": [{"method": "ngram"}, *[{"model": self._draft}] * bool(self._draft)],
             }
             config = self._folder / f"{len(self._clients)}.yaml"
             # Every prompt is new, so prefixes would only fill memory that the other contenders need.

@@ -98,7 +98,8 @@ def test_a_quantised_target_is_transformers_with_weights_and_inputs_rounded(tmp_
     rounded = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
     for name, module in rounded.named_modules():
         if isinstance(module, torch.nn.Linear):
-            values = as_quantized(module.weight.detach().numpy(), 8 if name == "lm_head" else int(packed[3]))
+            least = {"lm_head": 8, "v_proj": 5, "down_proj": 5}.get(name.rpartition(".")[2], 4)
+            values = as_quantized(module.weight.detach().numpy(), max(least, int(packed[3])))
             module.weight = torch.nn.Parameter(torch.tensor(values, dtype=torch.float32))
             module.register_forward_pre_hook(
                 lambda _, x: torch.tensor(as_int8(x[0][0].numpy()))[None].float()

@@ -110,14 +110,15 @@ def test_float8_has_the_bits_of_the_widened_matrix():
         assert np.array_equal(narrow(range(count)), widened(range(count)))
 
 
-@pytest.mark.parametrize(("bits", "theirs", "share"), [(4, "Q4_0", 0.92), (8, "Q8_0", 1.0)])
+@pytest.mark.parametrize(("bits", "theirs"), [(4, "Q4_0"), (5, "Q5_0"), (8, "Q8_0")])
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16", "float16"])
-def test_our_rounding_is_closer_than_that_of_ggml(bits, theirs, share, dtype):
+def test_our_rounding_keeps_large_weights_better_than_that_of_ggml(bits, theirs, dtype):
     values = (RANDOM.standard_t(8, (64, INPUTS)) * 0.02).astype(dtype)
     values[0], values[1] = 0, -1
     ours, kind, exact = as_quantized(values, bits), gguf.GGMLQuantizationType[theirs], values.astype("f4")
-    limit = share * np.square(gguf.dequantize(gguf.quantize(exact, kind), kind) - exact).sum()
-    assert np.square(ours - exact).sum() < limit
+    errors = [each - exact for each in (ours, gguf.dequantize(gguf.quantize(exact, kind), kind))]
+    assert np.linalg.norm(errors[0] * exact) < np.linalg.norm(errors[1] * exact)
+    assert np.linalg.norm(errors[0]) < 1.01 * np.linalg.norm(errors[1])
 
 
 @pytest.mark.parametrize("bad", [np.nan, np.inf, 1e9])

@@ -16,6 +16,7 @@ from specserve.models.weight import FLOAT_BYTES, Weight
 
 BLOCK_SIZE = 64  # slots in a KV cache block
 INTEGER_BITS = {"int8": 8, "int5": 5, "int4": 4}  # by `Precision.weight_format`
+_SENSITIVE = {LM_HEAD: "int8", "v_proj.weight": "int5", "down_proj.weight": "int5"}
 
 
 @dataclass(frozen=True)
@@ -44,10 +45,10 @@ class Precision(NamedTuple):
     weight_format: str = ""  # Matrices are converted to this format of the backend's, if one is named.
 
     def format_of(self, matrix: Param) -> str:
-        """An output layer suffers most from rounding, so it keeps 8 bits."""
-        return (
-            "int8" if self.weight_format == "int4" and matrix.name.endswith(LM_HEAD) else self.weight_format
-        )
+        """As in llama.cpp's mixtures, the matrices that suffer most from 4 bits get more."""
+        if self.weight_format != "int4":
+            return self.weight_format
+        return next((more for ending, more in _SENSITIVE.items() if matrix.name.endswith(ending)), "int4")
 
 
 @dataclass(frozen=True)

@@ -14,9 +14,6 @@ from specserve.core.errors import ConfigError
 from specserve.models.blocks import BLOCK, Blocks, Coding, Layout
 from specserve.models.weight import Weight
 
-# A block's largest weight is tried at each of these distances from the lowest code, and the best fit is kept.
-_TRIES = {8: (1.0,), 5: (0, -0.5, 0.5), 4: (0, -0.8, -0.4, 0.4, 0.8, 1.2)}
-
 
 def quantized(weight: Weight, bits: int) -> Weight:
     coding = Coding(Layout(bits, zero=2 ** (bits - 1)), partial(_to_blocks, weight.origin, bits))
@@ -29,14 +26,18 @@ def _to_blocks(origin: str, bits: int, rows: Array) -> Blocks:
     values[:inputs] = rows.view(f"u{rows.itemsize}").T.copy().view(rows.dtype)
     scales = np.empty((len(values) // BLOCK, outputs), np.float32)
     codes = np.empty((len(values) // 4, outputs), np.uint32)
-    _compiled()(values, np.float32(2 ** (bits - 1)), np.array(_TRIES[bits], np.float32), scales, codes)
+    _compiled()(values, np.float32(2 ** (bits - 1)), scales, codes)
     if not np.abs(scales).max() <= np.finfo(np.float16).max:
         raise ConfigError(f"quantization: {origin} has weights that are too large, or are not numbers")
     return Blocks(codes, scales)
 
 
-def _round_blocks(values: Floats, zero: np.float32, tries: Floats, scales: Floats, codes: Array) -> None:
-    """Each lane has an output's block. Its scale is the least-squares fit to its codes."""
+def _round_blocks(values: Floats, zero: np.float32, scales: Floats, codes: Array) -> None:
+    """Each lane has an output's block, whose largest weight gets the lowest code.
+
+    The scale is then fitted to the codes by least squares. An error counts by the square of its weight, since
+    a model suffers most if its large weights shrink.
+    """
     for block in range(len(scales)):
         own = values[block * BLOCK : (block + 1) * BLOCK]
         for at in range(0, values.shape[1], LANES):
@@ -44,18 +45,14 @@ def _round_blocks(values: Floats, zero: np.float32, tries: Floats, scales: Float
             for row in range(BLOCK):
                 most, least = maximum(most, load(own[row], at)), maximum(least, splat(0) - load(own[row], at))
             peak = simd.if_greater(most, least, most, splat(0) - maximum(least, splat(1e-30)))
-            best, scale, inverse = splat(-1), splat(0), splat(0)
-            for distance in tries:
-                tried, products, squares = splat(distance - zero) / peak, splat(0), splat(1e-30)
-                for row in range(BLOCK):
-                    code = _nearest(load(own[row], at) * tried, zero)
-                    products, squares = fma(code, load(own[row], at), products), fma(code, code, squares)
-                fit = products * products / squares
-                scale = simd.if_greater(best, fit, scale, products / squares)
-                inverse, best = simd.if_greater(best, fit, inverse, tried), maximum(best, fit)
-            store(scales[block], at, scale)
+            products, squares, unit = splat(0), splat(1e-30), splat(1) / peak
             for row in range(BLOCK):
-                store(own[row], at, _nearest(load(own[row], at) * inverse, zero) + splat(zero))
+                share = load(own[row], at) * unit
+                code = _nearest(share * splat(-zero), zero)
+                term = code * share * share
+                products, squares = fma(term, load(own[row], at), products), fma(term, code, squares)
+                store(own[row], at, code + splat(zero))
+            store(scales[block], at, products / squares)
     for word in range(len(codes)):
         for at in range(codes.shape[1]):
             packed = 0
@@ -67,7 +64,7 @@ def _round_blocks(values: Floats, zero: np.float32, tries: Floats, scales: Float
 @kernel
 def _nearest(value: Any, zero: np.float32) -> Any:
     whole, highest = value + splat(ROUNDER) - splat(ROUNDER), splat(zero - np.float32(1))
-    return maximum(simd.if_greater(whole, highest, highest, whole), splat(-zero))
+    return simd.if_greater(whole, highest, highest, whole)
 
 
 @cache

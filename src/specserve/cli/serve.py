@@ -17,12 +17,12 @@ from specserve.core.files import load_config, read_settings
 from specserve.core.options import Sampling
 from specserve.core.reload import Source
 from specserve.core.runtime import Request
+from specserve.models.gguf.find import is_gguf
 from specserve.models.tuning import tuning_notice
 from specserve.policy.gate import decide
 from specserve.proxy.access import read_api_key
 from specserve.triton.deployment import Deployment, prepare
 from specserve.triton.install import find_install
-from specserve.models.gguf.find import is_gguf
 from specserve.triton.server import Crash, Server, check_ports, launch
 
 _MOST_CRASHES, _CRASH_SECONDS = 3, 600  # After more crashes in that time, the command ends.

@@ -82,11 +82,11 @@ def outcome(events):
     return [t for step in steps for t in step.token_ids], [p for step in steps for p in step.log_probs], end
 
 
-@pytest.mark.parametrize("seed", [0, 1, 3])  # With each, requests of both classes are preempted.
+@pytest.mark.parametrize("seed", range(3))
 def test_random_traffic_on_a_tiny_cache(settings, monkeypatch, seed):
     monkeypatch.setattr(scheduler, "_FIRST_TOKENS", 8)  # so that short answers outgrow their blocks
     monkeypatch.setattr(scheduler, "_HEADROOM", 8)
-    monkeypatch.setattr(grammar, "PATIENCE_SECONDS", 60)  # so that a seed always gives the same steps
+    monkeypatch.setattr(grammar, "PATIENCE_SECONDS", 60)  # so that a slow machine times no guide out
     rng, engine = random.Random(seed), load_engine(parse_config(settings | {"max_num_seqs": 5}))
     solo, preempt, preempted = (
         load_engine(parse_config(settings | {"enable_prefix_caching": False})),
@@ -95,10 +95,20 @@ def test_random_traffic_on_a_tiny_cache(settings, monkeypatch, seed):
     )
     pool = engine._scheduler.pool = BlockPool(7)
     engine._scheduler._preempt = lambda sequence: preempted.append(sequence) or preempt(sequence)
-    coming, started = [random_request(rng, str(number)) for number in range(60)], []
-    while coming or not engine.is_idle:
-        if coming and (engine.is_idle or rng.random() < 0.1):
-            fields, methods = coming.pop(), rng.sample(ALL, rng.choice([0, 1, 1, 1, 5]))
+    started = []
+
+    def is_enough():
+        """Drafts' lengths follow the machine's speed, so no seed is sure to preempt both classes soon."""
+        classes = {sequence.request.is_background for sequence in preempted}
+        return len(started) >= 60 and classes == {False, True}
+
+    while not (is_enough() and engine.is_idle):
+        assert len(started) < 600
+        if not is_enough() and (engine.is_idle or rng.random() < 0.1):
+            fields, methods = (
+                random_request(rng, str(len(started))),
+                rng.sample(ALL, rng.choice([0, 1, 1, 1, 5])),
+            )
             drafting = {"methods": methods, "num_draft_tokens": rng.choice([None, 1, 3]), "overrides": True}
             drafting |= {
                 "is_background": rng.random() < 0.3,
@@ -119,9 +129,8 @@ def test_random_traffic_on_a_tiny_cache(settings, monkeypatch, seed):
             solo.step()
         assert outcome(events) == outcome(alone), fields
     drafted = {event.method for _, events in finished for event in events if isinstance(event, StepEvent)}
-    assert (30 < len(finished) < 60, drafted) == (True, {"", *ALL})
+    assert (0.5 < len(finished) / len(started) < 1, drafted) == (True, {"", *ALL})
     assert any(getattr(events[-1], "num_cached_tokens", 0) for _, events in finished)
-    assert {sequence.request.is_background for sequence in preempted} == {False, True}
     assert not any(getattr(drafter, "_cursors", None) for drafter in engine._speculator.drafters.values())
 
 

@@ -53,12 +53,13 @@ def test_one_prefix_with_ending_a_then_b_then_a(start, method):
     assert cached == [0, 192, 256, 256]  # the fourth block's key includes the ending's first token
 
 
-def test_a_drafter_reads_a_prefix_that_it_has_not_seen(start):
-    engine = start()
+def test_a_drafter_reads_a_prefix_that_it_has_not_seen(deep):
+    exact_copy = drafted_by(deep) | {"quantization": "none"}
+    engine = load_engine(parse_config({"model": str(deep), "speculative_config": [exact_copy]}))
     plain, _, _ = run(engine, PREFIX + A, max_tokens=60)
     text, counts, cached = run(engine, PREFIX + A, max_tokens=60, methods=["draft_model"], num_draft_tokens=3)
     assert (text, cached) == (plain, 256)
-    assert counts.accepted > 0.8 * counts.drafted > 20
+    assert counts.accepted == counts.drafted > 20
 
 
 def test_an_earlier_turn_a_salt_and_an_idle_server(start):

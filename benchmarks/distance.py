@@ -17,7 +17,7 @@ from specserve.core.config import DEFAULT_MODEL, parse_config
 from specserve.engine.load import load_models
 from specserve.engine.plan import make_plan
 
-OPTIONS = {"quantization": "int8", "activation_dtype": "bfloat16", "kv_cache_dtype": "float16"}
+OPTIONS = {"activation_dtype": "bfloat16", "kv_cache_dtype": "float16"}
 
 
 def log_probs(settings: dict[str, str], texts: Sequence[tuple[list[int], list[int]]]) -> Doubles:

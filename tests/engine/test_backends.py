@@ -198,20 +198,25 @@ def test_exp_is_accurate_and_vanishes_exactly():
     assert apply(np.array([-np.inf, -1e30, -81, 0] * 4, np.float32)).tolist() == [0, 0, 0, 1] * 4
 
 
+AVX2 = "+avx,+avx2,+fma,+f16c,+sse4.2,+bmi,+bmi2"
 OTHER_HOSTS = {
     # The other vector width, with none of x86's own instructions, as on NEON. LLVM splits what is too wide.
     "portable": {"SPECSERVE_CPU_LANES": str(24 - simd.LANES)},
-    "avx2": {"NUMBA_CPU_NAME": "haswell", "NUMBA_CPU_FEATURES": "+avx,+avx2,+fma,+f16c,+sse4.2,+bmi,+bmi2"},
+    "avx2": {"NUMBA_CPU_NAME": "haswell", "NUMBA_CPU_FEATURES": AVX2},
+    "avxvnni": {"NUMBA_CPU_NAME": "haswell", "NUMBA_CPU_FEATURES": f"{AVX2},+avxvnni"},
 }
+NARROWER_HOSTS = sorted(simd.FEATURES.intersection(OTHER_HOSTS)) if simd.LANES == 16 else []
 
 
-@pytest.mark.parametrize("host", OTHER_HOSTS if simd.LANES == 16 else ["portable"])
+@pytest.mark.parametrize("host", ["portable", *NARROWER_HOSTS])
 @pytest.mark.slow
 def test_the_code_for_other_hosts(host):
     chosen = "(transformers or bits or tree) and not torch and not cuda and not real"
     # Of the integer kernels, these cover each dot product. Sixteen portable lanes take long to compile.
     kinds = "Q8_0 or Q4_K or Q6_K" if simd.LANES == 16 else "Q8_0"
     chosen += f" and not int4 and (not products or {kinds})"
+    if host == "avxvnni":
+        chosen += " and products"  # Its other kernels are those of AVX2.
     files = __file__, __file__.replace("test_backends", "test_formats")
     environment = os.environ | OTHER_HOSTS[host]
     result = subprocess.run(

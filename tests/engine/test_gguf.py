@@ -245,6 +245,12 @@ def test_what_cannot_be_followed_is_refused_by_name(tmp_path, changes, cause):
     assert cause in refusal(write_gguf(tmp_path / "a.gguf", **changes)).partition("a.gguf")[2]
 
 
+@pytest.mark.parametrize(("name", "cause"), [("~no-such-user/a", "home directory"), ("a" * 300, "too long")])
+def test_a_name_that_is_no_path(name, cause):
+    with pytest.raises(ConfigError, match=cause):
+        Checkpoint.open(name)
+
+
 def test_a_damaged_file(tmp_path):
     path = write_gguf(tmp_path / "a.gguf")
     whole = path.read_bytes()

@@ -84,6 +84,7 @@ def test_rounding_that_is_not_applied_is_named(caplog):
         ("fp8_block", {"weight_block_size": [64, 64]}, "weight_scale_inv is"),
         ("ct_int", {"transform_config": {"config_groups": {}}}, "transform_config"),
         ("ct_int", {"sparsity_config": {"format": "sparse-24-bitmask"}}, "sparsity_config"),
+        ("ct_int", {"config_groups": {"FP8": ["Linear"]}}, "config_groups {'FP8'"),
         ("ct_int", {"ignore": ["re:.*"]}, "lacks the tensor"),
     ],
 )

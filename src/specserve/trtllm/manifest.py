@@ -1,5 +1,6 @@
 """A manifest tells `specserve serve` about the engines. `specserve build` writes it once all are finished."""
 
+import os
 from pathlib import Path
 from typing import Any, Literal
 
@@ -40,7 +41,7 @@ def triton_model(engine: str) -> str:
 
 
 def engine_dir(config: Config) -> Path:
-    return Path(config.engine_dir or Path("engines", Path(config.model).name)).expanduser().absolute()
+    return Path(os.path.expanduser(config.engine_dir or Path("engines", Path(config.model).name))).absolute()
 
 
 def external_draft_room(config: Config) -> int:

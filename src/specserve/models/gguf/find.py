@@ -13,17 +13,17 @@ _ON_HUB = re.compile(r"(\w[\w.-]*(?:/[\w.-]+)?):(.+)")  # REPO:Q4_K_M or REPO:FI
 
 def is_gguf(name: str) -> bool:
     """This asks nothing of the hub."""
-    path = Path(name).expanduser()
-    if path.is_dir():  # Some repositories have a stub of config.json beside their GGUF files.
-        has_others = any(path.glob("*.safetensors")) or any(path.glob("pytorch_model*.bin"))
-        return not has_others and bool(_models_in(path))
-    if path.suffix == ".gguf" or not path.is_file():
-        return path.suffix == ".gguf" or bool(_ON_HUB.fullmatch(name))
     try:
+        path = Path(name).expanduser()
+        if path.is_dir():  # Some repositories have a stub of config.json beside their GGUF files.
+            has_others = any(path.glob("*.safetensors")) or any(path.glob("pytorch_model*.bin"))
+            return not has_others and bool(_models_in(path))
+        if path.suffix == ".gguf" or not path.is_file():
+            return path.suffix == ".gguf" or bool(_ON_HUB.fullmatch(name))
         with path.open("rb") as file:  # Ollama's files have no suffix.
             return file.read(4) == b"GGUF"
-    except OSError as error:
-        raise ConfigError(f"cannot read {path}: {error.strerror}") from None
+    except (OSError, RuntimeError) as error:  # The second is for a `~user` who does not exist.
+        raise ConfigError(f"cannot read {name}: {getattr(error, 'strerror', error)}") from None
 
 
 def refuse_gguf(name: str, user: str) -> None:

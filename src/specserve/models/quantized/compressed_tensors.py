@@ -45,6 +45,8 @@ class CompressedTensors(Method):
         if config.get("sparsity_config", {}).get("format", "dense") != "dense":  # Dense zeros need no care.
             refuse(config, "sparsity_config")
         groups = config["config_groups"].values()
+        if any(isinstance(group, list) for group in groups):  # The library would look a preset up by its key.
+            refuse(config, "config_groups")
         schemes: dict[str, Scheme | None] = {}
         for group in groups:
             schemes |= dict.fromkeys(group["targets"], _read_scheme(config, group))

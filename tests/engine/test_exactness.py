@@ -113,6 +113,7 @@ def fit(llm, tiny, method, seeded=False, runs=3000):
         ),
     ],
 )
+@pytest.mark.slow
 def test_sampling_fits_the_enumerated_probabilities(tiny_llm, tiny, method, seeded):
     assert fit(tiny_llm, tiny, method, seeded) > 1e-6
 

@@ -83,6 +83,7 @@ def outcome(events):
 
 
 @pytest.mark.parametrize("seed", range(3))
+@pytest.mark.slow
 def test_random_traffic_on_a_tiny_cache(settings, monkeypatch, seed):
     monkeypatch.setattr(scheduler, "_FIRST_TOKENS", 8)  # so that short answers outgrow their blocks
     monkeypatch.setattr(scheduler, "_HEADROOM", 8)

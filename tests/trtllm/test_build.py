@@ -57,6 +57,7 @@ def drafters(tmp_path, tiny_draft):
     ]
 
 
+@pytest.mark.slow
 def test_a_dry_run_prints_the_commands_that_a_build_runs(machine, tiny, drafters):
     machine.configure(model=tiny, speculative_config=drafters, quantization="int8")
     printed = machine.run("build", "--dry-run", STANDIN_GPUS="", PYTHONPATH="")
@@ -177,6 +178,7 @@ def test_a_failed_build_shows_its_log_and_resumes(
 
 
 @pytest.mark.parametrize("how", [signal.SIGTERM, signal.SIGKILL])
+@pytest.mark.slow
 def test_an_interrupted_rebuild_leaves_nothing_that_looks_finished(in_machine, tiny, how):
     built(in_machine, model=tiny)
     in_machine.calls()

@@ -104,14 +104,7 @@ def fit(llm, tiny, method, seeded=False, runs=3000):
 
 
 @pytest.mark.parametrize(
-    ("method", "seeded"),
-    [
-        ("draft_model", False),
-        *(
-            pytest.param(*each, marks=pytest.mark.slow)
-            for each in [("off", False), ("ngram", False), ("draft_model", True)]
-        ),
-    ],
+    ("method", "seeded"), [("draft_model", False), ("off", False), ("ngram", False), ("draft_model", True)]
 )
 @pytest.mark.slow
 def test_sampling_fits_the_enumerated_probabilities(tiny_llm, tiny, method, seeded):

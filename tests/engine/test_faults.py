@@ -87,7 +87,7 @@ def outcome(events):
 def test_random_traffic_on_a_tiny_cache(settings, monkeypatch, seed):
     monkeypatch.setattr(scheduler, "_FIRST_TOKENS", 8)  # so that short answers outgrow their blocks
     monkeypatch.setattr(scheduler, "_HEADROOM", 8)
-    monkeypatch.setattr(grammar, "PATIENCE_SECONDS", 60)  # so that a slow machine times no guide out
+    monkeypatch.setattr(grammar, "PATIENCE_SECONDS", 60)  # so that a step waits for every mask
     rng, engine = random.Random(seed), load_engine(parse_config(settings | {"max_num_seqs": 5}))
     solo, preempt, preempted = (
         load_engine(parse_config(settings | {"enable_prefix_caching": False})),
@@ -106,10 +106,8 @@ def test_random_traffic_on_a_tiny_cache(settings, monkeypatch, seed):
     while not (is_enough() and engine.is_idle):
         assert len(started) < 600
         if not is_enough() and (engine.is_idle or rng.random() < 0.1):
-            fields, methods = (
-                random_request(rng, str(len(started))),
-                rng.sample(ALL, rng.choice([0, 1, 1, 1, 5])),
-            )
+            fields = random_request(rng, str(len(started)))
+            methods = rng.sample(ALL, rng.choice([0, 1, 1, 1, 5]))
             drafting = {"methods": methods, "num_draft_tokens": rng.choice([None, 1, 3]), "overrides": True}
             drafting |= {
                 "is_background": rng.random() < 0.3,

@@ -54,7 +54,7 @@ def test_one_prefix_with_ending_a_then_b_then_a(start, method):
 
 
 def test_a_drafter_reads_a_prefix_that_it_has_not_seen(deep):
-    exact_copy = drafted_by(deep) | {"quantization": "none"}
+    exact_copy = drafted_by(deep, quantization="none")
     engine = load_engine(parse_config({"model": str(deep), "speculative_config": [exact_copy]}))
     plain, _, _ = run(engine, PREFIX + A, max_tokens=60)
     text, counts, cached = run(engine, PREFIX + A, max_tokens=60, methods=["draft_model"], num_draft_tokens=3)

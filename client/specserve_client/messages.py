@@ -166,3 +166,4 @@ class ServerInfo:
     workloads: list[str]  # A request may name these classes.
     precision: dict[str, str] = field(default_factory=dict)  # These settings round the target.
     max_in_flight: int = 288  # This many requests may run or wait.
+    max_prompt_words: int = 2**31  # No prompt with more words can fit the context.

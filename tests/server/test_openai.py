@@ -289,3 +289,10 @@ def test_other_routes_and_large_bodies_get_openais_errors(api):
     with pytest.raises(openai.APIStatusError, match="holds at most") as caught:
         api.completions.create(model=MEDIUM, prompt="x" * 5_000_000)
     assert caught.value.status_code == 413
+
+
+def test_a_chat_of_too_many_words_never_reaches_the_server(api):
+    """The server would count the template's characters too."""
+    with pytest.raises(openai.BadRequestError, match="messages: 40000 characters cannot fit") as caught:
+        api.chat.completions.create(model=MEDIUM, messages=[{"role": "user", "content": " red" * 10_000}])
+    assert caught.value.code == "context_length_exceeded"

@@ -34,6 +34,10 @@ class Frontend:
         """The runtime is asked at the first request, as Triton 2.51 allows no BLS call while models load."""
         return self._runtime.capabilities()
 
+    @property
+    def max_prompt_words(self) -> int:
+        return self.limits.max_model_len * self._tokenizer.most_words_in_a_token
+
     def reconfigure(self, config: Config) -> None:
         """`config` differs only in the keys that may change while a server runs."""
         self._runtime.update_policy(config.policy)

@@ -13,12 +13,14 @@ from aiohttp import web
 from aiohttp.typedefs import Handler
 
 from specserve.core import errors
+from specserve.core.words import has_more_words
 from specserve.gateway.bodies import Body, ChatBody, CompletionBody
 from specserve.gateway.replies import Json, Replies, describe_error, error_body
 from specserve.proxy.access import NO_KEY, has_key, web_page_refusal
 from specserve.proxy.intake import STALL_SECONDS, Budget, Share, read_body, status_of
 from specserve.triton.wire import OVERFLOW_REQUESTS
-from specserve_client import AsyncClient, AsyncStream, ClientError, Response, ServerInfo
+from specserve_client import AsyncClient, AsyncStream, ClientError, InvalidRequest, Response, ServerInfo
+from specserve_client.messages import Prompt
 
 _INFO_SECONDS = 10
 _HEALTH_SECONDS = 0.3  # If the server is too busy to answer by then, its last answer stands.
@@ -93,11 +95,12 @@ class Gateway:
                 self._in_flight -= 1
 
     async def _complete(self, request: web.Request, body: Body) -> web.StreamResponse:
-        if body.model != (served := (await self._describe(body.model)).model):
-            return _unknown_model(body.model, served)
+        if body.model != (info := await self._describe(body.model)).model:
+            return _unknown_model(body.model, info.model)
         options = body.options()
         options["cache_salt"] = self._salt(request, body)
         try:
+            _check_length(body.text, info)
             if not body.stream:
                 answer = await self._client.generate(body.text, **options)
                 response = web.json_response(Replies(body).whole(answer))
@@ -132,6 +135,17 @@ class Gateway:
             self._asking = asyncio.create_task(self._client.info(timeout=_INFO_SECONDS))
             self._asking.add_done_callback(note)
         return self._asking
+
+
+def _check_length(prompt: Prompt, info: ServerInfo) -> None:
+    """Four more processes would copy a long text before the server refused it."""
+    # A template may leave out the reasoning in an assistant's message.
+    texts = (
+        [prompt] if isinstance(prompt, str) else [m["content"] for m in prompt if m["role"] != "assistant"]
+    )
+    if has_more_words(texts, info.max_prompt_words):
+        cause = f"{sum(map(len, texts))} characters cannot fit the context of {info.max_model_len}"
+        raise InvalidRequest("text_input", f"{cause} (max_model_len)")
 
 
 def _unknown_model(name: str, served: str) -> web.Response:

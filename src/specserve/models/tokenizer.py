@@ -1,12 +1,10 @@
 """A checkpoint's tokenizer and chat template."""
 
 import copy
-import re
 import threading
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from functools import cached_property, partial
-from itertools import islice
 from typing import Any
 
 import transformers
@@ -15,6 +13,7 @@ from llguidance import LLTokenizer
 from tokenizers import Tokenizer as Backend
 
 from specserve.core.errors import ConfigError, InvalidRequest, one_line
+from specserve.core.words import has_more_words, most_words_in
 from specserve.models.checkpoint import Checkpoint
 from specserve.models.control_tokens import ControlTokens, Messages
 from specserve.models.spec import ModelSpec
@@ -23,7 +22,6 @@ _GRAMMAR_END = "<|end of the grammar|>"
 _LONG = 2**14  # A text of more characters is counted before it is tokenised.
 _SLICE = 2**12  # A long text's tokens are counted in slices of so many characters.
 _TOKENS_PER_CUT = 16  # Cutting a text in two adds fewer tokens than this.
-_WORD_START = re.compile(" [A-Za-z0-9]")
 _ALWAYS_COUNTED = 16 * _LONG  # In a longer text, no token is taken to cover more than its own length.
 
 Chat = str | Messages  # one user message, or messages with a role and content each
@@ -79,6 +77,10 @@ class Tokenizer:
         added = self._backend.get_added_tokens_decoder()
         return {token.content: index for index, token in added.items() if token.special}
 
+    @cached_property
+    def most_words_in_a_token(self) -> int:
+        return most_words_in(self.tokens.values())
+
     def for_grammars(self) -> tuple[str, int]:
         """The tokenizer as JSON, with an added EOS, and its id. A guide puts the request's in its place."""
         extended = copy.deepcopy(self._backend)
@@ -120,11 +122,6 @@ class Tokenizer:
         return max(map(len, self.tokens.values()))
 
     @cached_property
-    def _most_words_in_a_token(self) -> int:
-        """Ġ and ▁ are how vocabularies spell a space."""
-        return 1 + max(map(len, map(re.compile("(?<=.)[ Ġ▁][A-Za-z0-9]").findall, self.tokens.values())))
-
-    @cached_property
     def _control_tokens(self) -> ControlTokens:
         # A template may put a token together, as from a role's name, so its source does not show them all.
         texts = [
@@ -149,8 +146,7 @@ class Tokenizer:
         problem = f"{len(text)} characters cannot fit the context of {limit} (max_model_len)"
         if len(text) > max(limit * self._longest_token, _ALWAYS_COUNTED):
             raise TooLong("text_input", problem)
-        most_words = limit * self._most_words_in_a_token  # This settles most texts without tokenising.
-        if next(islice(_WORD_START.finditer(text), most_words, None), None):
+        if has_more_words([text], limit * self.most_words_in_a_token):
             raise TooLong("text_input", problem)
         count = 0
         for start in range(0, len(text), _SLICE):

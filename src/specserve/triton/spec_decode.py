@@ -132,6 +132,7 @@ class TritonPythonModel:
             "runtime": config.runtime,
             "device": config.device if config.runtime == "native" else "cuda",
             "max_model_len": self._frontend.limits.max_model_len,
+            "max_prompt_words": self._frontend.max_prompt_words,
             "methods": [name for name in config.drafters if config.policy.is_enabled(name, "")],
             "workloads": list(config.workloads),
             "max_in_flight": config.max_num_seqs + config.max_queue,

@@ -63,6 +63,8 @@ def _gateway(parser: ArgumentParser) -> None:
     _url(parser)
     add_flag(parser, "--host HOST", _HOST, "127.0.0.1")
     add_flag(parser, "--port PORT", default=9000, type=_positive)
+    origin = "whose web pages may call it, or * for all; may be repeated (default: none)"
+    add_flag(parser, "--allowed-origin ORIGIN", origin, [], action="append")
     add_flag(parser, "--api-key KEY", _API_KEY)
 
 

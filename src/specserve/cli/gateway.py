@@ -13,7 +13,7 @@ def run(options: Namespace) -> int:
     api_key = read_api_key(options.api_key)
 
     async def serve() -> None:
-        gateway = Gateway(AsyncClient(options.url, api_key=api_key), api_key)
+        gateway = Gateway(AsyncClient(options.url, api_key=api_key), api_key, options.allowed_origin)
         async with listening(gateway.application(), options.host, options.port):
             await serve_until_stopped()
 

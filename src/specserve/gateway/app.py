@@ -5,7 +5,7 @@ import hmac
 import json
 import secrets
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from functools import partial
 
@@ -15,6 +15,7 @@ from aiohttp.typedefs import Handler
 from specserve.core import errors
 from specserve.core.words import has_more_words
 from specserve.gateway.bodies import Body, ChatBody, CompletionBody
+from specserve.gateway.cors import Cors
 from specserve.gateway.replies import Json, Replies, describe_error, error_body
 from specserve.proxy.access import NO_KEY, has_key, web_page_refusal
 from specserve.proxy.intake import STALL_SECONDS, Budget, Share, read_body, status_of
@@ -27,9 +28,10 @@ _HEALTH_SECONDS = 0.3  # If the server is too busy to answer by then, its last a
 
 
 class Gateway:
-    def __init__(self, client: AsyncClient, api_key: str) -> None:
+    def __init__(self, client: AsyncClient, api_key: str, allowed_origins: Iterable[str] = ()) -> None:
         self._client = client
         self._api_key = api_key
+        self._cors = Cors(allowed_origins)
         self._info: ServerInfo | None = None  # It is None while the server fails to give it.
         self._asking: asyncio.Task[ServerInfo] | None = None
         self._started = int(time.time())
@@ -40,6 +42,7 @@ class Gateway:
 
     def application(self) -> web.Application:
         app = web.Application(middlewares=[self._guard])
+        app.on_response_prepare.append(self._cors.label)
         app.router.add_get("/health", self._health)
         app.router.add_get("/v1/models", self._models)
         app.router.add_get("/v1/models/{name:.+}", self._models)
@@ -49,9 +52,11 @@ class Gateway:
 
     @web.middleware
     async def _guard(self, request: web.Request, handler: Handler) -> web.StreamResponse:
+        if (preflight := self._cors.preflight(request)) is not None:
+            return preflight
         if request.path != "/health" and not has_key(request.headers.get("Authorization", ""), self._api_key):
             return _error(401, NO_KEY, code="invalid_api_key")
-        if not self._api_key and (refusal := web_page_refusal(request)):
+        if not self._api_key and not self._cors.allows(request) and (refusal := web_page_refusal(request)):
             return _error(403, str(refusal))
         try:
             return await handler(request)

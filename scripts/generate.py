@@ -11,6 +11,12 @@ from specserve.triton.tensors import INPUTS
 
 ROOT = Path(__file__).resolve().parents[1]
 _HEADER = '"""scripts/generate.py writes this file from core/options.py. Do not edit it."""\n\n'
+# The client writes these as JSON.
+_AS_JSON = {
+    "tools": "Sequence[Mapping[str, Any]]",
+    "tool_choice": "Mapping[str, Any]",
+    "chat_template_kwargs": "Mapping[str, Any]",
+}
 
 
 def files() -> dict[str, str]:
@@ -23,10 +29,12 @@ def files() -> dict[str, str]:
 
 
 def _client_options() -> str:
-    text = f"{_HEADER}from collections.abc import Sequence\nfrom typing import Annotated, TypedDict\n\n\n"
+    text = f"{_HEADER}from collections.abc import Mapping, Sequence\n"
+    text += "from typing import Annotated, Any, TypedDict\n\n\n"
     text += "class InputOptions(TypedDict, total=False):\n"
     for name, kind in value_types(ClientOptions).items():
         hint = "str | " * (kind.is_list and kind.item is str) + _hint(kind)  # One word needs no list.
+        hint += f" | {_AS_JSON[name]}" if name in _AS_JSON else ""
         datatype = INPUTS[name].dtype.replace("STRING", "BYTES") + "[]" * kind.is_list
         text += f'    {name}: Annotated[{hint} | None, "{datatype}"]\n'
     return text

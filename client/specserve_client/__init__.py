@@ -3,7 +3,7 @@
 from specserve_client.aio import AsyncClient, AsyncStream
 from specserve_client.client import Client, Stream
 from specserve_client.errors import ClientError, InvalidRequest, RequestTimeout, ServerError, Unavailable
-from specserve_client.messages import Message, Options, Response, ServerInfo
+from specserve_client.messages import Message, Options, Response, ServerInfo, Tokens, ToolCall
 
 __all__ = [
     "AsyncClient",
@@ -18,5 +18,7 @@ __all__ = [
     "ServerError",
     "ServerInfo",
     "Stream",
+    "Tokens",
+    "ToolCall",
     "Unavailable",
 ]

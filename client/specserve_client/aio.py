@@ -1,13 +1,15 @@
 """Provides the client for asyncio. Each open stream reads on its own thread, so both protocols work alike."""
 
 import asyncio
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import AbstractAsyncContextManager
-from typing import Self, Unpack
+from typing import Self, TypeVar, Unpack
 
-from specserve_client.client import Client, Stream
-from specserve_client.messages import Options, Prompt, Response, ServerInfo
+from specserve_client.client import Client, Stream, check_single
+from specserve_client.messages import Options, Prompt, Response, ServerInfo, Tokens
+
+_T = TypeVar("_T")
 
 
 class AsyncStream(AbstractAsyncContextManager["AsyncStream"]):
@@ -48,6 +50,14 @@ def _cancel(sent: Future[Stream]) -> None:
         sent.result().cancel()
 
 
+def _on_own_thread(call: Callable[[], _T]) -> asyncio.Future[_T]:
+    """Long texts queue on the server, and in the loop's own pool `info` would wait behind them."""
+    thread = ThreadPoolExecutor(1, "specserve-call")
+    future = asyncio.wrap_future(thread.submit(call))
+    thread.shutdown(wait=False)
+    return future
+
+
 class AsyncClient(AbstractAsyncContextManager["AsyncClient"]):
     """Works like `Client`. Tasks and event loops may share one."""
 
@@ -59,14 +69,28 @@ class AsyncClient(AbstractAsyncContextManager["AsyncClient"]):
     async def generate(
         self, prompt: Prompt, *, timeout: float | None = None, **options: Unpack[Options]
     ) -> Response:
+        check_single(options)
+        return (await self.generate_all(prompt, timeout=timeout, **options))[0]
+
+    async def generate_all(
+        self, prompt: Prompt, *, timeout: float | None = None, **options: Unpack[Options]
+    ) -> list[Response]:
         async with self.stream(prompt, timeout=timeout, **options) as stream:
-            return Response.join([chunk async for chunk in stream])
+            return Response.join_all([chunk async for chunk in stream])
 
     def stream(
         self, prompt: Prompt, *, timeout: float | None = None, **options: Unpack[Options]
     ) -> AsyncStream:
         """Sends the request at once. Every error is raised while iterating."""
         return AsyncStream(lambda: self._client.stream(prompt, timeout=timeout, **options))
+
+    async def tokenize(
+        self, prompt: Prompt, *, timeout: float | None = None, **options: Unpack[Options]
+    ) -> Tokens:
+        return await _on_own_thread(lambda: self._client.tokenize(prompt, timeout=timeout, **options))
+
+    async def detokenize(self, ids: Sequence[int], *, timeout: float | None = None) -> str:
+        return await _on_own_thread(lambda: self._client.detokenize(ids, timeout=timeout))
 
     async def info(self, *, timeout: float | None = None) -> ServerInfo:
         return await asyncio.to_thread(self._client.info, timeout=timeout)

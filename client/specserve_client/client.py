@@ -4,15 +4,15 @@ import json
 import os
 import secrets
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, closing
-from typing import Self, Unpack
+from typing import Any, Self, Unpack
 
 from specserve_client import messages
 from specserve_client.errors import ClientError, InvalidRequest, RequestTimeout, Unavailable
 from specserve_client.grpc_transport import GrpcCall, GrpcTransport
 from specserve_client.http_transport import HttpCall, HttpTransport
-from specserve_client.messages import Options, Prompt, Response, ServerInfo, Tensors
+from specserve_client.messages import Options, Prompt, Response, ServerInfo, Tensors, Tokens
 
 
 class _Exchange:
@@ -59,6 +59,7 @@ class Stream(AbstractContextManager["Stream"]):
     def __init__(self, exchange: _Exchange, options: Options) -> None:
         self._exchange, self._options = exchange, options
         self._outputs = iter(exchange)
+        self._unfinished = options.get("num_return_sequences") or 1
 
     def __iter__(self) -> Self:
         return self
@@ -71,7 +72,8 @@ class Stream(AbstractContextManager["Stream"]):
             if isinstance(error, InvalidRequest):
                 raise InvalidRequest(messages.callers_name(error.field, self._options), error.cause) from None
             raise
-        if chunk.finish_reason:
+        self._unfinished -= bool(chunk.finish_reason)
+        if not self._unfinished:
             self._outputs = iter(())
             self.cancel()  # This frees the timer and the connection.
         return chunk
@@ -113,8 +115,15 @@ class Client(AbstractContextManager["Client"]):
         self, prompt: Prompt, *, timeout: float | None = None, **options: Unpack[Options]
     ) -> Response:
         """Returns the whole answer. It is streamed underneath, so that a timeout stops the server's work."""
+        check_single(options)
+        return self.generate_all(prompt, timeout=timeout, **options)[0]
+
+    def generate_all(
+        self, prompt: Prompt, *, timeout: float | None = None, **options: Unpack[Options]
+    ) -> list[Response]:
+        """Returns each of the `num_return_sequences` answers."""
         with self.stream(prompt, timeout=timeout, **options) as stream:
-            return Response.join(stream)
+            return Response.join_all(stream)
 
     def stream(self, prompt: Prompt, *, timeout: float | None = None, **options: Unpack[Options]) -> Stream:
         """Sends the request at once. The server's errors are raised while iterating."""
@@ -123,9 +132,14 @@ class Client(AbstractContextManager["Client"]):
             self._send({**messages.to_tensors(prompt, options), "stream": [True]}, timeout), options
         )
 
+    def tokenize(self, prompt: Prompt, *, timeout: float | None = None, **options: Unpack[Options]) -> Tokens:
+        return Tokens(**self._ask({**messages.to_tensors(prompt, options), "tokenize": [True]}, timeout))
+
+    def detokenize(self, ids: Sequence[int], *, timeout: float | None = None) -> str:
+        return self.tokenize(list(ids), timeout=timeout).text if len(ids) else ""
+
     def info(self, *, timeout: float | None = None) -> ServerInfo:
-        with closing(self._send({"text_input": [""], "describe": [True]}, timeout)) as exchange:
-            described = json.loads(next(iter(exchange))["text_output"][0])
+        described = self._ask({"text_input": [""], "describe": [True]}, timeout)
         return ServerInfo(
             **{name: described[name] for name in ServerInfo.__annotations__ if name in described}
         )
@@ -136,8 +150,18 @@ class Client(AbstractContextManager["Client"]):
     def __exit__(self, *_: object) -> None:
         self.close()
 
+    def _ask(self, inputs: Tensors, timeout: float | None) -> Any:
+        """Sends a request whose one response is JSON."""
+        with closing(self._send(inputs, timeout)) as exchange:
+            return json.loads(next(iter(exchange))["text_output"][0])
+
     def _send(self, inputs: Tensors, timeout: float | None) -> _Exchange:
         timeout = self._timeout if timeout is None else timeout
         if timeout is not None and not 0 < timeout < threading.TIMEOUT_MAX:
             raise InvalidRequest("timeout", f"should be a number of seconds above 0, not {timeout}")
         return _Exchange(self._transport.send(inputs, timeout), timeout)
+
+
+def check_single(options: Options) -> None:
+    if options.get("num_return_sequences") not in (None, 1):
+        raise InvalidRequest("num_return_sequences", "generate returns one answer; call generate_all")

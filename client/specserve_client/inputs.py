@@ -1,7 +1,7 @@
 """scripts/generate.py writes this file from core/options.py. Do not edit it."""
 
-from collections.abc import Sequence
-from typing import Annotated, TypedDict
+from collections.abc import Mapping, Sequence
+from typing import Annotated, Any, TypedDict
 
 
 class InputOptions(TypedDict, total=False):
@@ -22,8 +22,21 @@ class InputOptions(TypedDict, total=False):
     prediction: Annotated[str | None, "BYTES"]
     return_log_probs: Annotated[bool | None, "BOOL"]
     top_log_probs: Annotated[int | None, "INT32"]
+    prompt_log_probs: Annotated[int | None, "INT32"]
+    stop_token_ids: Annotated[Sequence[int] | None, "INT32[]"]
+    separate_reasoning: Annotated[bool | None, "BOOL"]
+    thinking_token_budget: Annotated[int | None, "INT32"]
+    tools: Annotated[str | Sequence[Mapping[str, Any]] | None, "BYTES"]
+    tool_choice: Annotated[str | Mapping[str, Any] | None, "BYTES"]
+    chat_template_kwargs: Annotated[str | Mapping[str, Any] | None, "BYTES"]
+    parallel_tool_calls: Annotated[bool | None, "BOOL"]
+    reasoning_effort: Annotated[str | None, "BYTES"]
+    continue_final_message: Annotated[bool | None, "BOOL"]
+    add_generation_prompt: Annotated[bool | None, "BOOL"]
     chat: Annotated[bool | None, "BOOL"]
+    add_special_tokens: Annotated[bool | None, "BOOL"]
     max_tokens: Annotated[int | None, "INT32"]
+    num_return_sequences: Annotated[int | None, "INT32"]
     stop_words: Annotated[str | Sequence[str] | None, "BYTES[]"]
     embedding_bias_words: Annotated[str | Sequence[str] | None, "BYTES[]"]
     embedding_bias_weights: Annotated[Sequence[float] | None, "FP32[]"]

@@ -6,6 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, field
+from numbers import Integral
 from os import PathLike, fspath
 from typing import Any
 
@@ -13,22 +14,28 @@ from rich.console import Console
 from rich.progress import track
 
 from specserve.core.config import ServerKeys, parse_config
-from specserve.core.errors import ConfigError, InvalidRequest, SpecserveError
-from specserve.core.runtime import FinishReason
+from specserve.core.errors import ConfigError, InvalidRequest, SpecserveError, did_you_mean
+from specserve.core.options import ChatOptions
 from specserve.engine.load import load_engine
 from specserve.engine.runtime import NativeRuntime
+from specserve.frontend.choices import Choices
 from specserve.frontend.frontend import Frontend
-from specserve.frontend.generation import Generation, join
+from specserve.frontend.generation import Chunk, Ending, join
 from specserve.frontend.inputs import Inputs
 from specserve.frontend.params import DeclaredParams
 from specserve_client import errors as client_errors
 from specserve_client import messages
+from specserve_client.messages import Message, ToolCall
+
+Prompt = str | Sequence[int] | Mapping[str, Any]  # A mapping is vLLM's {"prompt_token_ids": [...]}.
+_OWN_NAMES = {"stop_words": "stop", "end_id": "ignore_eos", "num_return_sequences": "n"}
 
 
 @dataclass(frozen=True, kw_only=True)
 class SamplingParams(DeclaredParams):
     """docs/api.md explains each field. A sampling option of None takes the configured default."""
 
+    n: int = 1
     max_tokens: int | None = 256  # None goes on to the context's limit.
     min_tokens: int = 0
     stop: str | Sequence[str] | None = None
@@ -42,21 +49,30 @@ class SamplingParams(DeclaredParams):
 class CompletionOutput:
     text: str
     token_ids: list[int]
-    finish_reason: FinishReason
+    finish_reason: Ending
     log_probs: list[float]  # It is empty without `return_log_probs` or `top_log_probs`.
     top_log_probs: list[dict[str, Any]] = field(default_factory=list)
+    index: int = 0
+    reasoning: str = ""
+    tool_calls: list[ToolCall] = field(default_factory=list)
+
+    @property
+    def message(self) -> Message:
+        """This is the answer as the next message of its conversation."""
+        return messages.to_message(self.text, self.reasoning, self.tool_calls)
 
 
 @dataclass(frozen=True)
 class RequestOutput:
     prompt: str
     prompt_token_ids: list[int]
-    outputs: list[CompletionOutput]  # There is always exactly one.
-    draft_method: str
+    outputs: list[CompletionOutput]  # There are `n`.
+    draft_method: str  # This and the next are the first answer's, and the counts are totals.
     gate_reason: str
     num_target_passes: int
     total_draft_tokens: int
     total_accepted_draft_tokens: int
+    prompt_log_probs: list[dict[str, Any]] = field(default_factory=list)
 
 
 class LLM(AbstractContextManager["LLM"]):
@@ -83,7 +99,7 @@ class LLM(AbstractContextManager["LLM"]):
 
     def generate(
         self,
-        prompts: str | Sequence[str],
+        prompts: Prompt | Sequence[Prompt],
         sampling_params: SamplingParams | Sequence[SamplingParams] | None = None,
         *,
         chat: bool = False,
@@ -93,28 +109,29 @@ class LLM(AbstractContextManager["LLM"]):
 
         With `chat`, each prompt is wrapped as one user message. `use_tqdm` shows progress on a terminal.
         """
-        texts = [prompts] if isinstance(prompts, str) else list(prompts)
-        params = sampling_params or SamplingParams()
-        each = [params] * len(texts) if isinstance(params, SamplingParams) else list(params)
-        if len(each) != len(texts):
-            raise InvalidRequest("sampling_params", f"there are {len(each)} for {len(texts)} prompts")
-        inputs = [self._inputs(text, options, chat) for text, options in zip(texts, each, strict=True)]
+        listed: list[Any] = [prompts] if isinstance(prompts, str | Mapping) else list(prompts)
+        listed = [listed] if listed and isinstance(listed[0], Integral) else listed
+        return self._answer(
+            [_prompt_inputs(each) | {"chat": chat} for each in listed], sampling_params, use_tqdm
+        )
 
-        console = Console(stderr=True)
-        generations: list[Generation] = []
-        # Each running request has a reader, so that a stop string ends its work as soon as it appears.
-        with ThreadPoolExecutor(self._frontend.config.max_num_seqs) as readers:
-            try:
-                generations.extend(map(self._start, inputs, each))
-                answers = readers.map(_read, generations, each)
-                hidden = not (use_tqdm and console.is_terminal)
-                return list(
-                    track(answers, "Generating", len(texts), console=console, transient=True, disable=hidden)
-                )
-            except BaseException:
-                for generation in generations:
-                    generation.cancel()
-                raise
+    def chat(
+        self,
+        messages: Sequence[Message] | Sequence[Sequence[Message]],
+        sampling_params: SamplingParams | Sequence[SamplingParams] | None = None,
+        *,
+        use_tqdm: bool = True,
+        **options: Any,
+    ) -> list[RequestOutput]:
+        """Answers one conversation or several. `options` are the inputs for a chat, such as `tools`."""
+        if unknown := options.keys() - ChatOptions.model_fields.keys():
+            raise InvalidRequest(
+                min(unknown), f"unknown option{did_you_mean(min(unknown), ChatOptions.model_fields)}"
+            )
+        is_several = bool(messages) and isinstance(messages[0], list | tuple)
+        with _naming_fields_of(SamplingParams()):
+            chats = [_chat_inputs(each, options) for each in (messages if is_several else [messages])]
+        return self._answer(chats, sampling_params, use_tqdm)
 
     def close(self) -> None:
         """Stops the engine's thread. That also happens when the object is collected."""
@@ -123,17 +140,59 @@ class LLM(AbstractContextManager["LLM"]):
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _inputs(self, text: str, params: SamplingParams, chat: bool) -> Inputs:
+    def _answer(
+        self,
+        prompts: list[dict[str, Any]],
+        sampling_params: SamplingParams | Sequence[SamplingParams] | None,
+        use_tqdm: bool,
+    ) -> list[RequestOutput]:
+        params = sampling_params or SamplingParams()
+        each = [params] * len(prompts) if isinstance(params, SamplingParams) else list(params)
+        if len(each) != len(prompts):
+            raise InvalidRequest("sampling_params", f"there are {len(each)} for {len(prompts)} prompts")
+        inputs = list(map(self._inputs, prompts, each))
+
+        console = Console(stderr=True)
+        started: list[Choices] = []
+        # Each running request has a reader, so that a stop string ends its work as soon as it appears.
+        with ThreadPoolExecutor(self._frontend.config.max_num_seqs) as readers:
+            try:
+                started.extend(map(self._start, inputs, each))
+                answers = readers.map(_read, started, each)
+                hidden = not (use_tqdm and console.is_terminal)
+                return list(
+                    track(answers, "Generating", len(each), console=console, transient=True, disable=hidden)
+                )
+            except BaseException:
+                for choices in started:
+                    choices.cancel()
+                raise
+
+    def _inputs(self, prompt: dict[str, Any], params: SamplingParams) -> Inputs:
         with _naming_fields_of(params):
             values = {"max_tokens": -1, **messages.expand_shorthands(vars(params))}
             stop = values.pop("stop", [])
             values["stop_words"] = [stop] if isinstance(stop, str) else list(stop)
             values["end_id"] = -1 if values.pop("ignore_eos", False) else None
-            return self._frontend.parse(values | {"text_input": text, "chat": chat})
+            values["num_return_sequences"] = values.pop("n", 1)
+            return self._frontend.parse(values | prompt)
 
-    def _start(self, inputs: Inputs, params: SamplingParams) -> Generation:
+    def _start(self, inputs: Inputs, params: SamplingParams) -> Choices:
         with _naming_fields_of(params):
-            return self._frontend.start(inputs)
+            return Choices(self._frontend.start(inputs), self._frontend.config.max_num_seqs)
+
+
+def _prompt_inputs(prompt: Any) -> dict[str, Any]:
+    if isinstance(prompt, Mapping):
+        if list(prompt) not in (["prompt"], ["prompt_token_ids"]):
+            raise InvalidRequest("prompts", "a dict should have one key, prompt or prompt_token_ids")
+        (prompt,) = prompt.values()
+    return {"input_ids": list(prompt)} if isinstance(prompt, list | tuple) else {"text_input": prompt}
+
+
+def _chat_inputs(conversation: Any, options: Mapping[str, Any]) -> dict[str, Any]:
+    text = messages.to_json("text_input", conversation)
+    return messages.expand_shorthands(options) | {"text_input": text, "conversation": True}
 
 
 @contextmanager
@@ -142,23 +201,37 @@ def _naming_fields_of(params: SamplingParams) -> Iterator[None]:
     try:
         yield
     except (InvalidRequest, client_errors.InvalidRequest) as error:
-        own = {"stop_words": "stop", "end_id": "ignore_eos"}.get(error.field.partition("[")[0])
+        own = _OWN_NAMES.get(error.field.partition("[")[0])
         raise InvalidRequest(own or messages.callers_name(error.field, vars(params)), error.cause) from None
 
 
-def _read(generation: Generation, params: SamplingParams) -> RequestOutput:
+def _read(choices: Choices, params: SamplingParams) -> RequestOutput:
     with _naming_fields_of(params):
-        answer = join(generation)
-    if answer is None:
+        answers = list(filter(None, choices.read(join)))
+    generation = choices.first
+    if len(answers) < generation.inputs.num_return_sequences:
         raise SpecserveError("the request was cancelled")
-    ids, log_probs, top = list(answer.token_ids), list(answer.log_probs), list(answer.top_log_probs)
     return RequestOutput(
-        prompt=generation.inputs.text_input,
+        prompt=generation.prompt_text,
         prompt_token_ids=generation.request.prompt,
-        outputs=[CompletionOutput(answer.text, ids, answer.finish_reason, log_probs, top)],
-        draft_method=answer.draft_method,
-        gate_reason=answer.gate_reason,
-        num_target_passes=answer.counts.passes,
-        total_draft_tokens=answer.counts.drafted,
-        total_accepted_draft_tokens=answer.counts.accepted,
+        outputs=list(map(_output, answers)),
+        draft_method=answers[0].draft_method,
+        gate_reason=answers[0].gate_reason,
+        num_target_passes=sum(answer.counts.passes for answer in answers),
+        total_draft_tokens=sum(answer.counts.drafted for answer in answers),
+        total_accepted_draft_tokens=sum(answer.counts.accepted for answer in answers),
+        prompt_log_probs=list(answers[0].prompt_log_probs),
+    )
+
+
+def _output(answer: Chunk) -> CompletionOutput:
+    return CompletionOutput(
+        text=answer.text,
+        token_ids=list(answer.token_ids),
+        finish_reason=answer.finish_reason,
+        log_probs=list(answer.log_probs),
+        top_log_probs=list(answer.top_log_probs),
+        index=answer.sequence_index,
+        reasoning=answer.reasoning,
+        tool_calls=list(answer.tool_calls),
     )

@@ -23,7 +23,7 @@ from specserve import InvalidRequest, Unavailable
 from specserve.core import grammar
 from specserve.core.config import parse_config
 from specserve.core.runtime import Guide, Request, Sampling
-from specserve.engine.guides import pool, worker
+from specserve.engine.guides import compiler, pool
 from specserve.engine.load import load_engine
 from specserve.engine.runtime import NativeRuntime
 from support import NGRAM, drafted_by, is_gone, save_tiny, wait_for
@@ -215,7 +215,8 @@ def test_the_largest_worker_makes_room(settings):
     with Server(settings) as server:
         launcher = server.engine._guides._launcher
         launcher._limits = 80 * MB, 20 * MB
-        large, small = (grammar.Grammar(guide, [EOS], grammar.Patience()) for guide in (HUGE, WORDS))
+        requests = (Request(id="", prompt=[0], max_tokens=1, guide=guide) for guide in (HUGE, WORDS))
+        large, small = (grammar.Grammar(request, grammar.Patience()) for request in requests)
         for each in (small, large):
             each.attach(launcher.fork(), seconds=9, nice=0)
         wait_for(lambda: large.refresh(False) or large.death)
@@ -360,8 +361,8 @@ def test_closing_drops_undeclared_keys_and_no_others(spelling, schema, kept, dro
         return scout.try_consume_tokens(ids) == len(ids) and scout.is_accepting()
 
     text = json.dumps(schema | {"$defs": {"A": A}})
-    sent = LLMatcher(spelling, LLMatcher.grammar_from_json_schema(text, defaults=worker._LAYOUT))
-    closed = worker._compile(spelling, "json_schema", text)
+    sent = LLMatcher(spelling, LLMatcher.grammar_from_json_schema(text, defaults=compiler._LAYOUT))
+    closed = compiler.compile_answer(spelling, ("json_schema", text), [], "")
     assert [accepts(each, sketch) for each in (sent, closed) for sketch in (kept, dropped)] == [
         True,
         True,

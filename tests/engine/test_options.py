@@ -12,7 +12,7 @@ from scipy.special import log_softmax
 
 from specserve import LLM, InvalidRequest, SamplingParams
 from specserve.core import grammar
-from specserve.engine.guides import worker
+from specserve.engine.guides import compiler, worker
 from support import LOOP, SMALL, reference, reference_logits
 
 BLUE, YELLOW = 4461, 5724
@@ -110,7 +110,9 @@ def test_a_mask_does_not_depend_on_the_branches_before(small_llm):
     text = {"type": "string"}
     schema = {"properties": {"name": text, "note": text}, "type": "object", "additionalProperties": False}
     spelling = tokenizer.token_bytes("")
-    used, fresh = (worker._compile(spelling, "json_schema", json.dumps(schema)) for _ in range(2))
+    used, fresh = (
+        compiler.compile_answer(spelling, ("json_schema", json.dumps(schema)), [], "") for _ in range(2)
+    )
     explored, taken = (tokenizer.encode(f'{{"{key}": "') for key in ("name", "note"))
     *_, after, alone = (
         worker._mask(matcher, [], branch, spelling.eos_token)

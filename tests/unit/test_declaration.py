@@ -90,6 +90,7 @@ def test_sampling_params_is_a_frozen_dataclass_with_the_documented_defaults():
     assert stated == {
         **{"top_k": 3, "stop": "a", "max_tokens": 256, "min_tokens": 0, "ignore_eos": False},
         **{"return_log_probs": False, "speculation": "auto", "workload": "interactive"},
+        **{"n": 1, "separate_reasoning": True},
     }
     with pytest.raises(FrozenInstanceError):
         params.top_k = 4

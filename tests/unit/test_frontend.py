@@ -10,9 +10,9 @@ import pytest
 from specserve import LLM, ConfigError, InvalidRequest, SamplingParams
 from specserve.core.config import parse_config
 from specserve.core.runtime import Capabilities, DraftCounts, StepEvent
+from specserve.frontend.chat.conversation import MAX_MESSAGES
 from specserve.frontend.frontend import Frontend
 from specserve.frontend.generation import join
-from specserve.frontend.inputs import MAX_MESSAGES
 from specserve.frontend.text import StopFilter
 from specserve.models.checkpoint import Checkpoint
 from specserve.models.tokenizer import Tokenizer

@@ -34,14 +34,14 @@ def from_steps(prompt_length: int, steps: Sequence[tuple[float, Sequence[int]]])
     return Timing(answer, steps[0][0], steps[-1][0] - steps[0][0], len(ids) - len(steps[0][1]))
 
 
-def timed(start: Callable[[], Stream], on_text: Callable[[str], object] = len) -> Timing:
+def timed(start: Callable[[], Stream], on_chunk: Callable[[Response], object] = bool) -> Timing:
     chunks, times = [], []
     began = time.perf_counter()
     with start() as stream:
         for chunk in stream:
             times.append(time.perf_counter())
             chunks.append(chunk)
-            on_text(chunk.text)
+            on_chunk(chunk)
     answer = Response.join(chunks)
     decode_tokens = len(answer.token_ids) - len(chunks[0].token_ids)
     return Timing(answer, times[0] - began, times[-1] - times[0], decode_tokens)

@@ -16,7 +16,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from specserve.core.errors import InvalidRequest, SpecserveError
-from specserve.core.runtime import Guide
+from specserve.core.runtime import Request
 
 # The limits are in CPU time, so a busy host changes no verdict. Most masks take under a millisecond.
 _SLOW_SECONDS, _TOO_SLOW_SECONDS, _MAX_SLOW_MASKS = 0.02, 0.1, 3
@@ -53,9 +53,9 @@ class _Mask(NamedTuple):
 class Grammar:
     """Tracks one request's position in its guide, on the engine's thread. `branch` is as in `Sampler`."""
 
-    def __init__(self, guide: Guide, stop_ids: Sequence[int], patience: Patience) -> None:
+    def __init__(self, request: Request, patience: Patience) -> None:
         self.error: SpecserveError | None = None  # An error here ends the request.
-        self._guide, self._stop_ids, self._patience = guide, list(stop_ids), patience
+        self._request, self._stop_ids, self._patience = request, list(request.stop_ids), patience
         self._output: list[int] = []
         self._slow = self._too_slow = 0
         self.connection: socket.socket | None = None
@@ -81,7 +81,12 @@ class Grammar:
     def attach(self, connection: socket.socket, seconds: float, nice: int) -> None:
         """Has a new worker compile the guide and read the answer so far, in `seconds` of CPU time."""
         self.connection = connection
-        self._ask((), guide=self._guide, seconds=seconds, nice=nice)
+        source = self._request.guide, self._request.tools, self._request.frame
+        self._ask((), source=source, seconds=seconds, nice=nice)
+
+    def refuse(self, cause: str, field: str = "") -> None:
+        own = "tools" if self._request.tools else "guided_decoding_guide"
+        self.error = InvalidRequest(field or own, cause)
 
     def detach(self) -> None:
         """Closes the connection, upon which the worker is killed."""
@@ -185,7 +190,7 @@ class Grammar:
         if "death" in reply:
             self.death = reply["death"]
         elif "error" in reply:
-            self.error = refusal(reply["error"])
+            self.refuse(reply["error"], reply["field"])
         else:
             assert question
             if self.is_compiled:
@@ -200,10 +205,4 @@ class Grammar:
         self._slow += seconds > _SLOW_SECONDS
         self._too_slow += seconds > _TOO_SLOW_SECONDS and not branch
         if self._too_slow > _MAX_SLOW_MASKS:
-            self.error = refusal(
-                f"too complex: it takes over {_TOO_SLOW_SECONDS} s to find the allowed tokens"
-            )
-
-
-def refusal(cause: str) -> InvalidRequest:
-    return InvalidRequest("guided_decoding_guide", cause)
+            self.refuse(f"too complex: it takes over {_TOO_SLOW_SECONDS} s to find the allowed tokens")

@@ -1,9 +1,14 @@
 """Bounds the work that a client's JSON can cause, before it is parsed."""
 
+import re
+
 from specserve.core.errors import InvalidRequest
+from specserve.core.options import MAX_PROMPT_IDS
 
 MAX_STRUCTURE_BYTES = 2**17
 MAX_KEY_LENGTH = 256
+
+_ID = re.compile(rb"(?<![0-9])[0-9]{1,7},")
 
 
 def check_structure(field: str, data: str | bytes | bytearray) -> None:
@@ -15,9 +20,11 @@ def check_structure(field: str, data: str | bytes | bytearray) -> None:
         raw = raw.replace(b"\\\\", b"__").replace(b'\\"', b"__")
     size = raw.count(b'"')
     if size <= MAX_STRUCTURE_BYTES:
-        size += len(b"".join(raw.split(b'"')[::2]).translate(None, b" \t\r\n"))
+        outside = b"".join(raw.split(b'"')[::2]).translate(None, b" \t\r\n")
+        is_near = len(outside) <= MAX_STRUCTURE_BYTES + 8 * MAX_PROMPT_IDS
+        size += len(_ID.sub(b"", outside, MAX_PROMPT_IDS) if is_near else outside)  # A prompt's ids are free.
     if size > MAX_STRUCTURE_BYTES:
-        cause = f"over {MAX_STRUCTURE_BYTES} bytes of it are outside its strings"
+        cause = f"over {MAX_STRUCTURE_BYTES} bytes of it are outside its strings, beside {MAX_PROMPT_IDS} ids"
         raise InvalidRequest(field, f"the JSON has too many values: {cause}")
 
 

@@ -12,11 +12,13 @@ from specserve.core.config import INTERACTIVE
 from specserve.core.methods import MAX_DRAFT_TOKENS
 
 MAX_TOP_LOG_PROBS = 20
-MAX_WORDS = 1024  # No list of words, ids or weights may be longer.
+MAX_WORDS = 1024  # No list of words, ids or weights may be longer, except for a prompt's.
+MAX_PROMPT_IDS = 2**17
 
 GuideKind = Literal["json", "json_schema", "regex", "ebnf_grammar"]
 _StopWord = Annotated[str, Field(min_length=1, max_length=1024)]
 _Word = Annotated[str, Field(min_length=1, max_length=128)]
+_TopCount = Annotated[int, Field(ge=0, le=MAX_TOP_LOG_PROBS)]
 _Weight = Annotated[float, Field(ge=-1e6, le=1e6)]
 
 
@@ -55,14 +57,33 @@ class PythonOptions(CommonOptions):
 
     prediction: str = ""
     return_log_probs: bool = False
-    top_log_probs: Annotated[int, Field(ge=0, le=MAX_TOP_LOG_PROBS)] | None = None
+    top_log_probs: _TopCount | None = None
+    prompt_log_probs: _TopCount | None = None
+    stop_token_ids: Annotated[tuple[int, ...], Field(max_length=MAX_WORDS)] = ()
+    separate_reasoning: bool = True
+    thinking_token_budget: Annotated[int, Field(ge=0)] | None = None
 
 
-class ClientOptions(PythonOptions):
+class ChatOptions(BaseModel):
+    """These options are for the chat template, and the client and `LLM.chat` have them under these names."""
+
+    # The first three are JSON. A template holds the GIL while it runs, and may loop over any variable.
+    tools: Annotated[str, Field(max_length=2**19)] = ""
+    tool_choice: Annotated[str, Field(max_length=1024)] = ""
+    chat_template_kwargs: Annotated[str, Field(max_length=2**14)] = ""
+    parallel_tool_calls: bool = True
+    reasoning_effort: Literal["", "none", "minimal", "low", "medium", "high", "xhigh", "max"] = ""
+    continue_final_message: bool = False
+    add_generation_prompt: bool | None = None  # None is the opposite of `continue_final_message`.
+
+
+class ClientOptions(ChatOptions, PythonOptions):
     """Only Triton's ports and the client have these options in this form."""
 
     chat: bool = False
-    max_tokens: Annotated[int, Field(ge=1)] = 256
+    add_special_tokens: bool | None = None  # None adds them to a raw text, and leaves them to a template.
+    max_tokens: Annotated[int, Field(ge=0)] = 256
+    num_return_sequences: Annotated[int, Field(ge=1, le=64)] = 1
     stop_words: Annotated[tuple[_StopWord, ...], Field(max_length=64)] = ()
     embedding_bias_words: Annotated[tuple[_Word, ...], Field(max_length=MAX_WORDS)] = ()
     embedding_bias_weights: Annotated[tuple[_Weight, ...], Field(max_length=MAX_WORDS)] = ()

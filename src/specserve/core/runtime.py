@@ -23,6 +23,21 @@ class Guide(NamedTuple):
     text: str
 
 
+class ToolSchema(NamedTuple):
+    name: str
+    text: str  # A call's arguments must match this JSON schema.
+    is_lenient: bool = False  # Keywords that cannot be enforced are then passed over, and not refused.
+
+
+class Thinking(NamedTuple):
+    """Reasoning stands between two tokens."""
+
+    open_id: int
+    close_id: int
+    is_open: bool  # The prompt has opened it.
+    budget: int | None = None  # It is closed after so many tokens.
+
+
 class Lane(NamedTuple):
     """Health is measured for each lane, and the metrics are labelled with its fields."""
 
@@ -39,13 +54,23 @@ class _RuntimeOptions(BaseModel):
     bad_words: tuple[Annotated[tuple[int, ...], Field(min_length=1)], ...] = ()
     logit_bias: dict[int, Annotated[float, Field(allow_inf_nan=False)]] = {}
     guide: Guide | None = None
+    tools: tuple[ToolSchema, ...] = ()
+    # This Lark grammar is for the whole answer. It calls the guide @guide, and the tools @tool_0 and so on.
+    frame: str = ""
+    thinking: Thinking | None = None  # A runtime gets it only with a budget.
     prediction: tuple[int, ...] = ()
     return_log_probs: bool = False
     top_log_probs: Annotated[int, Field(ge=0, le=MAX_TOP_LOG_PROBS)] = 0
+    prompt_log_probs: Annotated[int, Field(ge=0, le=MAX_TOP_LOG_PROBS)] | None = None
 
 
 _DEFAULTS = dict(Sampling()) | dict(_RuntimeOptions())
-_INPUT_NAMES = {"guide": "guided_decoding_guide_type", "logit_bias": "logit_bias_ids"}
+_INPUT_NAMES = {
+    "guide": "guided_decoding_guide_type",
+    "logit_bias": "logit_bias_ids",
+    "frame": "separate_reasoning",  # Without tools, only reasoning before a guide needs a frame.
+    "thinking": "thinking_token_budget",
+}
 
 
 class Request(_RuntimeOptions):
@@ -69,6 +94,10 @@ class Request(_RuntimeOptions):
         """Returns the options that differ from their defaults and are not in `supported`."""
         values = dict(self) | dict(self.sampling)
         return [name for name in _DEFAULTS if name not in supported and values[name] != _DEFAULTS[name]]
+
+    @property
+    def is_guided(self) -> bool:
+        return bool(self.guide or self.frame)
 
     @property
     def is_dictated(self) -> bool:
@@ -104,6 +133,8 @@ class StepEvent:
     is_predicted: bool = False  # The draft was copied from the request's prediction.
     top_log_probs: tuple[TopLogProbs, ...] = ()
     num_cached_tokens: int = 0  # This many of the prompt's tokens came from the prefix cache.
+    # The first event has an entry for each of the prompt's tokens but its first: that token, then the best.
+    prompt_log_probs: tuple[TopLogProbs, ...] = ()
 
 
 class MethodSupport(NamedTuple):
@@ -139,10 +170,14 @@ class Capabilities:
             "bad_words": chain.from_iterable(request.bad_words),
             "logit_bias_ids": request.logit_bias,
             "prediction": request.prediction,
+            "thinking_token_budget": request.thinking[:2] if request.thinking else (),
         }
         for name, ids in named.items():
-            if outside := [token for token in ids if not 0 <= token < self.vocab_size]:
-                raise InvalidRequest(name, f"id {outside[0]} is outside the vocabulary of {self.vocab_size}")
+            self.check_ids(name, ids)
+
+    def check_ids(self, name: str, ids: Iterable[int]) -> None:
+        if outside := [token for token in ids if not 0 <= token < self.vocab_size]:
+            raise InvalidRequest(name, f"id {outside[0]} is outside the vocabulary of {self.vocab_size}")
 
 
 @dataclass(frozen=True)

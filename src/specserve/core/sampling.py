@@ -9,6 +9,7 @@ from specserve.core.arrays import Array, Doubles, Floats, Ints
 from specserve.core.errors import InvalidRequest, SpecserveError
 from specserve.core.grammar import Grammar
 from specserve.core.runtime import Request, TopLogProbs
+from specserve.core.thinking import ThinkingBudget
 
 
 class Sampler:
@@ -27,6 +28,7 @@ class Sampler:
         self._output: list[int] = []
         self._noise: dict[int, Doubles] = {}  # The drafter and the target share each output position's noise.
         self.grammar = grammar
+        self._thinking = ThinkingBudget(request.thinking) if request.thinking else None
         bias = request.logit_bias
         self._bias = np.fromiter(bias, np.int64), np.fromiter(bias.values(), np.float64)
         self._banned_after: dict[tuple[int, ...], list[int]] = defaultdict(list)
@@ -41,7 +43,8 @@ class Sampler:
     @property
     def reads_history(self) -> bool:
         """Says whether two branches of one length may be treated differently."""
-        return bool(self.options.is_penalised or self._banned_after or self.grammar)
+        may_think = self._thinking and not self._thinking.has_closed
+        return bool(self.options.is_penalised or self._banned_after or self.grammar or may_think)
 
     @property
     def may_draw_ahead(self) -> bool:
@@ -56,6 +59,8 @@ class Sampler:
         self._output += tokens
         if self.grammar:
             self.grammar.commit(tokens)
+        if self._thinking:
+            self._thinking.commit(tokens)
         self._noise = {at: noise for at, noise in self._noise.items() if at >= len(self._output)}
 
     def can_pick(self, branch: Sequence[int]) -> bool:
@@ -141,6 +146,9 @@ class Sampler:
             scores[self._banned_after.get(last, [])] = -np.inf
         if self.grammar and (allowed := self.grammar.allowed(branch)) is not None:
             scores = np.where(allowed[: len(scores)], scores, -np.inf)
+        # A guide lets the reasoning close only between characters, so that may take a few tokens more.
+        if self._thinking and self._thinking.is_spent(branch) and scores[self._thinking.close_id] > -np.inf:
+            scores = np.where(np.arange(len(scores)) == self._thinking.close_id, scores, -np.inf)
         return scores
 
     def _penalise(self, scores: Doubles, output: Ints) -> None:

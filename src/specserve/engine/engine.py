@@ -40,7 +40,7 @@ class Engine:
         self.limits.check(request)
         if unknown := set(request.methods) - set(self._speculator.drafters):
             raise InvalidRequest("speculation", f"{min(unknown)!r} is not loaded")
-        grammar = self._guides.make_grammar(request) if request.guide else None
+        grammar = self._guides.make_grammar(request) if request.is_guided else None
         max_length = min(len(request.prompt) + request.max_tokens, self.limits.max_model_len)
         sampler = Sampler(request, self.limits.vocab_size, grammar)
         return Sequence(request, sink, sampler, list(request.prompt), max_length)
@@ -151,6 +151,7 @@ class Engine:
         accepted = min(output.num_accepted, len(tokens))
         sequence.num_computed += rows + accepted  # Later slots hold rejected drafts, to be written over.
         sequence.gate_reason = proposal.gate_reason or sequence.gate_reason
+        sequence.prompt_log_probs += output.prompt_log_probs
         if not tokens:  # More of the prompt is to come.
             return self._cache_blocks(sequence)
         sequence.tokens += tokens
@@ -170,6 +171,7 @@ class Engine:
             proposal.is_predicted,
             output.top_log_probs[: len(tokens)],
             sequence.num_cached_tokens or 0,
+            tuple(sequence.prompt_log_probs) if sequence.counts.passes == 1 else (),
         )
         self._finish(sequence, event) if reason else sequence.sink(event)
 
@@ -196,7 +198,8 @@ class Engine:
 
 def _input(sequence: Sequence, rows: int, draft: Draft) -> RunnerInput:
     start, stop = sequence.num_computed, sequence.num_computed + rows
-    num_logits = 1 + len(draft) if stop == len(sequence.tokens) else 0
+    scored = sequence.tokens[len(sequence.prompt_log_probs) + 1 : stop + 1] if sequence.is_scoring else []
+    num_logits = len(scored) + (1 + len(draft) if stop == len(sequence.tokens) else 0)
     tokens = [*sequence.tokens[start:stop], *draft.tokens]
     segment = Segment(tokens, start, sequence.block_table, num_logits, draft.parents)
-    return RunnerInput(sequence.request, segment, draft, sequence.sampler)
+    return RunnerInput(sequence.request, segment, draft, sequence.sampler, scored)

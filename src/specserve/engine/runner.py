@@ -21,6 +21,7 @@ class RunnerInput(NamedTuple):
     segment: Segment  # It ends with the draft's nodes.
     draft: Draft
     sampler: Sampler
+    scored: Sequence[int] = ()  # The first logits are for these tokens of the prompt.
 
 
 class RunnerOutput(NamedTuple):
@@ -28,6 +29,7 @@ class RunnerOutput(NamedTuple):
     num_accepted: int = 0  # So many of them are draft tokens, whose keys and values now follow the text's.
     log_probs: tuple[float, ...] = ()
     top_log_probs: tuple[TopLogProbs, ...] = ()
+    prompt_log_probs: tuple[TopLogProbs, ...] = ()
 
 
 class ModelRunner(Protocol):
@@ -46,8 +48,10 @@ class HostRunner:
         outputs: list[RunnerOutput | SpecserveError] = []
         for each in batch:
             own, logits = logits[: each.segment.num_logits], logits[each.segment.num_logits :]
+            prompts, own = own[: len(each.scored)], own[len(each.scored) :]
             try:
-                outputs.append(self._verify(each, own) if len(own) else RunnerOutput())
+                output = self._verify(each, own) if len(own) else RunnerOutput()
+                outputs.append(output._replace(prompt_log_probs=_score(each, prompts)))
             except SpecserveError as error:
                 outputs.append(error)
         return outputs
@@ -65,3 +69,11 @@ class HostRunner:
         rows = [logits[0], *(logits[node + 1] for node in path)][: len(tokens)]
         top = tuple(top_log_probs(row, request.top_log_probs) for row in rows if request.top_log_probs)
         return RunnerOutput(tokens, len(path), tuple(map(log_prob, rows, tokens)), top)
+
+
+def _score(job: RunnerInput, logits: Floats) -> tuple[TopLogProbs, ...]:
+    count = job.request.prompt_log_probs
+    return tuple(
+        ((token, log_prob(row, token)), *(top_log_probs(row, count) if count else ()))
+        for token, row in zip(job.scored, logits, strict=True)
+    )

@@ -9,7 +9,7 @@ from specserve.engine.sequence import Sequence
 _TURN = 8  # After so many admissions, a waiting background request goes ahead if none is running.
 _FIRST_TOKENS = 256  # A request is admitted with blocks for so many tokens of its answer.
 _HEADROOM = 128  # A running request keeps so many slots beyond its text, which is enough for any draft.
-
+_SCORED_ROWS = 128  # So many rows of a pass may score a prompt, as each has the whole vocabulary's logits.
 
 Work = dict[Sequence, int]  # A request has one row when it is decoding, and else a chunk of its prompt.
 
@@ -74,11 +74,14 @@ class Scheduler:
         return [sequence for sequence in admitted if sequence.block_table]
 
     def schedule(self, sequences: list[Sequence], most_rows: int | None = None) -> Work:
-        batch, prefill = {}, self.prefill_budget
+        batch, prefill, scored = {}, self.prefill_budget, _SCORED_ROWS
         rows = len(sequences) + prefill if most_rows is None else most_rows
         for sequence in sequences:
             unread = len(sequence.tokens) - sequence.num_computed
             count = min(rows, 1 if sequence.is_decoding else prefill, unread)
+            if sequence.is_scoring:
+                count = min(count, scored)
+                scored -= count
             if count:
                 batch[sequence] = count
                 rows -= count
@@ -104,7 +107,10 @@ class Scheduler:
         sequence.num_cached_blocks = filled
 
     def _allocate(self, sequence: Sequence) -> bool:
-        if claimed := self.pool.allocate(self._needed(sequence, _FIRST_TOKENS), self._hashes(sequence)):
+        hashes = self._hashes(sequence)
+        if sequence.is_scoring:  # The cache holds no logits.
+            hashes = hashes[: len(sequence.prompt_log_probs) // BLOCK_SIZE]
+        if claimed := self.pool.allocate(self._needed(sequence, _FIRST_TOKENS), hashes):
             sequence.block_table, sequence.num_cached_blocks = claimed
             sequence.num_computed = sequence.num_cached_blocks * BLOCK_SIZE
             if sequence.num_cached_tokens is None:

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from specserve.core.errors import SpecserveError
-from specserve.core.runtime import DraftCounts, Request, StepEvent
+from specserve.core.runtime import DraftCounts, Request, StepEvent, TopLogProbs
 from specserve.core.sampling import Sampler
 
 # A sink gets a request's step events. The last has a finish reason, or is an error, or None if cancelled.
@@ -27,6 +27,13 @@ class Sequence:
     counts: DraftCounts = field(default_factory=DraftCounts)
     gate_reason: str = ""
     failed_methods: set[str] = field(default_factory=set)
+    prompt_log_probs: list[TopLogProbs] = field(default_factory=list)  # Entry i comes from row i's logits.
+
+    @property
+    def is_scoring(self) -> bool:
+        """True while some of the prompt's log-probabilities are wanted and still to come."""
+        is_wanted = self.request.prompt_log_probs is not None
+        return is_wanted and len(self.prompt_log_probs) < len(self.request.prompt) - 1
 
     @property
     def is_decoding(self) -> bool:

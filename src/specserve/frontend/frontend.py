@@ -2,18 +2,29 @@
 
 import uuid
 from collections.abc import Mapping
-from functools import cached_property, partial
-from typing import Any
+from functools import cached_property
+from typing import Any, NamedTuple
 
 from specserve.core.config import Config
 from specserve.core.errors import InvalidRequest
+from specserve.core.options import MAX_PROMPT_IDS
 from specserve.core.runtime import Capabilities, Request, Runtime
 from specserve.frontend import words
+from specserve.frontend.chat.conversation import parse_messages, parse_tools
+from specserve.frontend.chat.shape import Shape
+from specserve.frontend.chat.template import ChatTemplate
 from specserve.frontend.generation import Generation
 from specserve.frontend.inputs import Inputs, parse_inputs
 from specserve.models.checkpoint import Checkpoint
 from specserve.models.tokenizer import Tokenizer, TooLong
 from specserve.policy import gate
+
+MAX_PROMPT_LOG_PROBS = 2**16  # Each takes about a hundred bytes, and all go in one response.
+
+
+class _Prompt(NamedTuple):
+    ids: list[int]
+    shape: Shape
 
 
 class Frontend:
@@ -26,6 +37,7 @@ class Frontend:
         self._runtime = runtime
         template_options = config.model_dump(include={"enable_thinking"}, exclude_none=True)
         self._tokenizer = Tokenizer(checkpoint, config.chat_template, template_options)
+        self._template = ChatTemplate(self._tokenizer)
         self._eos_ids = checkpoint.eos_ids(config.chat_template)
         self._sampling_defaults = checkpoint.sampling_defaults()
 
@@ -53,45 +65,92 @@ class Frontend:
         """The request has been admitted when this returns."""
         config = self.config  # Another thread may replace `self.config` meanwhile.
         length = inputs.num_draft_tokens
+        prompt, shape = self._encode(inputs, self.limits.max_model_len)
+        self._check(inputs, prompt, shape)
         request = Request(
             id=uuid.uuid4().hex,
-            prompt=self._encode(inputs),
-            max_tokens=inputs.max_tokens,
+            prompt=prompt,
+            max_tokens=max(1, inputs.max_tokens),
             sampling=inputs.sampling,
             stop_ids=self._stop_ids(inputs),
-            bad_words=words.bad_sequences(inputs, self._tokenizer),
+            bad_words=(*words.bad_sequences(inputs, self._tokenizer), *self._banned_opening(inputs)),
             logit_bias=words.logit_bias(inputs, self._tokenizer),
             guide=inputs.guide,
+            tools=shape.calls.tools if shape.calls else (),
+            frame=shape.frame(),
+            thinking=None if inputs.thinking_token_budget is None else shape.thinking,
             prediction=self._predict(inputs),
-            cache_salt=inputs.own_salt if config.cache_scope == "server" else inputs.cache_salt or None,
+            cache_salt=inputs.own_salt if config.cache_scope == "server" else _salt(inputs),
             num_draft_tokens=length if length and config.allow_request_override else None,
             most_draft_tokens=length if length and not config.allow_request_override else None,
             return_log_probs=inputs.wants_log_probs,
             top_log_probs=inputs.top_log_probs or 0,
+            prompt_log_probs=inputs.prompt_log_probs,
             workload=inputs.workload,
         )
         decision = gate.decide(config, request, self.limits.drafting, inputs.speculation, length)
         is_background = config.workloads[inputs.workload].priority == "background"
         gated = {"methods": decision.methods, "overrides": decision.overrides, "is_background": is_background}
         request = request.model_copy(update=gated)
-        if request.guide and not request.stop_ids:
-            raise InvalidRequest("end_id", "a guided answer needs an EOS to end with")
-        if inputs.top_log_probs is not None:
-            self._tokenizer.token_bytes("top_log_probs")  # It refuses a tokenizer whose bytes are unknown.
-        events = self._runtime.submit(request)
+        if request.is_guided and not request.stop_ids:
+            raise InvalidRequest("end_id", "an answer with a guide or tools needs an EOS to end with")
+        try:
+            events = self._runtime.submit(request)
+        except InvalidRequest as error:
+            is_ids = inputs.input_ids and error.field == "text_input"
+            raise InvalidRequest("input_ids" if is_ids else error.field, error.cause) from None
         self.has_served = True
-        cancel = partial(self._runtime.cancel, request.id)
-        return Generation(inputs, request, decision, self._tokenizer, events, cancel)
+        return Generation(inputs, request, decision, shape, self._tokenizer, self._runtime, events)
 
-    def _encode(self, inputs: Inputs) -> list[int]:
-        text, context = inputs.text_input, self.limits.max_model_len
-        if inputs.conversation or inputs.chat:
-            prompt = self._tokenizer.encode_chat(inputs.messages() if inputs.conversation else text, context)
-        else:
-            prompt = self._tokenizer.encode(text, limit=context)
+    def tokenize(self, inputs: Inputs) -> dict[str, Any]:
+        """Describes the prompt that the model would read. It may be longer than the context."""
+        limit = max(self.limits.max_model_len, MAX_PROMPT_IDS)
+        try:
+            ids = self._encode(inputs, limit).ids
+        except TooLong:
+            raise InvalidRequest(
+                "text_input", f"has over {limit} tokens, which are too many to list"
+            ) from None
+        pieces = [self._tokenizer.tokens.get(token, "") for token in ids]
+        return {"ids": ids, "pieces": pieces, "text": self._tokenizer.decode(ids, with_special=True)}
+
+    def _encode(self, inputs: Inputs, limit: int) -> _Prompt:
+        text, has_guide = inputs.text_input, bool(inputs.guide)
+        if inputs.input_ids:
+            self.limits.check_ids("input_ids", inputs.input_ids)
+            return _Prompt(list(inputs.input_ids), Shape())
+        if not inputs.is_chat:
+            return _Prompt(
+                self._tokenizer.encode(text, inputs.add_special_tokens is not False, limit), Shape()
+            )
+        messages = parse_messages(text) if inputs.conversation else [{"role": "user", "content": text}]
+        tools = parse_tools(inputs)
+        ids = self._template.encode(messages, tools, inputs, limit)
+        thinking = self._template.thinking(ids, inputs.thinking_token_budget)
+        if has_guide and not inputs.separate_reasoning:  # The whole text must then match the guide.
+            thinking = None
+        return _Prompt(ids, Shape(thinking, self._template.calls(tools) if tools else None, has_guide))
+
+    def _check(self, inputs: Inputs, prompt: list[int], shape: Shape) -> None:
         if not prompt:
             raise InvalidRequest("text_input", "is empty, or encodes to no tokens")
-        return prompt
+        self.limits.check_ids("stop_token_ids", inputs.stop_token_ids)
+        if shape.has_guide and shape.calls and shape.calls.format.is_bare and not shape.calls.is_required:
+            cause = "this model's calls are plain JSON, so they cannot be told from a guided answer"
+            raise InvalidRequest("tool_choice", f"{cause}; choose none, required or a function")
+        for name in ("top_log_probs", "prompt_log_probs"):
+            if getattr(inputs, name) is not None:
+                self._tokenizer.token_bytes(name)  # It refuses a tokenizer whose bytes are unknown.
+        if inputs.prompt_log_probs is not None:
+            count = len(prompt) * (1 + inputs.prompt_log_probs) * inputs.num_return_sequences
+            if count > MAX_PROMPT_LOG_PROBS:
+                cause = f"this would be {count} log-probabilities, and the limit is {MAX_PROMPT_LOG_PROBS}"
+                raise InvalidRequest("prompt_log_probs", cause)
+
+    def _banned_opening(self, inputs: Inputs) -> list[tuple[int]]:
+        """Earlier calls in the conversation could tempt the model, even though it is shown no tools."""
+        opening = self._template.opening_id() if inputs.tools and inputs.tool_choice == "none" else None
+        return [] if opening is None else [(opening,)]
 
     def _predict(self, inputs: Inputs) -> tuple[int, ...]:
         if not inputs.prediction:
@@ -112,5 +171,14 @@ class Frontend:
         ends = self._eos_ids if inputs.end_id is None else (inputs.end_id,)
         # A stop string that is one special token is matched by id, so the runtime itself ends there.
         special = self._tokenizer.special_ids
-        ids = (*ends, *(special[word] for word in inputs.stop_words if word in special))
+        ids = (
+            *ends,
+            *inputs.stop_token_ids,
+            *(special[word] for word in inputs.stop_words if word in special),
+        )
         return tuple(token for token in ids if token != -1)
+
+
+def _salt(inputs: Inputs) -> str | None:
+    """A request without a salt shares no prefix, except among its own choices."""
+    return inputs.cache_salt or (uuid.uuid4().hex if inputs.num_return_sequences > 1 else None)

@@ -2,17 +2,15 @@
 
 import re
 from collections.abc import Mapping
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Self
 
-from pydantic import BaseModel, ConfigDict, Field, TypeAdapter, ValidationError, model_validator
+from pydantic import Field, ValidationError, model_validator
 
-from specserve.core.errors import InvalidRequest, explain, invalid_request
-from specserve.core.json_size import check_keys, check_structure
-from specserve.core.options import ClientOptions, Sampling
+from specserve.core.errors import InvalidRequest, invalid_request
+from specserve.core.options import MAX_PROMPT_IDS, ChatOptions, ClientOptions, Sampling
 from specserve.core.runtime import Guide
 
 MAX_SALT_LENGTH = 128
-MAX_MESSAGES = 4096  # A chat template holds the GIL while it runs.
 
 # The client and the gateway put this prefix before the user's own salt, to tell one client from another.
 _AUTOMATIC_SALT = re.compile(r"\Aauto-[0-9a-f]{32,64}:")
@@ -22,7 +20,6 @@ NEUTRAL: dict[str, Any] = {
     "beam_width": 1,
     "decoder_text_input": "",
     "length_penalty": 1.0,
-    "num_return_sequences": 1,
     "prompt_table_extra_id": 0,
     "prompt_vocab_size": 0,
     "return_context_logits": False,
@@ -34,32 +31,15 @@ _WEIGHTS = {"embedding_bias_words": "embedding_bias_weights", "logit_bias_ids": 
 _MINUS_ONE = {"seed": None, "top_k": 0, "max_tokens": 2**31 - 1}
 
 
-class _Message(BaseModel):
-    model_config = ConfigDict(extra="forbid")
-
-    role: Literal["system", "user", "assistant"]
-    content: str
-
-    @model_validator(mode="before")
-    @classmethod
-    def _check_size(cls, values: Any) -> Any:
-        if isinstance(values, dict):
-            if len(values) > 8:  # Each unknown key would otherwise get an error of its own.
-                raise ValueError("should have only role and content")
-            check_keys(values)
-        return values
-
-
-_CONVERSATION = TypeAdapter[list[_Message]](Annotated[list[_Message], Field(min_length=1, fail_fast=True)])
-
-
 class Inputs(ClientOptions):
     """Adds the inputs that only the wire has."""
 
-    text_input: str
+    text_input: str = ""
+    input_ids: Annotated[tuple[int, ...], Field(max_length=MAX_PROMPT_IDS, fail_fast=True)] = ()
     conversation: bool = False  # With it, `text_input` is a JSON list of messages.
     stream: bool = False
     describe: bool = False
+    tokenize: bool = False
     return_perf_metrics: bool = False
     min_length: int | None = None  # `parse_inputs` moves it to `min_tokens`.
     # NVIDIA's clients send these. Any value is met, as nothing is padded and counts are always returned.
@@ -81,9 +61,30 @@ class Inputs(ClientOptions):
         if (kind in ("", "json")) == bool(guide):
             needs = "is required by" if not guide else "needs json_schema, regex or ebnf_grammar as"
             raise InvalidRequest("guided_decoding_guide", f"{needs} guided_decoding_guide_type")
+        if not self.max_tokens and self.prompt_log_probs is None and self.exclude_input_in_output:
+            raise InvalidRequest("max_tokens", "should be at least 1, unless the prompt is scored or echoed")
+        return self
+
+    @model_validator(mode="after")
+    def _check_prompt(self) -> Self:
+        if self.input_ids and (self.text_input or self.is_chat):
+            raise InvalidRequest("input_ids", "cannot be given with text_input, chat or conversation")
         if self.conversation and not self.exclude_input_in_output:
             raise InvalidRequest("exclude_input_in_output", "must be true for a conversation")
+        if self.add_special_tokens and (self.is_chat or self.input_ids):
+            raise InvalidRequest("add_special_tokens", "applies only to a raw text")
+        if self.continue_final_message and self.add_generation_prompt:
+            raise InvalidRequest("continue_final_message", "cannot be given with add_generation_prompt")
+        for name, field in ChatOptions.model_fields.items() if not self.is_chat else ():
+            if getattr(self, name) != field.default:
+                raise InvalidRequest(name, "applies only to a chat or a conversation")
+        if self.thinking_token_budget is not None and not self.is_chat:
+            raise InvalidRequest("thinking_token_budget", "applies only to a chat or a conversation")
         return self
+
+    @property
+    def is_chat(self) -> bool:
+        return self.chat or self.conversation
 
     @property
     def guide(self) -> Guide | None:
@@ -97,17 +98,6 @@ class Inputs(ClientOptions):
     @property
     def wants_log_probs(self) -> bool:
         return self.return_log_probs or self.top_log_probs is not None
-
-    def messages(self) -> list[dict[str, str]]:
-        check_structure("text_input", self.text_input)
-        try:
-            messages = _CONVERSATION.validate_json(self.text_input)
-        except ValidationError as error:
-            cause = explain(error.errors()[0], _Message.model_fields)
-            raise InvalidRequest("text_input", f"not a conversation: {cause}") from None
-        if (count := len(messages)) > MAX_MESSAGES:
-            raise InvalidRequest("text_input", f"should have at most {MAX_MESSAGES} messages, not {count}")
-        return [message.model_dump() for message in messages]
 
     @property
     def sampling(self) -> Sampling:

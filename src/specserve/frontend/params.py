@@ -23,3 +23,7 @@ class DeclaredParams:
     prediction: str | None = None
     return_log_probs: bool = False
     top_log_probs: int | None = None
+    prompt_log_probs: int | None = None
+    stop_token_ids: Sequence[int] | None = None
+    separate_reasoning: bool = True
+    thinking_token_budget: int | None = None

@@ -46,6 +46,7 @@ class StopFilter:
 
     def __init__(self, stop_words: Sequence[str]) -> None:
         self.stopped = False
+        self.word = ""  # This stop string has matched.
         self._words = stop_words
         self._written, self._shown = _Search(stop_words), _Search(stop_words)
         self._held = ""
@@ -56,22 +57,25 @@ class StopFilter:
             return text
         self._written.push(text, special, may_stop)
         self._shown.push(text, "", may_stop)
-        matched = [search for search in (self._written, self._shown) if search.has_matched]
-        self.stopped = bool(matched)
+        matched = [search for search in (self._written, self._shown) if search.word]
+        self.stopped, self.word = bool(matched), matched[0].word if matched else ""
         held = self._held + text
         safe = len(held) - max(sum(search.is_shown) for search in matched or (self._written, self._shown))
         self._held = "" if matched else held[safe:]
         return held[:safe]
 
     def flush(self) -> str:
-        return self._held
+        """Returns what is held back. No stop string can then begin in the text so far."""
+        held, self._held = self._held, ""
+        self._written, self._shown = _Search(self._words), _Search(self._words)
+        return held
 
 
 class _Search:
     """Keeps the end of a text, from where a stop string begins or may begin."""
 
     def __init__(self, words: Sequence[str]) -> None:
-        self.has_matched = False
+        self.word = ""  # This stop string has matched.
         self.is_shown: list[bool] = []  # This list and the next have a flag for each character that is kept.
         self._may_begin: list[bool] = []
         self._words = words
@@ -84,15 +88,14 @@ class _Search:
         starts = [at for at, is_allowed in enumerate(may_begin) if is_allowed]
         # A match must end in the new text; an earlier one was passed over because of `min_tokens`.
         matches = (
-            at
+            (at, word)
             for word in words
             if may_stop and word in text
             for at in starts
             if at + len(word) > len(self._kept) and text.startswith(word, at)
         )
-        if (start := min(matches, default=-1)) >= 0:
-            self.has_matched = True
-        else:
+        start, self.word = min(matches, default=(-1, ""))
+        if not self.word:
             start = next(
                 (at for at in starts if any(word.startswith(text[at:]) for word in words)), len(text)
             )

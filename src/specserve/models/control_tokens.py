@@ -7,17 +7,25 @@ control token. Whatever control tokens that rendering holds are the template's o
 import re
 import secrets
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
 
 from tokenizers import AddedToken
 from tokenizers import Tokenizer as Backend
 
-Messages = Sequence[Mapping[str, str]]
+Messages = Sequence[Mapping[str, Any]]
 
 _OPENS_REASONING, _CLOSES_REASONING = "<think>", "</think>"
 # Models are trained to obey these, even where their template has no use for one.
 _CUSTOMARY = re.compile(r"</?(think|tool_call|tool_response)>")
 # These ideographs are printable and have no case, so they pass through a template's filters unchanged.
 _RARE = range(0x3400, 0x4DB6)
+
+
+class Conversation(NamedTuple):
+    """A template is rendered from these. Any text in either may be a user's."""
+
+    messages: Messages
+    variables: Mapping[str, Any]
 
 
 class ControlTokens:
@@ -53,17 +61,20 @@ class ControlTokens:
 
     def encode(
         self,
-        messages: Messages,
-        render: Callable[[Messages], str],
+        chat: Conversation,
+        render: Callable[[Conversation], str],
         encode: Callable[[Backend, str], list[int]],
     ) -> list[int]:
         """The ids are the usual ones, unless those hold a control token that the template did not write."""
-        text = render(messages)
+        text = render(chat)
         ids = encode(self._backend, text)
         secret = _secret(4)
         masks = [(edge, secret + chr(_RARE[index])) for index, edge in enumerate(self._edges)]
-        hidden = [{**message, "content": self._hide(message, masks)} for message in messages]
-        masked = text if hidden == messages else render(hidden)
+        hidden = Conversation(
+            [self._hide_all(each, masks) | {"content": self._hide(each, masks)} for each in chat.messages],
+            {name: self._hide_all(value, masks) for name, value in chat.variables.items()},
+        )
+        masked = text if hidden == chat else render(hidden)
         written = self._pattern.findall(masked)
         # A normaliser, or the model's own vocabulary, may make a control token of text that holds none.
         allowed = (self._ids[token] for token in written)
@@ -74,9 +85,19 @@ class ControlTokens:
         aliased = _replace(aliased, ((mask, edge) for edge, mask in masks))
         return [index for each in encode(self._aliased, aliased) for index in self._from_aliased(each)]
 
-    def _hide(self, message: Mapping[str, str], masks: Sequence[tuple[str, str]]) -> str:
+    def _hide_all(self, value: Any, masks: Sequence[tuple[str, str]]) -> Any:
+        """A plain word stays, since a template looks up keys and roles by theirs."""
+        if isinstance(value, str):
+            return (
+                value if value.isidentifier() and not self._pattern.search(value) else _replace(value, masks)
+            )
+        if isinstance(value, Mapping):
+            return {self._hide_all(key, masks): self._hide_all(item, masks) for key, item in value.items()}
+        return [self._hide_all(item, masks) for item in value] if isinstance(value, list) else value
+
+    def _hide(self, message: Mapping[str, Any], masks: Sequence[tuple[str, str]]) -> str:
         """An answer that is sent back keeps the two tags of its reasoning, as the model wrote them."""
-        content = message["content"]
+        content: str = message["content"]
         if message["role"] != "assistant" or not self._shows_reasoning:
             return _replace(content, masks)
         before, opening, _ = content.partition(_OPENS_REASONING)

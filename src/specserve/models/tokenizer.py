@@ -1,30 +1,34 @@
 """A checkpoint's tokenizer and chat template."""
 
 import copy
+import inspect
+import re
 import threading
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from functools import cached_property, partial
 from typing import Any
 
 import transformers
-from jinja2 import TemplateError
 from llguidance import LLTokenizer
 from tokenizers import Tokenizer as Backend
 
 from specserve.core.errors import ConfigError, InvalidRequest, one_line
 from specserve.core.words import has_more_words, most_words_in
 from specserve.models.checkpoint import Checkpoint
-from specserve.models.control_tokens import ControlTokens, Messages
+from specserve.models.control_tokens import ControlTokens, Conversation, Messages
 from specserve.models.spec import ModelSpec
 
 _GRAMMAR_END = "<|end of the grammar|>"
+_FAILED = "the chat template failed: "
 _LONG = 2**14  # A text of more characters is counted before it is tokenised.
 _SLICE = 2**12  # A long text's tokens are counted in slices of so many characters.
 _TOKENS_PER_CUT = 16  # Cutting a text in two adds fewer tokens than this.
 _ALWAYS_COUNTED = 16 * _LONG  # In a longer text, no token is taken to cover more than its own length.
 
-Chat = str | Messages  # one user message, or messages with a role and content each
+_TAG = re.compile(r"\[/?[A-Z_]+\]")  # llguidance itself takes an added token like <this> as special.
+
+Chat = str | Messages | Conversation  # A text is one user message.
 
 
 class TooLong(InvalidRequest):
@@ -78,13 +82,22 @@ class Tokenizer:
         return {token.content: index for index, token in added.items() if token.special}
 
     @cached_property
+    def special_spellings(self) -> dict[int, str]:
+        return {index: token for token, index in self.special_ids.items()}
+
+    @cached_property
+    def added_ids(self) -> dict[str, int]:
+        return {token.content: index for index, token in self._backend.get_added_tokens_decoder().items()}
+
+    @cached_property
     def most_words_in_a_token(self) -> int:
         return most_words_in(self.tokens.values())
 
     def for_grammars(self) -> tuple[str, int]:
         """The tokenizer as JSON, with an added EOS, and its id. A guide puts the request's in its place."""
         extended = copy.deepcopy(self._backend)
-        extended.add_special_tokens([_GRAMMAR_END])
+        # A tag must be no text to a grammar, or a call could open where it expects text.
+        extended.add_special_tokens([*filter(_TAG.fullmatch, self.added_ids), _GRAMMAR_END])
         return extended.to_str(), extended.token_to_id(_GRAMMAR_END)
 
     def token_bytes(self, option: str) -> LLTokenizer:
@@ -104,18 +117,37 @@ class Tokenizer:
         """Raises TooLong for a text that is surely over `limit` tokens. One just over it is encoded."""
         return self._encode(self._backend, text, limit, add_special_tokens)
 
-    def encode_chat(self, chat: Chat, limit: int | None = None) -> list[int]:
-        """What a message holds stays text: only the template writes control tokens."""
+    def encode_chat(
+        self,
+        chat: Chat,
+        limit: int | None = None,
+        complete: Callable[[Conversation], Conversation] = lambda chat: chat,
+    ) -> list[int]:
+        """What a chat holds stays text: only the template, and `complete` before it, write control tokens."""
         if not self.has_chat_template:
             raise InvalidRequest("chat", f"model {self.name!r} has no chat template; configure chat_template")
-        messages = [{"role": "user", "content": chat}] if isinstance(chat, str) else list(chat)
-        try:
-            return self._control_tokens.encode(messages, self._render, partial(self._encode, limit=limit))
-        except TemplateError as error:
-            raise InvalidRequest("chat", f"the chat template failed: {one_line(error):.300}") from None
+        if not isinstance(chat, Conversation):
+            chat = Conversation(
+                [{"role": "user", "content": chat}] if isinstance(chat, str) else list(chat), {}
+            )
+        encode = partial(self._encode, limit=limit)
+        return self._control_tokens.encode(chat, lambda each: self.render(complete(each)), encode)
 
-    def decode(self, ids: Sequence[int]) -> str:
-        return str(self._backend.decode(list(ids), skip_special_tokens=True))
+    def render(self, chat: Conversation) -> str:
+        variables = {"add_generation_prompt": True, **self._variables, **chat.variables}
+        try:
+            return str(self._pretrained.apply_chat_template(chat.messages, tokenize=False, **variables))
+        except Exception as error:  # A template is a program, and the request is its input.
+            raise InvalidRequest("chat", f"{_FAILED}{one_line(error):.300}") from None
+
+    def check_variables(self, field: str, names: Iterable[str]) -> None:
+        """transformers takes a template's variables among its own arguments."""
+        own = inspect.signature(self._pretrained.apply_chat_template).parameters.keys() - {"documents"}
+        if taken := {*own, "self", "messages", "conversations"}.intersection(names):
+            raise InvalidRequest(field, f"{min(taken)!r} is no variable that a request may set")
+
+    def decode(self, ids: Sequence[int], with_special: bool = False) -> str:
+        return str(self._backend.decode(list(ids), skip_special_tokens=not with_special))
 
     @cached_property
     def _longest_token(self) -> int:
@@ -129,8 +161,10 @@ class Tokenizer:
             *(getattr(self._pretrained, "chat_control_tokens", None) or ()),
         ]
         for roles in (["user"], ["user", "assistant", "user"], ["system", "user"]):
-            with suppress(TemplateError):
-                texts.append(self._render([{"role": role, "content": "?"} for role in roles]))
+            with suppress(InvalidRequest):
+                texts.append(
+                    self.render(Conversation([{"role": role, "content": "?"} for role in roles], {}))
+                )
         return ControlTokens(self._backend, "\n".join(texts), self._pretrained.unk_token)
 
     def _encode(
@@ -154,19 +188,12 @@ class Tokenizer:
             if count > 1.1 * limit:  # A cut may also shift the merges all along a repetitive word.
                 raise TooLong("text_input", problem)
 
-    def _render(self, messages: Messages) -> str:
-        return str(
-            self._pretrained.apply_chat_template(
-                messages, tokenize=False, add_generation_prompt=True, **self._variables
-            )
-        )
-
     def _check_template(self) -> None:
         message = "a probe message"
         try:
-            rendered = self._render([{"role": "user", "content": message}])
-        except TemplateError as error:
-            raise ConfigError(f"chat_template: {one_line(error)}") from None
+            rendered = self.render(Conversation([{"role": "user", "content": message}], {}))
+        except InvalidRequest as error:
+            raise ConfigError(f"chat_template: {error.cause.removeprefix(_FAILED)}") from None
         if message not in rendered:
             raise ConfigError(
                 "chat_template: should be Jinja text that writes out `messages`, not a file name"

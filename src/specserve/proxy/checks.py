@@ -15,8 +15,7 @@ from tritonclient.grpc import service_pb2
 
 from specserve.core.errors import InvalidRequest, did_you_mean, explain, invalid_request
 from specserve.core.json_size import check_structure
-from specserve.core.options import MAX_WORDS
-from specserve.triton.tensors import ENSEMBLE, INPUTS, OUTPUTS, SPEC_DECODE
+from specserve.triton.tensors import ENSEMBLE, INPUTS, OUTPUTS, SPEC_DECODE, check_length
 from specserve.triton.wire import TICKET_PARAMETER
 
 MAX_ID_LENGTH = 1024  # Every response repeats a request's id.
@@ -183,8 +182,8 @@ def _check_names(names: Iterable[str], known: Collection[str], kind: str) -> Non
 
 
 def _check_present(inputs: list[str]) -> None:
-    if "text_input" not in inputs:
-        raise InvalidRequest("text_input", "is required")
+    if "text_input" not in inputs and "input_ids" not in inputs:
+        raise InvalidRequest("text_input", "is required, unless input_ids is given")
     if len(set(inputs)) < len(inputs):
         raise InvalidRequest(Counter(inputs).most_common(1)[0][0], "is given twice")
 
@@ -216,8 +215,8 @@ def _check_shape(name: str, shape: list[int]) -> None:
             raise InvalidRequest(name, f"should be one value, of the shape [1, 1], not {shape!s:.60}")
     elif len(shape) != 2 or shape[0] != 1 or shape[1] < 0:
         raise InvalidRequest(name, f"should have the shape [1, n], not {shape!s:.60}")
-    elif shape[1] > MAX_WORDS:
-        raise InvalidRequest(name, f"should have at most {MAX_WORDS} entries, not {shape[1]!s:.20}")
+    else:
+        check_length(name, shape[1])
 
 
 def _check_raw(name: str, raw: bytes, count: int) -> None:

@@ -86,7 +86,7 @@ class Metrics:
                 if later := chunk.num_output_tokens - first.num_output_tokens:
                     self._update(_PER_TOKEN, own, (time.monotonic() - first_at) / later)
                 self._update("gate_decisions_total", (*own, ("reason", chunk.gate_reason or "none")), 1)
-                self.count_end(outcome := chunk.finish_reason)
+                self.count_end(outcome := "length" if chunk.finish_reason == "length" else "stop")
             yield chunk
         if outcome == "cancelled":
             self.count_end(outcome)

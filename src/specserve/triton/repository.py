@@ -18,7 +18,7 @@ def files() -> dict[str, str]:
 
 def front_files() -> dict[str, str]:
     """Returns the models that clients call, which are the same for every runtime."""
-    front = _tensors("input", INPUTS, required="text_input") + _tensors("output", OUTPUTS)
+    front = _tensors("input", INPUTS) + _tensors("output", OUTPUTS)
     return {
         **_python_model(SPEC_DECODE, "Text in, text out.", "spec_decode", front, decoupled=True),
         **_python_model(RELAY, f"Internal: the one step of `{ENSEMBLE}`.", "relay", front, decoupled=False),

@@ -14,6 +14,7 @@ from urllib.parse import unquote
 from specserve.core.config import Config
 from specserve.core.errors import InvalidRequest, SpecserveError
 from specserve.core.runtime import Runtime
+from specserve.frontend.choices import Choices
 from specserve.frontend.frontend import Frontend
 from specserve.frontend.generation import Chunk, Generation, join
 from specserve.frontend.inputs import Inputs
@@ -88,9 +89,12 @@ class TritonPythonModel:
         inputs, most_seconds = self._frontend.parse(values), self._frontend.config.timeout_seconds
         if (inputs.timeout_seconds or 0) > most_seconds:
             raise InvalidRequest("timeout_seconds", f"this server allows at most {most_seconds:g}")
+        if inputs.num_return_sequences > 1 and not inputs.stream:
+            raise InvalidRequest("num_return_sequences", "needs stream, as each response is of one answer")
         self._watchdog.enter(responder, inputs.timeout_seconds or most_seconds)
         texts = (inputs.text_input, inputs.prediction, *inputs.bad_words, *inputs.embedding_bias_words)
-        is_short = sum(len(text) + _CALL_COST for text in texts) <= _SHORT_TEXT
+        size = sum(len(text) + _CALL_COST for text in texts) + len(inputs.tools) + len(inputs.input_ids)
+        is_short = size <= _SHORT_TEXT
         (self._short_pool if is_short else self._long_pool).submit(self._start, inputs, responder)
 
     def _start(self, inputs: Inputs, responder: Responder) -> None:
@@ -98,22 +102,35 @@ class TritonPythonModel:
             self._metrics.count_end("cancelled")
             return self._watchdog.leave(responder)
         try:
-            generation = self._frontend.start(inputs)
-            self._watchdog.attach(responder, generation)
-            threading.Thread(target=self._answer, args=(generation, responder), daemon=True).start()
+            if inputs.tokenize:
+                responder.send_outputs(
+                    {"text_output": json.dumps(self._frontend.tokenize(inputs))}, last=True
+                )
+                return self._watchdog.leave(responder)
+            choices = Choices(self._frontend.start(inputs), self._frontend.config.max_num_seqs)
+            self._watchdog.attach(responder, choices)
+            threading.Thread(target=self._answer, args=(choices, responder), daemon=True).start()
         except Exception as error:
             self._fail(responder, error)
 
-    def _answer(self, generation: Generation, responder: Responder) -> None:
-        def send(chunk: Chunk) -> None:
-            responder.send_outputs(to_outputs(chunk, generation.inputs), last=bool(chunk.finish_reason))
+    def _answer(self, choices: Choices, responder: Responder) -> None:
+        inputs = choices.first.inputs
+        unfinished = inputs.num_return_sequences
 
-        try:
+        def send(chunk: Chunk) -> None:
+            nonlocal unfinished  # With several choices, only the sender's thread comes here.
+            unfinished -= bool(chunk.finish_reason)
+            responder.send_outputs(to_outputs(chunk, inputs), last=not unfinished)
+
+        def read(generation: Generation) -> None:
             chunks = self._metrics.watch(generation, responder.arrived)
-            if generation.inputs.stream:
+            if inputs.stream:
                 self._sender.stream(chunks, send)
             elif answer := join(chunks):
                 send(answer)
+
+        try:
+            choices.read(read)
             responder.end_cancelled()  # This does nothing after a last response.
             self._watchdog.leave(responder)
         except Exception as error:

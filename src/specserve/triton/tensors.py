@@ -9,7 +9,7 @@ import numpy as np
 from specserve.core.arrays import Array
 from specserve.core.config import MAX_REQUEST_BYTES
 from specserve.core.errors import InvalidRequest
-from specserve.core.options import MAX_WORDS, ValueType, value_types
+from specserve.core.options import MAX_PROMPT_IDS, MAX_WORDS, ValueType, value_types
 from specserve.frontend.inputs import NEUTRAL, Inputs
 
 if TYPE_CHECKING:  # The proxy needs no tokenizer.
@@ -41,13 +41,19 @@ OUTPUTS = {
     **_each(Tensor("STRING", (-1,)), "text_output"),
     **_each(Tensor("INT32", (-1,)), "output_ids"),
     **_each(Tensor("STRING"), "finish_reason draft_method gate_reason output_top_log_probs"),
+    **_each(Tensor("STRING"), "reasoning tool_calls stop_word output_prompt_log_probs"),
     **_each(Tensor("INT32"), "accepted_prediction_tokens rejected_prediction_tokens num_cached_tokens"),
-    **_each(Tensor("INT32"), "num_input_tokens num_output_tokens num_target_passes"),
+    **_each(Tensor("INT32"), "num_input_tokens num_output_tokens num_reasoning_tokens num_target_passes"),
     **_each(Tensor("INT32"), "total_draft_tokens total_accepted_draft_tokens batch_index sequence_index"),
     **_each(Tensor("FP32", (-1, -1)), "output_log_probs"),
     **_each(Tensor("FP32", (-1,)), "cum_log_probs"),
     **_each(Tensor("FP32"), "acceptance_rate"),
 }
+
+
+def check_length(name: str, count: int) -> None:
+    if count > (limit := MAX_PROMPT_IDS if name == "input_ids" else MAX_WORDS):
+        raise InvalidRequest(name, f"should have at most {limit} entries, not {count!s:.20}")
 
 
 def to_values(arrays: Mapping[str, Array]) -> dict[str, Any]:
@@ -61,8 +67,7 @@ def to_values(arrays: Mapping[str, Array]) -> dict[str, Any]:
         raise InvalidRequest(largest, f"a request holds at most {MAX_REQUEST_BYTES} bytes")
     values = {}
     for name, array in arrays.items():
-        if array.size > MAX_WORDS:
-            raise InvalidRequest(name, f"should have at most {MAX_WORDS} entries, not {array.size}")
+        check_length(name, array.size)
         # Through its shortest decimal form, an fp32 0.7 is 0.7 again and not just under a limit of 0.7.
         items = (
             [float(str(item)) for item in array.flat] if array.dtype == np.float32 else array.ravel().tolist()
@@ -91,6 +96,16 @@ def to_outputs(chunk: "Chunk", inputs: Inputs) -> dict[str, Any]:
         "total_draft_tokens": counts.drafted,
         "total_accepted_draft_tokens": counts.accepted,
     }
+    # An output costs time in every response, so each of these is there only when it says something.
+    optional = {
+        "reasoning": chunk.reasoning,
+        "num_reasoning_tokens": chunk.num_reasoning_tokens,
+        "tool_calls": json.dumps([vars(call) for call in chunk.tool_calls]) if chunk.tool_calls else "",
+        "stop_word": chunk.stop_word,
+        "output_prompt_log_probs": json.dumps(chunk.prompt_log_probs) if chunk.prompt_log_probs else "",
+        "sequence_index": chunk.sequence_index,
+    }
+    outputs |= {name: value for name, value in optional.items() if value}
     if inputs.prediction:
         outputs["accepted_prediction_tokens"] = chunk.predicted.accepted
         outputs["rejected_prediction_tokens"] = chunk.predicted.drafted - chunk.predicted.accepted
@@ -102,7 +117,7 @@ def to_outputs(chunk: "Chunk", inputs: Inputs) -> dict[str, Any]:
     if inputs.return_perf_metrics:
         outputs["acceptance_rate"] = counts.accepted / max(1, counts.drafted)
     if chunk.finish_reason:  # NVIDIA's clients read these, and take a missing one as 0.
-        outputs |= {"batch_index": 0, "sequence_index": 0}
+        outputs |= {"batch_index": 0, "sequence_index": chunk.sequence_index}
     return outputs
 
 

@@ -6,7 +6,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 
 from specserve.core.errors import DeadlineExceeded, SpecserveError, Unavailable
-from specserve.frontend.generation import Generation
+from specserve.frontend.choices import Choices
 from specserve.triton.stub import Responder
 from specserve.triton.wire import RunFolder
 
@@ -18,7 +18,7 @@ _POLL_SECONDS_EACH = 0.002  # Each request without a ticket adds this, as Triton
 class _OpenRequest:
     arrived: float
     seconds: float
-    generation: Generation | None = None  # It is set while the runtime has the request.
+    choices: Choices | None = None  # It is set while the runtime has the request.
 
 
 class Watchdog:
@@ -49,8 +49,8 @@ class Watchdog:
         if self._folder and responder.ticket and (self._folder.cancelled / responder.ticket).exists():
             responder.end_cancelled()
 
-    def attach(self, responder: Responder, generation: Generation) -> None:
-        self._open[responder].generation = generation
+    def attach(self, responder: Responder, choices: Choices) -> None:
+        self._open[responder].choices = choices
 
     def leave(self, responder: Responder) -> None:
         self._open.pop(responder, None)
@@ -77,9 +77,9 @@ class Watchdog:
                 responder.fail(Unavailable("the server is shutting down"))
             elif responder.ticket in cancelled if responder.ticket else responder.is_cancelled():
                 responder.end_cancelled()
-            if responder.has_failed and request.generation:
-                unwanted.append(request.generation)
-                request.generation = None
-        for generation in reversed(unwanted):  # The latest go first, or each would start as another left.
+            if responder.has_failed and request.choices:
+                unwanted.append(request.choices)
+                request.choices = None
+        for choices in reversed(unwanted):  # The latest go first, or each would start as another left.
             with suppress(SpecserveError):  # If the engine is gone, so is the request.
-                generation.cancel()
+                choices.cancel()

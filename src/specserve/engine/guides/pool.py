@@ -12,8 +12,8 @@ from dataclasses import dataclass
 from itertools import product
 from typing import NamedTuple
 
-from specserve.core.errors import Unavailable, one_line
-from specserve.core.grammar import MASK_SECONDS, Grammar, Patience, refusal
+from specserve.core.errors import InvalidRequest, Unavailable, one_line
+from specserve.core.grammar import MASK_SECONDS, Grammar, Patience
 from specserve.core.runtime import Request
 from specserve.engine.guides.launcher import Describe, Launcher
 from specserve.engine.sequence import Sequence
@@ -58,10 +58,10 @@ class Guides:
         }
 
     def make_grammar(self, request: Request) -> Grammar:
-        assert request.guide
         if not hasattr(os, "fork"):
-            raise refusal("guides run in forked processes, which this system lacks")
-        return Grammar(request.guide, request.stop_ids, self._patience)
+            field = "tools" if request.tools else "guided_decoding_guide"
+            raise InvalidRequest(field, "guides run in forked processes, which this system lacks")
+        return Grammar(request, self._patience)
 
     def add(self, sequence: Sequence) -> None:
         assert sequence.sampler.grammar
@@ -143,7 +143,7 @@ class Guides:
         elif job.tier + 1 == len(_TIERS):
             causes["time"] = f"it takes over {_TIERS[-1].seconds:g} s to compile"
         if cause := causes.get(death):
-            grammar.error = refusal(f"too complex: {cause}")
+            grammar.refuse(f"too complex: {cause}")
         elif job.losses > _MAX_LOSSES:
             grammar.error = Unavailable("the process that runs the guide keeps ending")
         else:

@@ -7,16 +7,12 @@ import socket
 import time
 from base64 import b64encode
 from collections.abc import Callable
-from contextlib import suppress
 from typing import Any
 
-from llguidance import LLMatcher, LLTokenizer, grammar_from
+from llguidance import LLMatcher, LLTokenizer
 
-from specserve.core.errors import one_line
-from specserve.engine.guides.schema import close_objects
-
-# JSON goes on one line, as json.dumps writes it. Free whitespace lets a model stall for ever between tokens.
-_LAYOUT: Any = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+from specserve.core.errors import InvalidRequest, one_line
+from specserve.engine.guides.compiler import compile_answer
 
 
 def serve(connection: socket.socket, tokenizer: LLTokenizer | str, size: Callable[[], int]) -> None:
@@ -32,35 +28,17 @@ def serve(connection: socket.socket, tokenizer: LLTokenizer | str, size: Callabl
         try:
             if isinstance(tokenizer, str):
                 raise ValueError(tokenizer)
-            matcher = matcher or _compile(tokenizer, *query["guide"])
+            matcher = matcher or compile_answer(tokenizer, *query["source"])
             reply = _mask(matcher, query["tokens"], query["branch"], tokenizer.eos_token)
         except MemoryError:
             os.abort()  # llguidance aborts too, and the zygote reports SIGABRT as a lack of memory.
         except BaseException as error:  # A panic in Rust is no Exception.
-            cause = ValueError(str(error).partition("<state>")[0])  # A dump of the parser follows.
-            reply = {"error": f"{one_line(cause):.300}"}
+            field, text = error.args if isinstance(error, InvalidRequest) else ("", str(error))
+            cause = ValueError(text.partition("<state>")[0])  # A dump of the parser follows.
+            reply = {"error": f"{one_line(cause):.400}", "field": field}
         signal.setitimer(signal.ITIMER_PROF, 0)
         reply |= {"seconds": time.thread_time() - started, "size": size()}
         connection.sendall(json.dumps(reply).encode() + b"\n")
-
-
-def _compile(tokenizer: LLTokenizer, kind: str, text: str) -> LLMatcher:
-    if kind not in ("json", "json_schema"):
-        return LLMatcher(tokenizer, grammar_from("regex" if kind == "regex" else "gbnf", text), log_level=0)
-
-    def from_schema(schema: str) -> LLMatcher:
-        return LLMatcher(tokenizer, LLMatcher.grammar_from_json_schema(schema, defaults=_LAYOUT), log_level=0)
-
-    text = text or '{"type": "object"}'
-    # Where llguidance cannot follow the closed schema, the one that was sent decides.
-    with suppress(ValueError, LookupError, RecursionError):
-        closed = json.dumps(close_objects(json.loads(text)))
-        # Closing could hide that the branches of a oneOf overlap, which llguidance rightly refuses.
-        if '"oneOf"' not in closed or not from_schema(text).is_error():
-            matcher = from_schema(closed)
-            if not matcher.is_error():
-                return matcher
-    return from_schema(text)
 
 
 def _mask(matcher: LLMatcher, tokens: list[int], branch: list[int], eos_id: int) -> dict[str, Any]:

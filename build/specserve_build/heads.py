@@ -38,9 +38,9 @@ class StagedHead:
 
 def read_head(entry: DrafterConfig, target: Network) -> StagedHead:
     if isinstance(entry, MedusaConfig):
-        head = open_medusa(entry.model, target, entry.tree_depth, entry.medusa_num_layers)
+        head = open_medusa(entry.model, target, entry.tree_depth, entry.medusa_num_layers, entry.revision)
     else:
-        head = open_eagle(entry.method, str(entry.model), target)
+        head = open_eagle(entry.method, str(entry.model), target, entry.revision)
     if head.is_trimmed(target.spec.vocab_size) and head.stored.keys() & head.output_names:
         raise ConfigError(
             f"the heads {head.name!r} have output layers for a part of the vocabulary, "

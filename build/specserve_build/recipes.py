@@ -110,14 +110,14 @@ def make_recipes(config: Config) -> list[Recipe]:
         refuse_gguf(model, "TensorRT-LLM")
     dtype: str = config.dtype
     if dtype == "auto":
-        dtype = "bfloat16" if _spec(config.model).dtype == "bfloat16" else "float16"
+        dtype = "bfloat16" if _spec(config).dtype == "bfloat16" else "float16"
     target = Recipe(
         name=TARGET,
         root=engine_dir(config),
         dtype=dtype,
         quantization=config.quantization,
         ranks=config.tensor_parallel_size,
-        max_model_len=config.max_model_len or min(_spec(config.model).max_positions, _USUAL_CONTEXT),
+        max_model_len=config.max_model_len or min(_spec(config).max_positions, _USUAL_CONTEXT),
         max_batch_size=config.max_num_seqs,
         max_num_tokens=config.max_num_batched_tokens or _USUAL_BATCHED_TOKENS,
         max_draft_len=external_draft_room(config),
@@ -130,13 +130,12 @@ def make_recipes(config: Config) -> list[Recipe]:
 
 
 def _draft(target: Recipe, entry: DrafterConfig) -> Recipe:
-    assert entry.model is not None
     return replace(
         target,
         name=entry.method,
         quantization="none" if entry.quantization == "auto" else entry.quantization,
         ranks=entry.draft_tensor_parallel_size,
-        max_model_len=min(entry.max_model_len or _spec(entry.model).max_positions, target.max_model_len),
+        max_model_len=min(entry.max_model_len or _spec(entry).max_positions, target.max_model_len),
         max_draft_len=0,
     )
 
@@ -157,8 +156,8 @@ def _with_heads(target: Recipe, entry: DrafterConfig) -> Recipe:
     )
 
 
-def _spec(model: str) -> ModelSpec:
-    return read_spec(Checkpoint.open(model))
+def _spec(settings: Config | DrafterConfig) -> ModelSpec:
+    return read_spec(Checkpoint.open(str(settings.model), settings.revision))
 
 
 def _flatten(flags: dict[str, object]) -> list[str]:

@@ -111,7 +111,7 @@ class Source:
 
 def open_sources(config: Config, recipes: list[Recipe]) -> tuple[dict[str, Source], int]:
     """Each engine's checkpoint, without heads or weights yet, and the size of the shared vocabulary."""
-    checkpoint = Checkpoint.open(config.model)
+    checkpoint = Checkpoint.open(config.model, config.revision)
     target = Source(open_network(checkpoint))
     checkpoint.sampling_defaults()  # This may refuse the checkpoint.
     tokenizer = Tokenizer(checkpoint, config.chat_template)
@@ -120,7 +120,7 @@ def open_sources(config: Config, recipes: list[Recipe]) -> tuple[dict[str, Sourc
     for recipe in recipes:
         source = target
         if recipe.name == "draft_model":
-            source = Source(open_draft_model(str(config.drafters[recipe.name].model), tokenizer, vocab_size))
+            source = Source(open_draft_model(config.drafters[recipe.name], tokenizer, vocab_size))
         _check_limits(recipe, source)
         sources[recipe.name] = source
     return sources, vocab_size

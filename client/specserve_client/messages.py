@@ -240,3 +240,5 @@ class ServerInfo:
     precision: dict[str, str] = field(default_factory=dict)  # These settings round the target.
     max_in_flight: int = 288  # This many requests may run or wait.
     max_prompt_words: int = 2**31  # No prompt with more words can fit the context.
+    checkpoint: str = ""  # `model` is the served name, and this is the hub name or path that was loaded.
+    revision: str | None = None

@@ -13,8 +13,9 @@ from typing import Any
 from rich.console import Console
 from rich.progress import track
 
-from specserve.core.config import ServerKeys, parse_config
+from specserve.core.config import parse_config
 from specserve.core.errors import ConfigError, InvalidRequest, SpecserveError, did_you_mean
+from specserve.core.keys import ServerKeys
 from specserve.core.options import ChatOptions
 from specserve.engine.load import load_engine
 from specserve.engine.runtime import NativeRuntime

@@ -1,5 +1,6 @@
 """Medusa, EAGLE and EAGLE-3 in the engine. Random heads are seldom right, so wide trees do the accepting."""
 
+import json
 import shutil
 from itertools import product
 
@@ -296,3 +297,13 @@ def test_the_memory_plan_counts_heads_their_caches_and_the_states(deep, deep_hea
     monkeypatch.setattr(host, "available_memory", lambda: needed - 1)
     with pytest.raises(ConfigError, match="too little memory"):
         plan("medusa")
+
+
+@pytest.mark.parametrize("stored", [False, True])
+@pytest.mark.parametrize("method", ["medusa", "eagle", "eagle3"])
+def test_heads_in_a_models_place_are_refused_with_the_entry_to_write(tmp_path, deep, method, stored):
+    heads = RandomHeads(tmp_path / "heads", method, deep, stored)
+    for arguments in [deep, {"model": str(heads.folder)}], [heads.folder]:
+        with pytest.raises(ConfigError, match="holds draft heads") as caught:
+            LLM(*arguments)
+        assert str(caught.value).endswith(json.dumps(heads.entry()))

@@ -27,7 +27,7 @@ class Handler(BaseHTTPRequestHandler):
         mirror.asked.append((self.command, self.path))
         found = re.fullmatch(r"/(.+)/resolve/(\w+)/(.+)", self.path)
         name, revision, file = found.groups() if found else ("", "", "")
-        commit = mirror.main if revision == "main" else revision
+        commit = mirror.main if revision == "main" else mirror.tags.get(revision, revision)
         folder = mirror.folders.get((name, commit))
         status, headers, body = 404, {}, b""
         if failure := mirror.failures.get(file, mirror.failures.get("*")):
@@ -35,12 +35,14 @@ class Handler(BaseHTTPRequestHandler):
                 return b""
             status = failure
         elif mirror.lists and self.path.startswith(f"/api/models/{NAME}"):
-            root = mirror.folders[NAME, mirror.main]
+            root = mirror.folders[NAME, mirror.tags.get(self.path.rpartition("/")[2], mirror.main)]
             files = [{"rfilename": str(path.relative_to(root))} for path in root.rglob("*.*")]
             status, body = 200, json.dumps({"id": NAME, "siblings": files}).encode()
         elif folder and (folder / file).exists():
             status, body = 200, (folder / file).read_bytes()
             headers = {"X-Repo-Commit": commit, "ETag": f'"{hashlib.sha256(body).hexdigest()}"'}
+        elif mirror.absent == "as the hub" and not folder:
+            headers = {"X-Error-Code": "RevisionNotFound"}
         elif mirror.absent == "as the hub":
             headers = {"X-Repo-Commit": commit, "X-Error-Code": "EntryNotFound"}
         else:
@@ -67,6 +69,7 @@ class Mirror(ThreadingHTTPServer):
 def mirror(tmp_path, tiny, monkeypatch):
     with Mirror(("127.0.0.1", 0), Handler) as server:
         server.folders = {(NAME, OLD): shutil.copytree(tiny, tmp_path / "old")}
+        server.tags = {"v1": OLD}
         server.main, server.absent, server.failures, server.asked = OLD, 404, {}, []
         url = f"http://127.0.0.1:{server.server_port}"
         monkeypatch.setenv("no_proxy", "127.0.0.1")
@@ -84,8 +87,8 @@ def mirror(tmp_path, tiny, monkeypatch):
         server.shutdown()
 
 
-def answer(model, *drafters):
-    with LLM(model, *drafters) as llm:
+def answer(model, *drafters, **settings):
+    with LLM(model, *drafters, **settings) as llm:
         return llm.generate("t5 t9", SamplingParams(max_tokens=8))[0].outputs[0].token_ids
 
 
@@ -106,6 +109,42 @@ def test_all_files_are_of_one_revision(tmp_path, mirror):
         (weights,) = opened.weight_files()
         assert weights.parent == opened.folder
         assert weights.read_bytes() == (mirror.folders[NAME, commit] / weights.name).read_bytes()
+
+
+@pytest.mark.parametrize("revision", ["v1", OLD])
+def test_a_revision_is_all_that_is_asked_for(tmp_path, tiny, mirror, revision):
+    mirror.folders[NAME, NEW], mirror.main = save_tiny(tmp_path / "new", noise=1.0), NEW
+    drafters = [{"model": NAME, "revision": revision}]
+    for method in ("medusa", "eagle"):
+        mirror.folders[f"someone/{method}", OLD] = RandomHeads(tmp_path / method, method, tiny).folder
+        drafters.append({"method": method, "model": f"someone/{method}", "revision": revision})
+    assert answer(NAME, drafters, revision=revision) == answer(tiny)
+    assert {path.split("/")[4] for _, path in mirror.asked} == {revision, OLD}
+    assert answer(NAME) != answer(tiny)
+    mirror.failures = {"*": 503}
+    assert Checkpoint.open(NAME, revision).folder.name == OLD
+
+
+def test_a_revision_that_cannot_be_had(tiny, mirror):
+    for mirror.absent, message in (
+        (404, "at revision 'v9' is neither"),
+        ("as the hub", "has no revision 'v9'"),
+    ):
+        with pytest.raises(ConfigError, match=message):
+            Checkpoint.open(NAME, "v9")
+    for path in tiny, FOLDER / "qwen2-Q5_K_M.gguf":
+        with pytest.raises(ConfigError, match="revision: applies to a model on the hub"):
+            Checkpoint.open(str(path), "v1")
+
+
+def test_an_adapter_is_refused_as_one(tmp_path, tiny, mirror):
+    (folder := tmp_path / "lora").mkdir()
+    (folder / "adapter_config.json").write_bytes(b"{}")
+    mirror.folders["someone/lora", OLD] = folder
+    for name in str(folder), "someone/lora":
+        for arguments in [name], [tiny, {"model": name}]:
+            with pytest.raises(ConfigError, match=r"holds an adapter .* merge it"):
+                LLM(*arguments)
 
 
 @pytest.mark.parametrize("failure", [500, 429, "hangs up"])
@@ -168,6 +207,19 @@ def test_a_gguf_file_is_found_and_then_served_from_the_cache(mirror, gguf_repo, 
         mirror.failures, mirror.asked = failures, []
         assert Checkpoint.open(f"{NAME}:{choice}").folder == folder
         assert mirror.asked == [("HEAD", f"/{NAME}/resolve/main/{file}")]
+
+
+@pytest.mark.parametrize("lists", [True, False])
+@pytest.mark.parametrize("revision", ["v1", OLD])
+def test_a_gguf_file_of_a_revision(tmp_path, mirror, gguf_repo, revision, lists):
+    (newer := tmp_path / "newer").mkdir()
+    mirror.folders[NAME, NEW], mirror.main, mirror.lists, mirror.tags[OLD] = newer, NEW, lists, OLD
+    folder = Checkpoint.open(f"{NAME}:F16", revision).folder
+    assert (folder / "part-1.gguf").read_bytes() == (gguf_repo / "tiny-f16.gguf").read_bytes()
+    with pytest.raises(ConfigError, match="has no F16 file"):
+        Checkpoint.open(f"{NAME}:F16")
+    mirror.failures = {"*": 503}
+    assert Checkpoint.open(f"{NAME}:F16", revision).folder == folder
 
 
 @pytest.mark.parametrize(

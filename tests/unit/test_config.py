@@ -3,6 +3,7 @@ import pytest
 from specserve import LLM, ConfigError
 from specserve.core.config import DEFAULT_DRAFT_MODEL, DEFAULT_MODEL, parse_config
 from specserve.core.files import load_config
+from specserve.trtllm.manifest import build_settings
 from support import ROOT
 
 TENSORRT = "runtime: tensorrt_llm\nspeculative_config: "
@@ -66,6 +67,39 @@ def test_a_file_as_people_save_it(tmp_path, content):
     assert from_file(tmp_path, content).model_dump() == from_file(tmp_path, CLEAN).model_dump()
 
 
+@pytest.mark.parametrize(
+    ("entry", "lengths"),
+    [
+        ({"model": "ngram"}, (1, 4)),
+        ({"model": "[ngram]", "method": "ngram", "prompt_lookup_max": 3}, (1, 3)),
+        ({"method": "ngram", "prompt_lookup_min": "6"}, (6, 6)),
+        ({"method": "ngram", "prompt_lookup_min": 2}, (2, 4)),  # Stored files have always meant this.
+    ],
+)
+def test_prompt_lookup_as_vllm_spells_it(entry, lengths):
+    lookup = parse_config({"speculative_config": entry}).drafters["ngram"]
+    assert (lookup.model, lookup.prompt_lookup_min, lookup.prompt_lookup_max) == (None, *lengths)
+
+
+def test_a_revision_stays_with_its_model(tmp_path):
+    text = "model: a\nrevision: 1234567\nspeculative_config: {model: d}"
+    overrides = [{}, {"model": "a"}, {"model": "b"}, {"model": "b", "revision": "v2"}]
+    configs = [from_file(tmp_path, text, **each) for each in overrides]
+    assert [config.revision for config in configs] == ["1234567", "1234567", None, "v2"]
+    assert configs[0].drafters["draft_model"].revision is None
+
+
+def test_engines_are_bound_to_a_revision_and_older_manifests_to_none():
+    def settings(draft=None, **keys):
+        drafter = {"model": "d", "revision": draft}
+        return build_settings(
+            parse_config({"runtime": "tensorrt_llm", "speculative_config": drafter, **keys})
+        )
+
+    assert not any("revision" in key for key in settings())
+    assert settings("v1", revision="v2") == settings() | {"revision": "v2", "draft_model revision": "v1"}
+
+
 def test_an_unquoted_off_is_a_method_and_flags_win(tmp_path):
     config = from_file(tmp_path, "model: a\nspeculative_config: {method: off}\nhttp_port: 1", model="b")
     assert (config.model, config.drafters, config.http_port) == ("b", {}, 1)
@@ -88,7 +122,15 @@ def test_an_unquoted_off_is_a_method_and_flags_win(tmp_path):
             CLEAN + "    num_speculative_tokens: 0",
             ":6: speculative_config[0].num_speculative_tokens: should be -1",
         ),
-        (CLEAN + "    prompt_lookup_min: 5", "prompt_lookup_min is above prompt_lookup_max"),
+        (CLEAN + "    prompt_lookup_min: 5\n    prompt_lookup_max: 4", "is above prompt_lookup_max"),
+        (CLEAN + "    prompt_lookup_min: five", "prompt_lookup_min: should be a valid integer"),
+        (CLEAN + "    revision: v1", "revision does not apply to method ngram"),
+        (MEDUSA + "revision: v1", "revision is that of the drafter's own model"),
+        ("revision: two words", ":1: revision: "),
+        ("served_model_name: [a, b]", ":1: served_model_name: the model is served under one name"),
+        ("allowed_origins: [https://a.example]", "so it needs openai_port"),
+        ("openai_port: 9\nallowed_origins: [a.example]", ":2: allowed_origins: 'a.example' should be * or"),
+        ("openai_port: 8000\nhttp_port: 8000", "http_port and openai_port must differ, and both are 8000"),
         (CLEAN + "  - method: ngram", "method ngram is listed twice"),
         (CLEAN + "  - method: off", "cannot be listed with others"),
         (CLEAN + "  - method: draft_model", ":6: speculative_config[1]: method draft_model needs a model"),

@@ -31,12 +31,19 @@ class _TimingStreamer:
 
 class Baseline:
     def __init__(
-        self, model: str, device: str, dtype: str, chat: bool, max_tokens: int, draft: str | None = None
+        self,
+        model: str,
+        device: str,
+        dtype: str,
+        chat: bool,
+        max_tokens: int,
+        draft: str | None = None,
+        revision: str | None = None,
     ) -> None:
         """With `dtype` "best", each is tried on a short answer and the one that decodes fastest is kept."""
         refuse_gguf(model, "--transformers")
         transformers.logging.disable_progress_bar()
-        self._name, self._draft, self._device = model, draft, device
+        self._name, self._revision, self._draft, self._device = model, revision, draft, device
         self._chat, self._max_tokens = chat, max_tokens
         self.trials: dict[str, float] = {}  # tokens/s by dtype
         if dtype == "best":
@@ -54,17 +61,21 @@ class Baseline:
     def _load(self, dtype: str) -> None:
         self._model: Any = None  # The last copy is freed before the next is loaded.
         try:
-            self._tokenizer = transformers.AutoTokenizer.from_pretrained(self._name, trust_remote_code=False)
-            self._model = self._open(self._name, dtype)
-            self._assistant = self._open(self._draft, dtype) if self._draft else None
+            self._tokenizer = transformers.AutoTokenizer.from_pretrained(
+                self._name, revision=self._revision, trust_remote_code=False
+            )
+            self._model = self._open(self._name, self._revision, dtype)
+            self._assistant = self._open(self._draft, None, dtype) if self._draft else None
         except (OSError, ValueError) as error:
             cause = one_line(error)[:200]
             raise ConfigError(f"--transformers: cannot load {self._name!r} here: {cause}") from None
         self._generate("Hello", 2)  # A first answer pages the weights in.
 
-    def _open(self, name: str, dtype: str) -> Any:
-        refuse_quantized(Checkpoint.open(name), "the baseline is timed only on floats")
-        model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=dtype, trust_remote_code=False)
+    def _open(self, name: str, revision: str | None, dtype: str) -> Any:
+        refuse_quantized(Checkpoint.open(name, revision), "the baseline is timed only on floats")
+        model = transformers.AutoModelForCausalLM.from_pretrained(
+            name, revision=revision, dtype=dtype, trust_remote_code=False
+        )
         return model.to(self._device)
 
     def _generate(self, text: str, max_tokens: int, **options: int) -> Timing:

@@ -64,7 +64,10 @@ def run(options: Namespace) -> int:
         if options.transformers:
             from specserve.bench.baseline import Baseline
 
-            baseline = Baseline(server.model, server.device, options.transformers, chat, options.max_tokens)
+            model, dtype = server.checkpoint or server.model, options.transformers
+            baseline = Baseline(
+                model, server.device, dtype, chat, options.max_tokens, revision=server.revision
+            )
             runners[TRANSFORMERS] = baseline
             settings |= {"transformers_dtype": baseline.dtype, "transformers_trials": baseline.trials}
         pending = interleave(prompts, runners, options.repeat)

@@ -4,10 +4,20 @@ import re
 from collections.abc import Mapping
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import ByteSize, Field, ValidationError, field_validator, model_validator
+from pydantic import Field, ValidationError, field_validator, model_validator
 
 from specserve.core.errors import ConfigError, explain
-from specserve.core.methods import HEADS, AnyMethod, DrafterConfig, DrafterEntry, Name, Positive, Section
+from specserve.core.keys import Context, Count, Dtype, NativeKeys, ServerKeys, TensorRtKeys, key
+from specserve.core.methods import (
+    HEADS,
+    AnyMethod,
+    DrafterConfig,
+    DrafterEntry,
+    Name,
+    Positive,
+    Revision,
+    Section,
+)
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
 DEFAULT_DRAFT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -15,9 +25,7 @@ INTERACTIVE = "interactive"  # the class of a request that names none
 GIB = 2**30
 MAX_REQUEST_BYTES = 4 * 2**20
 API_KEY_VARIABLE = "SPECSERVE_API_KEY"
-PORT_KEYS = ("http_port", "grpc_port", "metrics_port", "openai_port")
 
-Port = Annotated[int, Field(ge=1, le=65535)]
 ClassName = Annotated[str, Field(pattern=r"^[\w.-]{1,40}$")]  # It becomes a label of the metrics.
 Location = tuple[str | int, ...]
 
@@ -53,57 +61,29 @@ class Policy(Section):
         return self.speculation and self.drafters[method].enabled and not is_class_off
 
 
-class _NativeKeys(Section):
-    device: str = "cpu"
-    backend: Literal["auto", "numba", "torch"] = "auto"
-    activation_dtype: Literal["float32", "bfloat16"] = "float32"
-    kv_cache_dtype: Literal["auto", "float16", "float32"] = "auto"
-    kv_cache_memory_bytes: ByteSize | None = None
-    num_threads: Positive | None = None
-    enforce_eager: bool = False
-    enable_prefix_caching: bool = True
-
-
-class _TensorRtKeys(Section):
-    engine_dir: Name | None = None
-    gpu_memory_utilization: Annotated[float, Field(gt=0, le=1)] = 0.9
-
-
-class ServerKeys(Section):
-    max_queue: Annotated[int, Field(ge=0)] = 256
-    host: Name = "127.0.0.1"
-    http_port: Port = 8000
-    grpc_port: Port = 8001
-    metrics_port: Port = 8002
-    openai_port: Port | None = None
-    timeout_seconds: Annotated[float, Field(gt=0)] = 1800
-    shutdown_grace_seconds: Annotated[float, Field(ge=0)] = 30
-    allow_model_control: bool = False
-    cache_scope: Literal["client", "server"] = "client"
-
-
-class Config(ServerKeys, _TensorRtKeys, _NativeKeys):
-    """docs/configuration.md explains every key."""
+class Config(ServerKeys, TensorRtKeys, NativeKeys):
+    """docs/configuration.md explains every key. Each scalar one is also a flag, with its text as the help."""
 
     version: int = 1
     model: Name
+    revision: Revision | None = key(None, "a branch, tag or commit of a model on the hub")
     speculative_config: tuple[DrafterEntry, ...]
     runtime: Literal["native", "tensorrt_llm"] = "native"
-    default_temperature: Annotated[float, Field(ge=0)] | None = None
-    chat_template: Name | None = None
-    enable_thinking: bool | None = None
-    allow_request_override: bool = True
-    speculation: bool = True
+    default_temperature: Annotated[float, Field(ge=0)] | None = key(None, "for requests that send none")
+    chat_template: Name | None = key(None, "Jinja, in place of the model's")
+    enable_thinking: bool | None = key(None, "given to the chat template")
+    allow_request_override: bool = key(True, "whether a request that names a method overrides the gate")
+    speculation: bool = key(True, "whether the loaded drafters draft")
     workloads: dict[ClassName, WorkloadConfig] = Field(default={}, validate_default=True)
     health: HealthConfig = HealthConfig()
 
-    dtype: Literal["auto", "bfloat16", "float16", "float32"] = "auto"
-    tensor_parallel_size: Positive = 1
-    quantization: Literal["none", "int8", "int4"] = "none"
+    dtype: Dtype = key("auto", "converts the target's weights")
+    tensor_parallel_size: Positive = key(1, "GPUs that TensorRT-LLM splits the target over")
+    quantization: Literal["none", "int8", "int4"] = key("none", "rounds a target of floats")
 
-    max_model_len: Annotated[int, Field(ge=2)] | None = None
-    max_num_seqs: Positive = 32
-    max_num_batched_tokens: Positive | None = None
+    max_model_len: Context = key(None, "the most tokens in a prompt and its answer")
+    max_num_seqs: Positive = key(32, "requests that run at once")
+    max_num_batched_tokens: Count | None = key(None, "prompt tokens in one pass")
 
     @property
     def drafters(self) -> dict[str, DrafterConfig]:
@@ -115,14 +95,6 @@ class Config(ServerKeys, _TensorRtKeys, _NativeKeys):
         return Policy(
             drafters=self.drafters, workloads=self.workloads, health=self.health, speculation=self.speculation
         )
-
-    @property
-    def ports(self) -> dict[str, int]:
-        return {key: port for key in PORT_KEYS if (port := getattr(self, key))}
-
-    @property
-    def reachable_host(self) -> str:
-        return "127.0.0.1" if self.host == "0.0.0.0" else self.host
 
     @property
     def uses_torch(self) -> bool:
@@ -175,7 +147,7 @@ class Config(ServerKeys, _TensorRtKeys, _NativeKeys):
 
     @model_validator(mode="after")
     def _check_together(self) -> Self:
-        others = _TensorRtKeys if self.runtime == "native" else _NativeKeys
+        others = TensorRtKeys if self.runtime == "native" else NativeKeys
         if foreign := self.model_fields_set & others.model_fields.keys():
             raise ValueError(f"{min(foreign)}: does not apply to runtime {self.runtime}")
         if self.runtime == "native":
@@ -196,9 +168,6 @@ class Config(ServerKeys, _TensorRtKeys, _NativeKeys):
             raise ValueError("enforce_eager: applies only to a cuda device")
         if self.backend == "numba" and self.device != "cpu":
             raise ValueError("backend numba runs only on device cpu")
-        if len(set(self.ports.values())) < len(self.ports):
-            *first, last = self.ports
-            raise ValueError(f"{', '.join(first)} and {last} must differ")
         return self
 
     def _check_tensorrt_llm(self) -> None:
@@ -233,6 +202,13 @@ _SECTIONS: dict[str | int, type[Section]] = {
     "workloads": WorkloadConfig,
     "health": HealthConfig,
 }
+
+
+def override(values: Mapping[str, Any], flags: Mapping[str, Any]) -> dict[str, Any]:
+    """Lays flags over a file's values. The file's revision belongs to the file's model."""
+    model = values.get("model", DEFAULT_MODEL)
+    dropped = "revision" if flags.get("model", model) != model else None
+    return {**{name: value for name, value in values.items() if name != dropped}, **flags}
 
 
 def parse_config(values: Mapping[str, Any], origins: Mapping[Location, str] | None = None) -> Config:

@@ -9,7 +9,7 @@ from typing import Any
 
 import yaml
 
-from specserve.core.config import Config, Location, parse_config
+from specserve.core.config import Config, Location, override, parse_config
 from specserve.core.errors import ConfigError, one_line
 
 # A running server reads its file again after each edit, so no file may take long or much memory.
@@ -51,7 +51,7 @@ def write_whole(path: Path, content: bytes) -> None:
 def load_config(path: Path | None, overrides: Mapping[str, Any]) -> Config:
     values, origins = read_settings(path) if path else ({}, {})
     kept = {location: origin for location, origin in origins.items() if location[0] not in overrides}
-    return parse_config({**values, **overrides}, kept)
+    return parse_config(override(values, overrides), kept)
 
 
 def read_settings(path: Path) -> tuple[dict[str, Any], dict[Location, str]]:

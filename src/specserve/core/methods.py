@@ -12,6 +12,7 @@ DYNAMIC = -1  # As `num_speculative_tokens`, this has the length chosen anew at 
 
 Positive = Annotated[int, Field(ge=1)]
 Name = Annotated[str, Field(min_length=1)]
+Revision = Annotated[str, Field(pattern=r"^\w[^\s:]*$")]  # a branch, a tag or a commit on the hub
 # A fixed tree. A node is the rank of the drafter's choice at each depth: (0, 1) is the second after the best.
 Choices = tuple[tuple[int, ...], ...]
 
@@ -25,7 +26,7 @@ class DrafterConfig(Section):
 
     drafter: ClassVar[str] = ""  # "module:Class", within `specserve.drafters`
     refused_keys: ClassVar[set[str]] = {
-        "model", "quantization", "max_model_len", "max_tree_nodes", "draft_tensor_parallel_size",
+        "model", "revision", "quantization", "max_model_len", "max_tree_nodes", "draft_tensor_parallel_size",
     }  # fmt: skip
     needs_model: ClassVar[bool] = False
     is_greedy_only: ClassVar[bool] = False
@@ -38,6 +39,7 @@ class DrafterConfig(Section):
     enabled: bool = True
 
     model: Name | None = None
+    revision: Revision | None = None
     quantization: Literal["auto", "int8", "int4", "none"] = "auto"
     max_model_len: Positive | None = None
     max_tree_nodes: Annotated[int, Field(ge=1, le=MAX_DRAFT_TOKENS)] | None = None
@@ -76,6 +78,8 @@ class DrafterConfig(Section):
             raise ValueError(f"max_tree_nodes is too few for a tree of depth {self.length}")
         if self.needs_model and self.model is None:
             raise ValueError(f"method {self.method} needs a model")
+        if self.revision and self.model is None:
+            raise ValueError("revision is that of the drafter's own model, and it names none")
         return self
 
 
@@ -89,6 +93,14 @@ class NgramConfig(DrafterConfig):
 
     prompt_lookup_min: Positive = 1
     prompt_lookup_max: Positive = 4
+
+    @model_validator(mode="before")
+    @classmethod
+    def _follow_minimum(cls, values: Any) -> Any:
+        """As in vLLM, a minimum that is given alone takes the maximum along, but here only upwards."""
+        least = str(values.get("prompt_lookup_min")) if isinstance(values, dict) else ""
+        is_above = least.isdecimal() and float(least) > cls.model_fields["prompt_lookup_max"].default
+        return {"prompt_lookup_max": least, **values} if is_above else values
 
     @model_validator(mode="after")
     def _check_lookup(self) -> Self:
@@ -175,6 +187,10 @@ AnyMethod = pydantic.create_model("AnyMethod", __base__=Section, **_ALL_KEYS)
 def parse_drafter(values: Any) -> DrafterConfig:
     if isinstance(values, DrafterConfig):
         return values
+    if isinstance(values, dict) and values.get("model") in ("ngram", "[ngram]"):  # vLLM's name for no model
+        values = {"method": "ngram", **values}
+        if values["method"] == "ngram":
+            del values["model"]
     if isinstance(values, dict) and "model" in values:
         values = {"method": "draft_model", **values}
     AnyMethod.model_validate(values)

@@ -6,7 +6,7 @@ from typing import Any
 
 from pydantic import BaseModel
 
-from specserve.core.config import Config, Location, parse_config
+from specserve.core.config import Config, Location, override, parse_config
 from specserve.core.errors import ConfigError
 from specserve.core.files import read_settings
 from specserve.core.methods import DrafterConfig, parse_drafter
@@ -63,11 +63,11 @@ class Reloader:
 
 
 def _edited(source: Source, running: Config, values: dict[str, Any], origins: dict[Location, str]) -> Config:
-    started = parse_config(source.values | source.flags)
+    started = parse_config(override(source.values, source.flags))
     for key in source.flags:
         if values.get(key) != source.values.get(key):
             raise ConfigError(f"{key}: is set by a flag, which overrides the file")
-    edited = parse_config(values | source.flags, origins)
+    edited = parse_config(override(values, source.flags), origins)
     _check_unchanged(started, edited, {*LIVE_KEYS, "speculative_config"}, "")
     entries = []
     for method, entry in edited.drafters.items():

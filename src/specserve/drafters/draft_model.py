@@ -27,7 +27,7 @@ class ModelDrafter(Drafter):
 
     @staticmethod
     def open(config: DrafterConfig, target: Network, tokenizer: Tokenizer) -> Network:
-        return open_draft_model(str(config.model), tokenizer, usable_vocabulary(tokenizer, target.spec))
+        return open_draft_model(config, tokenizer, usable_vocabulary(tokenizer, target.spec))
 
     def __init__(self, config: DrafterConfig, loaded: LoadedModel) -> None:
         self._model, self._token_ids = loaded.model, loaded.network.token_ids

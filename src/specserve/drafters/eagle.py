@@ -16,7 +16,7 @@ class EagleDrafter(ModelDrafter):
 
     @staticmethod
     def open(config: DrafterConfig, target: Network, tokenizer: Tokenizer) -> Network:
-        head = open_eagle(config.method, str(config.model), target)
+        head = open_eagle(config.method, str(config.model), target, config.revision)
         return head.network(usable_vocabulary(tokenizer, target.spec))
 
     def commit(self, request: DraftRequest, tokens: Sequence[int]) -> None:

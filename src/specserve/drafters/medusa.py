@@ -19,7 +19,7 @@ class MedusaDrafter(Drafter):
     @staticmethod
     def open(config: MedusaConfig, target: Network, tokenizer: Tokenizer) -> Network:
         layers = config.medusa_num_layers if "medusa_num_layers" in config.model_fields_set else None
-        head = open_medusa(config.model, target, config.length, layers)
+        head = open_medusa(config.model, target, config.length, layers, config.revision)
         return head.network(usable_vocabulary(tokenizer, target.spec))
 
     def __init__(self, config: MedusaConfig, loaded: LoadedModel) -> None:

@@ -42,7 +42,8 @@ class Plan:
 
 def make_plan(config: Config, check_memory: bool = True) -> Plan:
     """Without `check_memory`, the configured budget is taken on trust."""
-    backend, target = choose_backend(config), open_network(Checkpoint.open(config.model), config.dtype)
+    backend = choose_backend(config)
+    target = open_network(Checkpoint.open(config.model, config.revision), config.dtype)
     target.checkpoint.sampling_defaults()  # This may refuse the checkpoint.
     networks, precisions = {"target": target}, {"target": backend.target_precision(target)}
     contexts = {"target": target.spec.context(target.name, config.max_model_len)}

@@ -31,7 +31,7 @@ class Frontend:
     """All requests and threads share one frontend."""
 
     def __init__(self, config: Config, runtime: Runtime) -> None:
-        checkpoint = Checkpoint.open(config.model)
+        checkpoint = Checkpoint.open(config.model, config.revision)
         self.config = config
         self.has_served = False  # Until a request is served, the runtime may still be loading.
         self._runtime = runtime

@@ -11,7 +11,7 @@ from specserve.core.files import read_text
 from specserve.models.generation import read_eos_ids, read_sampling_defaults
 from specserve.models.gguf.cache import described
 from specserve.models.gguf.find import find_parts, is_gguf
-from specserve.models.hub import Snapshot, gguf_hint, no_progress_bars
+from specserve.models.hub import NoConfig, Snapshot, gguf_hint, has_file, no_progress_bars, refuse_revision
 from specserve.models.loaders.gguf import INDEX as GGUF_INDEX
 
 ADAPTER = "adapter_config.json"
@@ -42,20 +42,21 @@ class Checkpoint:
     snapshot: Snapshot | None = field(default=None, compare=False)  # A local folder has none.
 
     @classmethod
-    def open(cls, name: str) -> "Checkpoint":
+    def open(cls, name: str, revision: str | None = None) -> "Checkpoint":
         if is_gguf(name):
-            return cls(name, described(find_parts(name)))
+            return cls(name, described(find_parts(name, revision)))
         folder = Path(name).expanduser()
         if folder.is_dir():
-            return cls(name, folder)
-        if name.startswith(("/", ".", "~")) or folder.exists():
+            refuse_revision(name, revision)
+            checkpoint = cls(name, folder)
+        elif name.startswith(("/", ".", "~")) or folder.exists():
             raise ConfigError(f"model {name!r} is not a folder or a GGUF file")
-        with no_progress_bars():
-            snapshot = Snapshot.open(name)
-            snapshot.fetch(_SMALL_FILES)
-        if "gguf" in name.lower() and not any(snapshot.folder.glob("tokenizer*")):
-            raise ConfigError(f"model {name!r} has a config.json but no tokenizer. {gguf_hint(name)}")
-        return cls(name, snapshot.folder, snapshot)
+        else:
+            snapshot = _fetch_small_files(name, revision)
+            checkpoint = cls(name, snapshot.folder, snapshot)
+        if checkpoint.has(ADAPTER):  # transformers would apply it, even beside a model's own weights.
+            raise _adapter_error(name)
+        return checkpoint
 
     def read_json(self, file: str) -> dict[str, Any]:
         path = self.folder / file
@@ -96,3 +97,24 @@ class Checkpoint:
         if self.snapshot:
             self.snapshot.fetch(files)
         return [file for file in files if not self.has(file)]
+
+
+def _fetch_small_files(name: str, revision: str | None) -> Snapshot:
+    with no_progress_bars():
+        try:
+            snapshot = Snapshot.open(name, revision)
+        except NoConfig:
+            if has_file(name, revision, ADAPTER):
+                raise _adapter_error(name) from None
+            raise
+        snapshot.fetch(_SMALL_FILES)
+    if "gguf" in name.lower() and not any(snapshot.folder.glob("tokenizer*")):
+        raise ConfigError(f"model {name!r} has a config.json but no tokenizer. {gguf_hint(name)}")
+    return snapshot
+
+
+def _adapter_error(name: str) -> ConfigError:
+    return ConfigError(
+        f"model {name!r} holds an adapter ({ADAPTER}), and adapters are not served; merge it into its base "
+        "model, as with PEFT's merge_and_unload, and serve a folder without that file"
+    )

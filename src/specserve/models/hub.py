@@ -26,6 +26,10 @@ _THREADS = 8
 log = logging.getLogger(__name__)
 
 
+class NoConfig(ConfigError):
+    """The hub answers that there is no config.json under this name, which may still hold other files."""
+
+
 @dataclass(frozen=True)
 class Snapshot:
     name: str
@@ -35,27 +39,30 @@ class Snapshot:
     outage: str = ""
 
     @classmethod
-    def open(cls, name: str, file: str = _CONFIG) -> "Snapshot":
-        """Opens the newest revision, or without the hub the one in the cache. It must have the `file`."""
+    def open(cls, name: str, revision: str | None, file: str = _CONFIG) -> "Snapshot":
+        """Opens the revision's newest commit, or without the hub the cached one. It must have the `file`."""
         depth = file.count("/")
         try:
-            if isinstance(cached := try_to_load_from_cache(name, file), str):
+            if isinstance(cached := try_to_load_from_cache(name, file, revision=revision), str):
                 folder = Path(cached).parents[depth]
-                commit, outage = _newest_commit(name, file)
+                commit, outage = _newest_commit(name, revision, file)
                 if outage or commit == folder.name:
                     return cls(name, folder, outage)
-            return cls(name, Path(hf_hub_download(name, file)).parents[depth])
+            return cls(name, Path(hf_hub_download(name, file, revision=revision)).parents[depth])
         except errors.GatedRepoError:
             raise ConfigError(
                 f"model {name!r} is gated: ask for access on its hub page, then set HF_TOKEN"
             ) from None
+        except errors.RevisionNotFoundError:
+            raise ConfigError(f"model {name!r} has no revision {revision!r} on the hub") from None
         except Exception as error:  # The hub's client passes on the errors of several transports.
+            model = subject(name, revision)
             if file != _CONFIG:
-                raise ConfigError(f"downloading {file} of model {name!r} failed: {_reason(error)}") from None
-            may_be_gguf = isinstance(error, errors.EntryNotFoundError) and _status(error) in (403, 404)
-            hint = f" {gguf_hint(name)}" if may_be_gguf or "gguf" in name.lower() else ""
-            raise ConfigError(
-                f"model {name!r} is neither a folder nor a model that the hub gives us (a private one needs "
+                raise ConfigError(f"downloading {file} of {model} failed: {_reason(error)}") from None
+            is_absent = isinstance(error, errors.EntryNotFoundError) and _status(error) in (403, 404)
+            hint = f" {gguf_hint(name)}" if is_absent or "gguf" in name.lower() else ""
+            raise (NoConfig if is_absent else ConfigError)(
+                f"{model} is neither a folder nor a model that the hub gives us (a private one needs "
                 f"HF_TOKEN): {_reason(error)}{hint}"
             ) from None
 
@@ -90,31 +97,41 @@ class Snapshot:
         return None
 
 
+def subject(name: str, revision: str | None) -> str:
+    """A message starts with this."""
+    return f"model {name!r} at revision {revision!r}" if revision else f"model {name!r}"
+
+
+def refuse_revision(name: str, revision: str | None) -> None:
+    if revision:
+        raise ConfigError(f"revision: applies to a model on the hub, and {name!r} is on this machine")
+
+
 def gguf_hint(name: str) -> str:
     return f"If it holds GGUF files, choose one: write {name}:Q4_K_M, or {name}:FILE.gguf"
 
 
-def cached_files(name: str) -> list[str]:
-    """The files that the cache has of the newest revision that it knows."""
+def cached_files(name: str, revision: str | None) -> list[str]:
+    """The files that the cache has of the revision's newest commit that it knows."""
     root = Path(constants.HF_HUB_CACHE, f"models--{name.replace('/', '--')}")
-    if not (root / "refs/main").is_file():
-        return []
-    folder = root / "snapshots" / (root / "refs/main").read_text(encoding="utf-8").strip()
+    revision = revision or constants.DEFAULT_REVISION
+    ref = root / "refs" / revision  # A commit has none.
+    folder = root / "snapshots" / (ref.read_text(encoding="utf-8").strip() if ref.is_file() else revision)
     return [path.relative_to(folder).as_posix() for path in folder.rglob("*") if path.is_file()]
 
 
-def list_files(name: str) -> tuple[list[str], str]:
+def list_files(name: str, revision: str | None) -> tuple[list[str], str]:
     """Returns the model's files, or why they are unknown."""
     try:
-        info = HfApi().model_info(name, timeout=constants.HF_HUB_ETAG_TIMEOUT)
+        info = HfApi().model_info(name, revision=revision, timeout=constants.HF_HUB_ETAG_TIMEOUT)
     except Exception as error:
         return [], _reason(error)
     return [each.rfilename for each in info.siblings or ()], ""
 
 
-def has_file(name: str, file: str) -> bool:
+def has_file(name: str, revision: str | None, file: str) -> bool:
     """Without the hub, the answer is no."""
-    return bool(_newest_commit(name, file)[0])
+    return bool(_newest_commit(name, revision, file)[0])
 
 
 @contextmanager
@@ -128,10 +145,11 @@ def no_progress_bars() -> Iterator[None]:
             enable_progress_bars()
 
 
-def _newest_commit(name: str, file: str) -> tuple[str | None, str]:
+def _newest_commit(name: str, revision: str | None, file: str) -> tuple[str | None, str]:
     """Returns the commit, or why it is unknown. A download would silently fall back on the cache."""
     try:
-        found = get_hf_file_metadata(hf_hub_url(name, file), timeout=constants.HF_HUB_ETAG_TIMEOUT)
+        url = hf_hub_url(name, file, revision=revision)
+        found = get_hf_file_metadata(url, timeout=constants.HF_HUB_ETAG_TIMEOUT)
     except Exception as error:
         return None, _reason(error)
     return found.commit_hash, "" if found.commit_hash else "the answer is not a hub's"

@@ -9,7 +9,7 @@ from specserve.core.config import API_KEY_VARIABLE, Config
 from specserve.core.reload import Source
 from specserve.triton.deployment import Deployment
 from specserve.triton.install import Install
-from specserve.triton.wire import CONFIG_VARIABLE, NAME_VARIABLE, RUN_VARIABLE, RunFolder
+from specserve.triton.wire import CONFIG_VARIABLE, NAME_VARIABLE, REVISION_VARIABLE, RUN_VARIABLE, RunFolder
 from specserve.trtllm.scope import declare_scope
 
 EXIT_SECONDS = 5  # Requests in flight have this long once Triton is asked to stop.
@@ -25,6 +25,7 @@ def fill(folder: RunFolder, config: Config, deployment: Deployment, source: Sour
         link = folder.path / f"{role}.link"  # No link's name is the start of another's.
         link.symlink_to(checkpoint.folder.resolve())
         sections[role]["model"] = str(link)
+        sections[role].pop("revision", None)  # The link leads to it.
         names[str(link)] = checkpoint.name
     if "engine_dir" in values:
         (folder.path / "engines").symlink_to(values["engine_dir"])
@@ -72,6 +73,7 @@ def environment(
         **install.environment(),
         **deployment.environment,
         NAME_VARIABLE: quote(config.model),
+        REVISION_VARIABLE: quote(config.revision or ""),
         CONFIG_VARIABLE: str(folder.config),
         RUN_VARIABLE: str(folder.path),
         API_KEY_VARIABLE: "",  # Only the proxy and the gateway need it.

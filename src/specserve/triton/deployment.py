@@ -61,7 +61,7 @@ def _native(config: Config) -> Deployment:
 def _tensorrt_llm(config: Config) -> Deployment:
     manifest = read_manifest(config)
     check_current(manifest, config)
-    checkpoint = Checkpoint.open(config.model)
+    checkpoint = Checkpoint.open(config.model, config.revision)
     deployment = Deployment(
         repository=engine_dir(config) / REPOSITORY,
         target=checkpoint,

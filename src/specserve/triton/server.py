@@ -86,6 +86,7 @@ class Server:
         self.listeners["proxy"] = _start("specserve.proxy", str(self._folder.path), env=variables)
         if port := config.openai_port:
             flags = [f"--url={host}:{config.grpc_port}", f"--host={config.host}", f"--port={port}"]
+            flags += [f"--allowed-origin={origin}" for origin in config.allowed_origins]
             self.listeners["OpenAI gateway"] = _start("specserve", "gateway", *flags, env=variables)
         self._wait_for(lambda: _answers((host, config.http_port), "/v2/health/ready"))
         self._wait_for(lambda: not port or _answers((host, port), "/health"))

@@ -25,7 +25,7 @@ from specserve.triton.monitor import Monitor
 from specserve.triton.stub import Responder, finished_calls, loading, read_inputs
 from specserve.triton.tensors import to_outputs, to_values
 from specserve.triton.watchdog import Watchdog
-from specserve.triton.wire import NAME_VARIABLE
+from specserve.triton.wire import NAME_VARIABLE, REVISION_VARIABLE
 from specserve.trtllm.manifest import read_manifest
 from specserve.trtllm.runtime import TensorRtRuntime
 
@@ -143,9 +143,12 @@ class TritonPythonModel:
 
     def _describe(self) -> str:
         config = self._frontend.config
+        checkpoint = unquote(os.environ.get(NAME_VARIABLE, "")) or config.model
         description = {
             "specserve_version": version("specserve"),
-            "model": unquote(os.environ.get(NAME_VARIABLE, "")) or config.model,
+            "model": config.served_model_name or checkpoint,
+            "checkpoint": checkpoint,
+            "revision": unquote(os.environ.get(REVISION_VARIABLE, "")) or config.revision,
             "runtime": config.runtime,
             "device": config.device if config.runtime == "native" else "cuda",
             "max_model_len": self._frontend.limits.max_model_len,

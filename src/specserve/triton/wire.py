@@ -15,6 +15,7 @@ from specserve.core.runtime import Capabilities, Request, Status, StepEvent
 
 CONFIG_VARIABLE = "SPECSERVE_CONFIG"  # It names the file that the models read.
 NAME_VARIABLE = "SPECSERVE_MODEL_NAME"  # It holds the user's name for the model, where that file has a link.
+REVISION_VARIABLE = "SPECSERVE_MODEL_REVISION"  # It holds the revision that the link leads to.
 RUN_VARIABLE = "SPECSERVE_RUN"  # It names the `RunFolder`.
 # The launcher sets this once it has checked memory. A second check would count what Triton now takes twice.
 PLANNED_VARIABLE = "SPECSERVE_PLANNED"

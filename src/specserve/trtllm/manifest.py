@@ -64,7 +64,11 @@ def build_settings(config: Config) -> dict[str, Any]:
             keys = ["model", "quantization", "max_model_len", "draft_tensor_parallel_size"]
             keys = keys if entry.model else []
         settings |= {f"{method} {key}": getattr(entry, key) for key in keys}
-    return settings
+    # These are left out unless they are set, so a manifest without them was built from the main branch.
+    revisions = {f"{method} revision": entry.revision for method, entry in config.drafters.items()}
+    return settings | {
+        key: value for key, value in {"revision": config.revision, **revisions}.items() if value
+    }
 
 
 def read_manifest(config: Config) -> Manifest:

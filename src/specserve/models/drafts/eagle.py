@@ -35,8 +35,8 @@ def target_states(method: str, target: ModelSpec, layers: Sequence[int] = ()) ->
     return [TargetState(target.hidden_size, n) for n in layers or aux_layers(method, len(target.layers))]
 
 
-def open_eagle(method: str, model: str, target: Network) -> DraftHead:
-    source = open_source(method, model, target)
+def open_eagle(method: str, model: str, target: Network, revision: str | None = None) -> DraftHead:
+    source = open_source(method, model, revision, target)
     config, spec = source.read_json("config.json"), eagle_spec(method, source, target)
     files = source.weight_files()
     stored = open_weights(source.name, files)

@@ -5,7 +5,7 @@ from typing import Any
 
 from specserve.core.errors import ConfigError
 from specserve.models.checkpoint import Checkpoint
-from specserve.models.families import FAMILIES, family_class, read_spec, refuse_keys
+from specserve.models.families import FAMILIES, family_class, refuse_keys, spec_from
 from specserve.models.network import Network
 from specserve.models.quantized import refuse_quantized
 from specserve.models.spec import ModelSpec
@@ -33,7 +33,7 @@ def eagle_spec(method: str, source: Checkpoint, target: Network) -> ModelSpec:
         refuse_keys(source.name, section, idle if is_third else idle | {_LAYER_IDS: ([],)})
     refuse_quantized(source, "EAGLE heads load only as floats")
     # As in the authors' loader, the names do not matter.
-    own = read_spec(source, architectures=["llama"], model_type="llama")
+    own = spec_from(source, config | {"architectures": ["llama"], "model_type": "llama"})
     width = (config.get("target_hidden_size") if is_third else None) or own.hidden_size
     if (width, len(own.layers)) != (spec.hidden_size, 1):
         raise ConfigError(

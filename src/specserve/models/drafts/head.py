@@ -82,9 +82,9 @@ def fingerprint(target: Checkpoint) -> str:
     return hashlib.sha256(norm.astype("<f4").tobytes() + tuning.encode()).hexdigest()[:16]
 
 
-def open_source(method: str, model: str, target: Network) -> Checkpoint:
+def open_source(method: str, model: str, revision: str | None, target: Network) -> Checkpoint:
     """Refuses a head that `specserve train` made for another method or target."""
-    source = Checkpoint.open(model)
+    source = Checkpoint.open(model, revision)
     origin = source.read_json("config.json").get("specserve")
     if origin is None:
         return source

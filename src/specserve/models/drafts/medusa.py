@@ -34,9 +34,11 @@ def count_heads(stored: Weights) -> tuple[int, int]:
     return max(numbers, default=-1) + 1, next(n for n in count(1) if f"0.{n}.linear.weight" not in stored)
 
 
-def open_medusa(model: str | None, target: Network, depth: int, num_layers: int | None) -> DraftHead:
+def open_medusa(
+    model: str | None, target: Network, depth: int, num_layers: int | None, revision: str | None = None
+) -> DraftHead:
     """With no `model`, the target's checkpoint holds the heads. They must reach `depth`."""
-    source = open_source("medusa", model, target) if model else target.checkpoint
+    source = open_source("medusa", model, revision, target) if model else target.checkpoint
     config, files = source.read_json("config.json"), source.weight_files(_FILES)
     refuse_keys(source.name, config if model else {}, UNSUPPORTED_KEYS)
     stored = open_weights(source.name, files)

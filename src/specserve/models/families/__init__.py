@@ -6,7 +6,8 @@ from importlib import import_module
 from typing import Any
 
 from specserve.core.errors import ConfigError
-from specserve.models.checkpoint import ADAPTER, Checkpoint
+from specserve.models.checkpoint import Checkpoint
+from specserve.models.drafts.recognise import refuse_heads
 from specserve.models.families.llama import Llama
 from specserve.models.quantized import read_method
 from specserve.models.spec import ModelSpec
@@ -36,13 +37,13 @@ def family_class(model_type: str) -> type[Llama]:
     return found
 
 
-def read_spec(checkpoint: Checkpoint, **overrides: Any) -> ModelSpec:
-    config = checkpoint.read_json("config.json") | overrides
-    if (checkpoint.folder / ADAPTER).exists():  # transformers would apply it.
-        raise ConfigError(
-            f"model {checkpoint.name!r} has an adapter ({ADAPTER}), which is not supported; merge it, "
-            "and serve a folder without that file"
-        )
+def read_spec(checkpoint: Checkpoint) -> ModelSpec:
+    """The spec of a whole model."""
+    refuse_heads(checkpoint)
+    return spec_from(checkpoint, checkpoint.read_json("config.json"))
+
+
+def spec_from(checkpoint: Checkpoint, config: dict[str, Any]) -> ModelSpec:
     try:
         model_type = _model_type(config)
         family = family_class(model_type)(config | {"model_type": model_type})

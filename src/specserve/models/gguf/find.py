@@ -31,15 +31,18 @@ def refuse_gguf(name: str, user: str) -> None:
         raise ConfigError(f"model {name!r} is GGUF, which {user} cannot use; name the 16-bit original")
 
 
-def find_parts(name: str) -> list[Path]:
+def find_parts(name: str, revision: str | None = None) -> list[Path]:
     """Returns a GGUF model's files in their order. It downloads them if need be."""
     path, where = Path(name).expanduser(), ""
+    found = None if path.exists() else _ON_HUB.fullmatch(name)
+    if not found:
+        hub.refuse_revision(name, revision)
     if path.is_dir():
         path /= _only(_models_in(path), f"the folder {name!r} holds several GGUF models", f"{Path(name)}/")
-    elif not path.exists() and (found := _ON_HUB.fullmatch(name)):
+    elif found:
         repo, choice = found.groups()
-        file = choice if choice.endswith(".gguf") else _find_on_hub(repo, choice)
-        snapshot = hub.Snapshot.open(repo, file)
+        file = choice if choice.endswith(".gguf") else _find_on_hub(repo, revision, choice)
+        snapshot = hub.Snapshot.open(repo, revision, file)
         snapshot.fetch(_parts(file))
         path, where = snapshot.folder / file, snapshot.outage_note
     if path.is_symlink() and not _PART.search(path.name) and _PART.search(path.readlink().name):
@@ -74,12 +77,13 @@ def _only(files: list[str], problem: str, prefix: str) -> str:
     return files[0]
 
 
-def _find_on_hub(repo: str, kind: str) -> str:
+def _find_on_hub(repo: str, revision: str | None, kind: str) -> str:
     """A file in the cache spares the listing. Without a listing, the customary names are tried."""
     ending = re.compile(rf"(^|[-._/]){re.escape(kind)}({_PART.pattern})?\.gguf$", re.IGNORECASE)
-    files = list(filter(ending.search, _models(hub.cached_files(repo))))
+    files = list(filter(ending.search, _models(hub.cached_files(repo, revision))))
+    model = hub.subject(repo, revision)
     if not files:
-        listed, outage = hub.list_files(repo)
+        listed, outage = hub.list_files(repo, revision)
         models = _models(listed)
         if outage:
             stem = re.sub(r"[-_.]gguf$", "", repo.rpartition("/")[2], flags=re.IGNORECASE)
@@ -88,14 +92,12 @@ def _find_on_hub(repo: str, kind: str) -> str:
                 f"{stem}.{kind.upper()}.gguf",
                 f"{stem}-{kind}.gguf".lower(),
             ]
-            if file := next((file for file in usual if hub.has_file(repo, file)), None):
+            if file := next((file for file in usual if hub.has_file(repo, revision, file)), None):
                 return file
             raise ConfigError(
-                f"model {repo!r} has no {kind} file in the cache or under a usual name, and the hub does not "
+                f"{model} has no {kind} file in the cache or under a usual name, and the hub does not "
                 f"list its files (a private one needs HF_TOKEN): {outage}; write {repo}:FILE.gguf"
             )
         if not (files := list(filter(ending.search, models))):
-            raise ConfigError(
-                f"model {repo!r} has no {kind} file; it has {', '.join(models) or 'no GGUF':.1000}"
-            )
-    return _only(files, f"model {repo!r} has several {kind} files", f"{repo}:")
+            raise ConfigError(f"{model} has no {kind} file; it has {', '.join(models) or 'no GGUF':.1000}")
+    return _only(files, f"{model} has several {kind} files", f"{repo}:")

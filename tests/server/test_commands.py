@@ -9,6 +9,8 @@ import socket
 import subprocess
 import sys
 import sysconfig
+from contextlib import closing
+from http.client import HTTPConnection
 from pathlib import Path
 
 import psutil
@@ -222,3 +224,29 @@ def test_a_rounded_target_is_exact_and_its_benchmark_says_that_it_is_rounded(tmp
     result = specserve("bench", f"--url={tiny_server.grpc}", "--prompts=prompts.txt", "--raw", cwd=tmp_path)
     assert " on cpu, quantization: int8\n" in result.stdout, result.stderr
     assert "Every method gave the same ids as off." in result.stdout
+
+
+@pytest.mark.parametrize("scheme", ["", "http://"])
+@pytest.mark.parametrize("command", [["bench"], ["loadtest"], ["generate", "Hi"]])
+def test_a_url_at_the_openai_port_is_named_as_that(server, tmp_path, command, scheme):
+    url = scheme + server.openai.removeprefix("http://")
+    result = specserve_in_process(*command, "--url", url, cwd=tmp_path)
+    assert (result.returncode, result.stderr.count("\n")) == (1, 1)
+    assert f"--url: {url} serves OpenAI's API" in result.stderr
+
+
+def test_a_line_for_vllm_serves(tmp_path, tiny):
+    (port,), origin = free_ports(1), "https://a.example"
+    line = f"--port {port} --served-model-name small --enable-auto-tool-choice --gpu-memory-utilization 0.5"
+    with Served(tmp_path, tiny, *line.split(), f'--allowed-origins=["{origin}"]') as served:
+        assert "no effect here: --enable-auto-tool-choice, --gpu-memory-utilization." in served.output
+        assert "served as small" in served.output
+        with closing(HTTPConnection("127.0.0.1", port)) as connection:
+            connection.request("GET", "/v1/models", headers={"Origin": origin})
+            response = connection.getresponse()
+            assert response.headers["Access-Control-Allow-Origin"] == origin
+            assert [model["id"] for model in json.load(response)["data"]] == ["small"]
+        (tmp_path / "prompts.txt").write_text("t1 t2", encoding="utf-8")
+        flags = ["--prompts=prompts.txt", "--raw", "--max-tokens=4", "--transformers=float32"]
+        result = specserve_in_process("bench", "--url", served.grpc, *flags, cwd=tmp_path)
+    assert (result.returncode, result.stdout.partition("\n")[0]) == (0, "small on cpu"), result.stderr

@@ -3,14 +3,14 @@
 import signal
 from argparse import Namespace
 
+from specserve.cli import settings
 from specserve.core.errors import ConfigError
-from specserve.core.files import load_config
 from specserve_build import build, print_commands, write_repository
 
 
 def run(options: Namespace) -> int:
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that the step under way is stopped too
-    config = load_config(options.config, {})
+    config = settings.read(options).config
     if options.repository:
         if not options.dry_run:
             raise ConfigError("--repository: needs --dry-run, as a build writes its own in engine_dir")

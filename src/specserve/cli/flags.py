@@ -1,34 +1,29 @@
 """The flags of every command. They live apart from the commands, so that parsing them loads no torch."""
 
-import json
 import math
 import re
-from argparse import ArgumentParser, ArgumentTypeError
+from argparse import SUPPRESS, ArgumentParser, ArgumentTypeError
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 from importlib.metadata import version
-from typing import Any, NoReturn
 
+from specserve.cli.parser import Parser
 from specserve_client.load.options import add_flag, add_traffic_options
 
 _HOST = "the address to listen on (default: 127.0.0.1)"
 _API_KEY = "that clients must send (default: $SPECSERVE_API_KEY, or none)"
+_MODEL = "a hub name, a folder or a GGUF file"
 _DEVICE = "cpu (default), cuda or cuda:N"
 
 
-class _Parser(ArgumentParser):
-    def error(self, message: str) -> NoReturn:
-        self.exit(2, f"{self.prog}: error: {message}\n")  # An error is one line, without the usage.
-
-
 def make_parser() -> ArgumentParser:
-    parser = _Parser(prog="specserve", description="Exact speculative decoding on Triton Inference Server.")
+    parser = Parser(prog="specserve", description="Exact speculative decoding on Triton Inference Server.")
     parser.add_argument("--version", action="version", version=version("specserve"))
     command = _subcommands(parser, "command")
-    _serve(command("serve", "Start Triton with a model and its drafters."))
+    command("serve", "Start Triton with a model and its drafters.").add_late_flags = _serve
     _gateway(command("gateway", "Serve OpenAI's API in front of a running server."))
-    _build(command("build", "Compile TensorRT-LLM engines, and write their Triton model repository."))
+    command("build", "Compile TensorRT-LLM engines, and write their Triton models.").add_late_flags = _build
     _train(command("train", "Train Medusa or EAGLE heads for a model."))
     _generate(command("generate", "Stream a chat answer from a running server."))
     _bench(command("bench", "Time each method of a running server against plain decoding, with one user."))
@@ -36,27 +31,32 @@ def make_parser() -> ArgumentParser:
     return parser
 
 
-def _subcommands(parser: ArgumentParser, dest: str) -> Callable[[str, str], ArgumentParser]:
-    add = parser.add_subparsers(dest=dest, required=True).add_parser
+def _subcommands(parser: ArgumentParser, dest: str) -> Callable[[str, str], Parser]:
+    add = parser.add_subparsers(dest=dest, required=True, parser_class=Parser).add_parser
     return lambda name, purpose: add(name, help=purpose, description=purpose, allow_abbrev=False)
 
 
 def _serve(parser: ArgumentParser) -> None:
-    add = partial(add_flag, parser)
-    add("--config FILE", "YAML settings, which the flags override")
-    add("--model MODEL", "a hub name, a folder or a GGUF file (default: SmolLM2-1.7B-Instruct, with drafts)")
-    drafter = 'a drafter, such as \'{"method": "ngram"}\'; may be repeated'
-    add("--speculative-config JSON", drafter, type=_json, action="extend")
-    add("--device DEVICE", _DEVICE)
-    add("--max-model-len N", "the most tokens in a prompt and its answer", type=int)
-    add("--max-num-seqs N", "requests that run at once (default: 32)", type=int)
-    add("--max-queue N", "further requests that may wait (default: 256)", type=int)
-    add("--host HOST", _HOST)
-    for service, port in (("http", 8000), ("grpc", 8001), ("metrics", 8002)):
-        add(f"--{service}-port PORT", f"default: {port}", type=int)
-    add("--openai-port PORT", "also serve OpenAI's API here", type=int)
-    add("--verbose", "show Triton's own log")
-    add("--api-key KEY", _API_KEY)
+    from specserve.cli.vllm import add_vllm_flags
+
+    _settings(parser)
+    add_flag(parser, "--verbose", "show Triton's own log")
+    add_flag(parser, "--api-key KEY", _API_KEY)
+    add_vllm_flags(parser)
+    parser.epilog = "Flags of `vllm serve` that cannot change an answer are accepted too."
+
+
+def _settings(parser: ArgumentParser) -> None:
+    from specserve.cli.settings import add_settings
+
+    _model(parser, f"{_MODEL} (default: SmolLM2-1.7B-Instruct, with drafts)", required=False)
+    add_settings(parser)
+
+
+def _model(parser: ArgumentParser, purpose: str, required: bool) -> None:
+    either = parser.add_mutually_exclusive_group(required=required)
+    either.add_argument("model", metavar="MODEL", nargs="?", default=SUPPRESS, help=purpose)
+    add_flag(either, "--model MODEL", "the same, as a flag")
 
 
 def _gateway(parser: ArgumentParser) -> None:
@@ -69,7 +69,7 @@ def _gateway(parser: ArgumentParser) -> None:
 
 
 def _build(parser: ArgumentParser) -> None:
-    add_flag(parser, "--config FILE", "the file that `serve` will read", required=True)
+    _settings(parser)
     add_flag(parser, "--dry-run", "only print the commands; works on any machine")
     add_flag(parser, "--repository DIR", "where a dry run writes the models")
     add_flag(parser, "--gpu-gib GIB", "each GPU's memory, for that (default: 80)", [80], type=int, nargs="+")
@@ -92,7 +92,7 @@ def _train(parser: ArgumentParser) -> None:
 
 def _prompting(parser: ArgumentParser) -> None:
     add, either = partial(add_flag, parser), _exclusive(parser)
-    add("--model MODEL", "a hub name, a folder or a GGUF file", required=True)
+    _model(parser, _MODEL, required=True)
     add("--prompts FILE", "as for bench (default: the model writes its own)")
     either("--raw", "use prompts as they are, without a chat template")
     either("--chat-template FILE", "Jinja, in place of the model's")
@@ -183,14 +183,6 @@ def _request(parser: ArgumentParser, max_tokens: int) -> None:
 
 def _exclusive(parser: ArgumentParser) -> Callable[..., None]:
     return partial(add_flag, parser.add_mutually_exclusive_group())
-
-
-def _json(text: str) -> list[Any]:
-    try:
-        value = json.loads(text)
-    except json.JSONDecodeError as error:
-        raise ArgumentTypeError(f"not valid JSON: {error}") from None
-    return value if isinstance(value, list) else [value]
 
 
 def _words(text: str) -> list[str]:

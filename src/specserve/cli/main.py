@@ -10,8 +10,9 @@ from importlib import import_module
 from types import ModuleType
 
 from specserve.cli.flags import make_parser
+from specserve.cli.ports import wrong_port
 from specserve.core.errors import SpecserveError
-from specserve_client import ClientError
+from specserve_client import ClientError, ServerError, Unavailable
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -25,7 +26,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
     try:
         return int(_load(options.command).run(options))
     except (SpecserveError, ClientError) as error:
-        print(f"specserve {options.command}: error: {error}", file=sys.stderr)
+        cause = isinstance(error, ServerError | Unavailable) and "url" in options and wrong_port(options.url)
+        print(f"specserve {options.command}: error: {cause or error}", file=sys.stderr)
         return 1
     except KeyboardInterrupt:
         return 130

@@ -12,10 +12,10 @@ from typing import NoReturn
 
 from rich.console import Console
 
+from specserve.cli import settings, vllm
 from specserve.core.config import API_KEY_VARIABLE, Config
-from specserve.core.files import load_config, read_settings
+from specserve.core.keys import TRITON_PORTS
 from specserve.core.options import Sampling
-from specserve.core.reload import Source
 from specserve.core.runtime import Request
 from specserve.models.gguf.find import is_gguf
 from specserve.models.tuning import tuning_notice
@@ -47,14 +47,18 @@ def run(options: Namespace) -> int:
 
 def _serve(options: Namespace) -> None:
     started = time.monotonic()
-    flags = {key: value for key in Config.model_fields if (value := vars(options).get(key)) is not None}
-    config, path = load_config(options.config, flags), options.config
-    source = Source(path=path, values=read_settings(path)[0], flags=flags) if path else None
+    stored_format = vllm.translate(options)
+    config, source, idle_flags = settings.read(options)
     api_key = read_api_key(options.api_key)
     install = find_install(config.runtime)
     check_ports(config)
+    if stored_format:
+        vllm.check_format(stored_format, config.model, config.revision)
     deployment = prepare(config)
-    for notice in filter(None, (tuning_notice(deployment.target), _sampling_notice(config, deployment))):
+    notices = [tuning_notice(deployment.target), _sampling_notice(config, deployment)]
+    if idle := [*options.idle_flags, *idle_flags]:
+        notices.append(f"These flags have no effect here: {', '.join(idle)}.")
+    for notice in filter(None, notices):
         print(notice, file=sys.stderr, flush=True)
 
     def report(line: str, is_ours: bool) -> None:
@@ -121,17 +125,24 @@ def _welcome(config: Config, deployment: Deployment, has_key: bool, seconds: flo
         "stream": True,
     }
     url = f"http://{host}:{config.http_port}"
-    openai = f"\n  OpenAI    http://{host}:{config.openai_port}/v1" if config.openai_port else ""
+    openai = f"http://{host}:{config.openai_port}/v1" if config.openai_port else "off; --port serves it"
+    moved = {
+        name: f" (not {port}, which serves OpenAI's API)" * (port == config.openai_port)
+        for name, port in TRITON_PORTS.items()
+    }
+    revision = f" at {config.revision}" if config.revision else ""
+    served_as = f", served as {config.served_model_name}" if config.served_model_name else ""
     header = f' -H "Authorization: Bearer ${API_KEY_VARIABLE}"' * has_key
     return f"""
 specserve is ready, after {seconds:.0f} s. Ctrl-C stops it.
 
-  model     {config.model} on {deployment.device}
+  model     {config.model}{revision} on {deployment.device}{served_as}
   drafters  {", ".join(drafters) or "none"}
   context   {deployment.context}
-  HTTP      {url}
-  gRPC      {host}:{config.grpc_port}{openai}
-  metrics   http://{host}:{config.metrics_port}/metrics
+  OpenAI    {openai}
+  HTTP      {url}{moved["http_port"]}
+  gRPC      {host}:{config.grpc_port}{moved["grpc_port"]}
+  metrics   http://{host}:{config.metrics_port}/metrics{moved["metrics_port"]}
 
 curl -sN {url}/v2/models/spec_decode/generate_stream{header} -d {shlex.quote(json.dumps(body))}
 """

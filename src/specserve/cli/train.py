@@ -73,7 +73,7 @@ Trained on {seen:,} answer tokens, from {written:,} written. On {results["prompt
         _print_quality(report["quality"], options.out / QUALITY)
     drafter = json.dumps({"method": options.method, "model": str(heads)})
     device = [] if options.device == "cpu" else ["--device", options.device]
-    print(shlex.join(["specserve", "serve", "--model", model, *device, "--speculative-config", drafter]))
+    print(shlex.join(["specserve", "serve", model, *device, "--speculative-config", drafter]))
 
 
 def _quality(flags: Namespace) -> None:

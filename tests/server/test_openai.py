@@ -10,6 +10,7 @@ import transformers
 from openai.types import Completion, ErrorObject, Model
 from openai.types.chat import ChatCompletion, ChatCompletionChunk
 
+from shapes import assert_shape, raw
 from support import LOOP, MEDIUM
 from wire import generate
 
@@ -53,28 +54,12 @@ def test_a_chat_streamed_and_whole(api, server):
     assert (last.choices, last.usage) == ([], whole.usage)
 
 
-def assert_shape(kind, reply):
-    """The package's types are generated from the published schema, but the client does not apply them."""
-
-    def unknown(value):
-        if isinstance(value, list):
-            return {key for item in value for key in unknown(item)}
-        if isinstance(value, pydantic.BaseModel):
-            return set(value.model_extra).union(*(unknown(item) for _, item in value))
-        return set()
-
-    assert unknown(kind.model_validate(reply, strict=True)) <= {"speculation"}
-
-
 def raw_replies(route, stream, **options):
     if stream:
         options |= {"stream": True, "stream_options": {"include_usage": True}}
-    with route.with_streaming_response.create(model=MEDIUM, max_tokens=4, **options) as response:
-        if not stream:
-            return [response.json()]
-        *events, end = (line.removeprefix("data: ") for line in response.iter_lines() if line)
-    assert end == "[DONE]"
-    return list(map(json.loads, events))
+    replies = raw(route, model=MEDIUM, max_tokens=4, **options)
+    assert not stream or replies.pop() == "[DONE]"
+    return replies
 
 
 @pytest.mark.parametrize("stream", [False, True])
@@ -90,7 +75,7 @@ def test_a_chat_has_the_published_shape(api, stream, options):
         role = {"role": "assistant", "content": "", "refusal": None}
         assert choices.pop(0) == {"index": 0, "delta": role, "logprobs": None, "finish_reason": None}
     else:
-        assert set(choices[0]["message"]) == {"role", "content", "refusal"}
+        assert set(choices[0]["message"]) == {"role", "content", "refusal", "reasoning"}
     for choice in choices:
         assert set(choice) == {"index", "delta" if stream else "message", "logprobs", "finish_reason"}
         assert set(choice["logprobs"] or ()) == ({"content", "refusal"} if options else set())
@@ -162,7 +147,7 @@ def test_a_conversation_goes_through_the_chat_template(api):
     text = transformers.AutoTokenizer.from_pretrained(MEDIUM).apply_chat_template(
         messages, tokenize=False, add_generation_prompt=True
     )
-    raw = api.completions.create(model=MEDIUM, prompt=text, max_tokens=6)
+    plain = api.completions.create(model=MEDIUM, prompt=text, max_tokens=6)
     messages[0] = {"role": "developer", "content": [{"type": "text", "text": "Be brief."}]}
     messages[2] |= {"tool_calls": None, "annotations": []}  # as when an earlier reply is sent back
     neutral = {
@@ -174,7 +159,7 @@ def test_a_conversation_goes_through_the_chat_template(api):
         "top_p": 0,
     }
     chat = api.chat.completions.create(model=MEDIUM, messages=messages, max_completion_tokens=6, **neutral)
-    assert (chat.choices[0].message.content, chat.usage) == (raw.choices[0].text, raw.usage)
+    assert (chat.choices[0].message.content, chat.usage) == (plain.choices[0].text, plain.usage)
 
 
 def test_a_shared_prefix_is_cached(api):
@@ -240,6 +225,29 @@ def test_response_format(api):
     assert isinstance(json.loads(free.choices[0].message.content), dict)
 
 
+def test_choices_and_stop_token_ids(api):
+    def text(**extra):
+        reply = api.completions.create(model=MEDIUM, prompt=LOOP, max_tokens=30, extra_body=extra)
+        return reply.choices[0].text
+
+    odd = 'a|b (c++) [\\d] "é"/#\n&~-'
+    assert text(guided_choice=[odd]) == odd
+    assert text(structured_outputs={"choice": [" pink", " blue"]}) == " blue"
+    assert text(stop_token_ids=[2632]) == " blue yellow"
+
+
+def test_several_choices(api):
+    request = {"model": MEDIUM, "messages": QUESTION, "n": 3, "temperature": 2, "seed": 1, "max_tokens": 5}
+    whole = api.chat.completions.create(**request)
+    with api.chat.completions.stream(**request, stream_options={"include_usage": True}) as stream:
+        streamed = stream.until_done().current_completion_snapshot
+    texts = [[(each.index, each.message.content) for each in reply.choices] for reply in (whole, streamed)]
+    assert (texts[0], len({text for _, text in texts[0]})) == (texts[1], 3)
+    one = api.chat.completions.create(**request | {"n": 1}).usage
+    for usage in (whole.usage, streamed.usage):
+        assert (usage.prompt_tokens, usage.completion_tokens > 5) == (one.prompt_tokens, True)
+
+
 def test_a_prediction_is_counted(api):
     def details(content):
         extra = {"speculation": "ngram", "num_draft_tokens": 3}
@@ -258,8 +266,9 @@ def test_a_prediction_is_counted(api):
     ("options", "param"),
     [
         ({"temperature": -1}, "temperature"),
-        ({"n": 2}, "n"),
-        ({"tools": [{"type": "function", "function": {"name": "f"}}]}, "tools"),
+        ({"n": 65}, "n"),
+        ({"tool_choice": "required"}, "tool_choice"),
+        ({"extra_body": {"structured_outputs": {"regex": "("}}}, "structured_outputs.regex"),
         ({"extra_body": {"speculation": "medusa"}}, "speculation"),
         ({"stop": ["x"] * 65}, "stop"),
         ({"logit_bias": {"99999": 1}}, "logit_bias"),

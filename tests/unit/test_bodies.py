@@ -1,4 +1,4 @@
-"""OpenAI's request bodies and replies, with no server."""
+"""The gateway's request bodies and replies, with no server."""
 
 import json
 import random
@@ -10,8 +10,12 @@ import pytest
 from specserve.core import errors
 from specserve.core.config import MAX_REQUEST_BYTES
 from specserve.core.json_size import MAX_STRUCTURE_BYTES, check_structure
-from specserve.gateway.bodies import ChatBody, CompletionBody
-from specserve.gateway.replies import Replies
+from specserve.gateway.anthropic import MessagesBody
+from specserve.gateway.bodies import CompletionBody
+from specserve.gateway.chat import ChatBody
+from specserve.gateway.replies import CompletionReplies
+from specserve.gateway.responses import ResponsesBody
+from specserve.gateway.tokens import TokenizeBody
 from specserve_client import InvalidRequest, Response
 from specserve_client.messages import to_tensors
 
@@ -32,7 +36,8 @@ def refusal(raw, kind=ChatBody):
     """The gateway's work on a body. Any other error than these two would be a 500."""
     try:
         body = kind.parse(raw)
-        to_tensors(body.text, body.options())
+        for prompt in body.prompts:
+            to_tensors(prompt, body.options())
     except (errors.InvalidRequest, InvalidRequest) as error:
         return str(error)
     return ""
@@ -51,6 +56,8 @@ LARGE = {
     "lists": (lambda: schema({"enum": [[]] * 1_300_000}), "too many values"),
     "the most lists": (lambda: schema({"enum": [[[]]] * 26_000}), ""),
     "objects": (lambda: chat(tools=[{}] * 1_300_000), "too many values"),
+    "choices": (lambda: chat(guided_choice=["." * 3900] * 1000), "guided_choice: "),
+    "a tool": (lambda: chat(tools=[{"function": {"name": "f", "description": "a" * LONG}}]), ""),
     "integers": (lambda: schema({"enum": [10**4000] * 1000}), "too many values"),
     "an integer": (lambda: chat(seed=0).replace(b":0", b":" + b"9" * 100_000), "Invalid JSON"),
     "nesting": (lambda: b"[" * 100_000, "recursion limit"),
@@ -80,18 +87,27 @@ def any_value(rng, depth=0):
     if depth < 3 and (chance := rng.random()) < 0.35:
         items = [any_value(rng, depth + 1) for _ in range(rng.randrange(3))]
         keys = ["role", "content", "type", "text", "json_schema", "schema", "include_usage", "7", "-1", ""]
+        keys += ["function", "name", "format", "json", "choice", "effort"]
         return items if chance < 0.15 else {rng.choice(keys): item for item in items}
     numbers = [-1, 0, 1, 0.5, 2**31, 2**64, -(2**63), 10**400, 1e308, float("nan"), float("inf")]
     texts = ["", "user", "text", "content", "json_schema", "1", '\\"', "\\", "\ud800", "\0", "🦜", "[{,"]
+    texts += ["function", "tool", "assistant", "reasoning", "enabled"]
     return rng.choice([None, True, False, HI, [HI], [PART], *numbers, *texts])
 
 
 @pytest.mark.parametrize(
-    ("kind", "least"), [(ChatBody, {"messages": [HI]}), (CompletionBody, {"prompt": "a"})]
+    ("kind", "least"),
+    [
+        (ChatBody, {"messages": [HI]}),
+        (CompletionBody, {"prompt": "a"}),
+        (ResponsesBody, {"input": "a"}),
+        (MessagesBody, {"messages": [HI], "max_tokens": 1}),
+        (TokenizeBody, {"prompt": "a"}),
+    ],
 )
 def test_any_body_is_taken_or_refused_in_a_line(kind, least):
     rng, taken = random.Random(0), 0
-    for _ in range(4000):
+    for _ in range(2000):
         fields = {name: any_value(rng) for name in rng.sample(sorted(kind.model_fields), rng.randint(1, 2))}
         raw = bytearray(json.dumps({"model": "m"} | least | fields).encode())
         if rng.random() < 0.1:
@@ -99,7 +115,7 @@ def test_any_body_is_taken_or_refused_in_a_line(kind, least):
         message = refusal(bytes(raw), kind)
         assert re.fullmatch(".{0,400}", message), raw
         taken += not message
-    assert taken > 200
+    assert taken > 100
 
 
 def test_only_what_is_outside_strings_counts_as_structure():
@@ -127,7 +143,7 @@ def test_tokens_of_the_same_bytes_have_keys_of_their_own():
     ]
     entry = likeliest[1] | {"text_offset": 0, "top_logprobs": likeliest}
     answer = Response("A", (1,), (-1,), "length", "off", "", 1, 1, 1, 0, 0, top_log_probs=(entry,))
-    reply = Replies(CompletionBody(model="m", prompt="🦜é", logprobs=4)).whole(answer)
+    reply = CompletionReplies(CompletionBody(model="m", prompt="🦜é", logprobs=4)).whole([answer])
     assert reply["choices"][0]["logprobs"] == {
         "tokens": ["A"],
         "token_logprobs": [-1],

@@ -42,7 +42,7 @@ def test_the_client_knows_each_inputs_type():
 @pytest.mark.parametrize("name", Sampling.model_fields)
 def test_a_sampling_option_reaches_every_interface(name):
     body = CompletionBody.parse(json.dumps({"model": "m", "prompt": "a", name: 1}).encode())
-    assert to_tensors(body.text, body.options())[name] == [1]
+    assert to_tensors(body.prompts[0], body.options())[name] == [1]
     assert name in INPUTS
     assert getattr(SamplingParams(**{name: 1}), name) == 1
 
@@ -56,7 +56,7 @@ from specserve.trtllm.support import capabilities
 from specserve_client.messages import DATATYPES, to_tensors
 
 body = CompletionBody.parse(b'{"model": "m", "prompt": "a", "typical_p": 0.5}')
-(value,) = to_tensors(body.text, body.options())["typical_p"]
+(value,) = to_tensors(body.prompts[0], body.options())["typical_p"]
 sampling = parse_inputs({"text_input": "a", "typical_p": value}, {}).sampling
 print(DATATYPES["typical_p"], sampling.typical_p, SamplingParams(typical_p=0.5).typical_p)
 try:

@@ -9,7 +9,7 @@ from types import SimpleNamespace
 from aiohttp.test_utils import TestServer
 
 from specserve.bench.timing import from_steps
-from specserve.gateway import app
+from specserve.gateway import app, sending
 from specserve.proxy import intake
 
 CHUNK = replace(from_steps(1, [(0, [1])]).answer, text="x" * 65536)
@@ -22,7 +22,7 @@ class Endless:
         self.sent, self.left = 0, asyncio.Event()
 
     async def info(self, timeout):
-        return SimpleNamespace(model="m", max_in_flight=1)
+        return SimpleNamespace(model="m", max_in_flight=1, max_model_len=8, max_prompt_words=8)
 
     @asynccontextmanager
     async def stream(self, *_, **__):
@@ -46,7 +46,7 @@ def after_sending(data, monkeypatch, wait):
             finally:
                 writer.transport.abort()
 
-    for module in (app, intake):
+    for module in (sending, intake):
         monkeypatch.setattr(module, "STALL_SECONDS", 0.2)
     return asyncio.run(run())
 

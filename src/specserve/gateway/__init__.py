@@ -1,1 +1,1 @@
-"""The gateway serves an OpenAI-compatible API, as a client of `spec_decode`."""
+"""The gateway serves the APIs of OpenAI and Anthropic, as a client of `spec_decode`."""

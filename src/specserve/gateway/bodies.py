@@ -1,96 +1,36 @@
-"""Translates OpenAI's request bodies to the client's options."""
+"""Translates what the bodies of all APIs share, and a completion's body, to the client's options."""
 
-import json
 from typing import Annotated, Any, Literal, Self, cast
 
-from pydantic import (
-    BaseModel,
-    BeforeValidator,
-    ConfigDict,
-    Field,
-    ValidationError,
-    create_model,
-    model_validator,
-)
+from pydantic import BeforeValidator, Field, PlainValidator, create_model, model_validator
 
-from specserve.core.errors import InvalidRequest, invalid_request
-from specserve.core.json_size import check_keys, check_structure
+from specserve.core.errors import InvalidRequest
 from specserve.core.options import CommonOptions, value_types
-from specserve_client import Message, Options
+from specserve.gateway.fields import Object, join_parts
+from specserve.gateway.guides import Choices, ResponseFormat, StructuredOutputs, guide
+from specserve_client import Options
+from specserve_client.messages import Prompt
 
-_MAX_ENTRIES = 1024
 _FRESH_SEEDS = (-1, 2**32 - 1)  # llama.cpp's clients also send -1 as an unsigned number.
+_GUIDE_OPTIONS = ("json_schema", "regex", "guided_decoding_guide", "guided_decoding_guide_type")
 
-
-class _Object(BaseModel):
-    model_config = ConfigDict(extra="forbid")
-
-    @model_validator(mode="before")
-    @classmethod
-    def _drop_absent(cls, values: Any) -> Any:
-        """Clients write what they leave out as null or as an empty list.
-
-        Sizes are checked here, since a million bad entries would each get an error, while all streams wait.
-        """
-        if not isinstance(values, dict):
-            return values
-        for key, value in [("", values), *values.items()]:
-            if isinstance(value, dict) and key != "schema":
-                check_keys(value)
-            if isinstance(value, list | dict) and len(value) > _MAX_ENTRIES:
-                raise InvalidRequest(key[:80], f"should have at most {_MAX_ENTRIES} entries")
-        return {key: value for key, value in values.items() if value not in (None, []) or key == "messages"}
-
-
-def _join_parts(content: Any, separator: str) -> Any:
-    if not isinstance(content, list):
-        return content
-    if not all(isinstance(part, dict) and isinstance(part.get("text"), str) for part in content):
-        raise ValueError("only text parts are served")
-    return separator.join(part["text"] for part in content)
-
-
-def _only_prompt(prompt: Any) -> Any:
-    if not isinstance(prompt, list):
-        return prompt
-    if len(prompt) != 1 or not isinstance(prompt[0], str):
-        raise ValueError("should be one text; send a request for each, and the engine batches them")
-    return prompt[0]
-
-
-class _Message(_Object):
-    role: Literal["system", "developer", "user", "assistant"]
-    content: Annotated[str, BeforeValidator(lambda content: _join_parts(content, "\n"))]
-
-
-class _Prediction(_Object):
-    type: Literal["content"]
-    content: Annotated[str, BeforeValidator(lambda content: _join_parts(content, ""))]
-
-
-class _Schema(_Object):
-    name: str = ""
-    description: str = ""
-    strict: bool = True  # The schema is enforced with either value.
-    definition: dict[str, Any] = Field(default={}, alias="schema")
-
-
-class _Format(_Object):
-    type: Literal["text", "json_object", "json_schema"]
-    json_schema: _Schema | None = None
-
-    @model_validator(mode="after")
-    def _check_schema(self) -> "_Format":
-        if (self.type == "json_schema") != (self.json_schema is not None):
-            raise ValueError("json_schema goes with the type json_schema, and only with that")
-        return self
-
-
-class _StreamOptions(_Object):
-    include_usage: bool = False
-    continuous_usage_stats: bool = False
-    include_obfuscation: Literal[False] = False
-
+# These are vLLM's fields that are not served, each with the value at which vLLM does nothing.
+_VLLM_NEUTRAL: dict[str, Any] = {
+    **dict.fromkeys(["skip_special_tokens", "spaces_between_special_tokens"], True),
+    **dict.fromkeys(["use_beam_search", "watermarking", "include_stop_str_in_output"], False),
+    **dict.fromkeys(["return_tokens_as_token_ids", "return_token_ids", "return_token_offsets"], False),
+    **dict.fromkeys(["return_prompt_text", "return_weight_versions", "enable_response_messages"], False),
+    **dict.fromkeys(["truncate_prompt_tokens", "allowed_token_ids", "logprob_token_ids"], None),
+    **{name: {} for name in ("vllm_xargs", "kv_transfer_params", "ec_transfer_params")},
+    "repetition_detection": None,
+    "length_penalty": 1.0,
+    "routed_experts_prompt_start": 0,
+}
+_VLLM_IGNORED: tuple[str, ...] = (
+    *("priority", "request_id", "session_id", "stream_interval", "guided_decoding_backend"),
+    *("truncation_side", "media_io_kwargs", "mm_processor_kwargs", "mm_payload", "return_mm_kwargs"),
+)
+_OPENAI_IGNORED = ("metadata", "store", "service_tier", "prompt_cache_options", "prompt_cache_retention")
 
 # These fields are passed on under their own names, and the server checks their ranges.
 _COMMON: dict[str, Any] = {
@@ -99,40 +39,50 @@ _COMMON: dict[str, Any] = {
 }
 
 
-class Body(_Object, create_model("_Common", **_COMMON)):  # type: ignore[misc]
-    model: str
+class _Prediction(Object):
+    type: Literal["content"]
+    content: Annotated[str, BeforeValidator(lambda content: join_parts(content, ""))]
+
+
+class _StreamOptions(Object):
+    IGNORED = ("include_obfuscation",)
+
+    include_usage: bool = False
+    continuous_usage_stats: bool = False
+
+
+class Body(Object, create_model("_Common", **_COMMON)):  # type: ignore[misc]
+    """Every API takes these fields, as its own or as extras."""
+
+    IGNORED = (*_VLLM_IGNORED, *_OPENAI_IGNORED)
+    NEUTRAL = _VLLM_NEUTRAL
+    REFUSED = {"prompt_logprobs": "use echo and logprobs in /v1/completions"}
+
+    model: str = ""
     stream: bool = False
     stream_options: _StreamOptions = _StreamOptions()
-    max_tokens: int | None = None
     stop: Annotated[list[str], BeforeValidator(lambda stop: [stop] if isinstance(stop, str) else stop)] = []
+    stop_token_ids: list[int] | None = None
     seed: Annotated[int, Field(ge=-(2**63), lt=2**64)] | None = None
     logit_bias: dict[int, Annotated[float, Field(ge=-100, le=100)]] = {}
-    response_format: _Format = _Format(type="text")
-    guided_regex: str | None = None
     prediction: _Prediction | None = None
     ignore_eos: bool = False
     timeout_seconds: float | None = None
-    n: Literal[1] = 1
-    # These cannot change an answer.
+    response_format: ResponseFormat = ResponseFormat()
+    structured_outputs: StructuredOutputs = StructuredOutputs()
+    guided_json: Any = None
+    guided_regex: str | None = None
+    guided_choice: Choices | None = None
+    guided_grammar: str | None = None
     user: str = ""
     safety_identifier: str = ""
     prompt_cache_key: str = ""
-    service_tier: Literal["auto", "default"] = "auto"
-    metadata: dict[str, str] = {}
-    store: Literal[False] = False
-
-    @classmethod
-    def parse(cls, data: bytes) -> Self:
-        check_structure("", data)
-        try:
-            return cls.model_validate_json(data)
-        except ValidationError as error:
-            raise invalid_request(error.errors()[0], cls.model_fields) from None
 
     @model_validator(mode="after")
-    def _check_guides(self) -> "Body":
-        if self.guided_regex is not None and self.response_format.type != "text":
-            raise InvalidRequest("guided_regex", "cannot be given with response_format")
+    def _check_guides(self) -> Self:
+        first, *others = self._given_guides() or [""]
+        if others:
+            raise InvalidRequest(others[0], f"cannot be given with {first}")
         return self
 
     @property
@@ -141,19 +91,21 @@ class Body(_Object, create_model("_Common", **_COMMON)):  # type: ignore[misc]
         return [self.user, self.safety_identifier, self.prompt_cache_key]
 
     @property
-    def text(self) -> str | list[Message]:
+    def prompts(self) -> list[Prompt]:
         raise NotImplementedError
+
+    @property
+    def choices_per_prompt(self) -> int:
+        return 1
 
     @property
     def field_names(self) -> dict[str, str]:
         """Maps the names in the client's errors to this body's fields, where they differ."""
-        names = {"stop_words": "stop", "end_id": "ignore_eos", "regex": "guided_regex"}
-        names |= {"text_input": "prompt", "top_log_probs": "logprobs", "return_log_probs": "logprobs"}
-        guides = ["json_schema", "guided_decoding_guide", "guided_decoding_guide_type"]
-        return names | dict.fromkeys(guides, "response_format")
+        names = {"stop_words": "stop", "end_id": "ignore_eos", "num_return_sequences": "n"}
+        return names | {option: name for name in self._given_guides() for option in _GUIDE_OPTIONS}
 
     def options(self) -> Options:
-        options = cast(Options, self.model_dump(include={*_COMMON, "timeout_seconds"}))
+        options = cast(Options, self.model_dump(include={*_COMMON, "timeout_seconds", "stop_token_ids"}))
         if self.top_p == 0:  # OpenAI allows 0, which leaves only the best token.
             options["top_p"], options["top_k"] = None, 1
         options["stop_words"] = self.stop
@@ -161,64 +113,70 @@ class Body(_Object, create_model("_Common", **_COMMON)):  # type: ignore[misc]
         options["logit_bias"] = self.logit_bias
         options["end_id"] = -1 if self.ignore_eos else None
         options["prediction"] = self.prediction.content if self.prediction else None
-        options["regex"] = self.guided_regex
-        if schema := self.response_format.json_schema:
-            options["json_schema"] = json.dumps(schema.definition)
-        elif self.response_format.type == "json_object":
-            options["guided_decoding_guide_type"] = "json"
+        options["num_return_sequences"] = self.choices_per_prompt
+        for given in self._given_guides().values():
+            options |= given
         return options
+
+    def guides(self) -> dict[str, Options]:
+        """Maps each field that can ask for a format to the options that it stands for."""
+        guides = {"response_format": self.response_format.guide()}
+        for kind, options in self.structured_outputs.guides().items():
+            guides[f"structured_outputs.{kind}"] = options
+            guides[f"guided_{kind}"] = guide(kind, getattr(self, f"guided_{kind}", None))
+        return guides
+
+    def _given_guides(self) -> dict[str, Options]:
+        return {name: options for name, options in self.guides().items() if options}
+
+
+def _list_prompts(prompt: Any) -> list[Prompt]:
+    def is_prompt(value: Any) -> bool:
+        return isinstance(value, str) or (isinstance(value, list) and set(map(type, value)) == {int})
+
+    if is_prompt(prompt):
+        return [prompt]
+    if prompt and isinstance(prompt, list) and all(map(is_prompt, prompt)):
+        return prompt
+    raise ValueError("should be a text, a list of token ids, or a list of those")
 
 
 class CompletionBody(Body):
-    prompt: Annotated[str, BeforeValidator(_only_prompt)]
+    NEUTRAL = {**Body.NEUTRAL, "suffix": "", "add_special_tokens": True, "prompt_embeds": None}
+    UNBOUNDED = ("prompt",)
+
+    prompt: Annotated[list[Any], PlainValidator(_list_prompts)]
+    n: Annotated[int, Field(ge=1)] = 1
+    best_of: int = 1
     max_tokens: int = 16
     logprobs: Annotated[int | None, BeforeValidator(lambda count: None if count is False else count)] = None
-    suffix: Literal[""] = ""
-    best_of: Literal[1] = 1
-    echo: Literal[False] = False
-
-    @property
-    def text(self) -> str:
-        return self.prompt
-
-    def options(self) -> Options:
-        return {**super().options(), "max_tokens": self.max_tokens, "top_log_probs": self.logprobs}
-
-
-class ChatBody(Body):
-    messages: Annotated[list[_Message], Field(min_length=1, fail_fast=True)]
-    modalities: list[Literal["text"]] = ["text"]
-    tool_choice: Literal["none", "auto"] = "none"  # Both mean the same, as there are never any tools.
-    parallel_tool_calls: bool = False
-    max_completion_tokens: int | None = None
-    logprobs: bool = False
-    top_logprobs: int = 0
+    echo: bool = False
 
     @model_validator(mode="after")
-    def _check_together(self) -> "ChatBody":
-        if self.top_logprobs and not self.logprobs:
-            raise InvalidRequest("top_logprobs", "needs logprobs to be true")
-        if len({self.max_tokens, self.max_completion_tokens} - {None}) > 1:
-            raise InvalidRequest("max_tokens", "is another name for max_completion_tokens, and they differ")
+    def _check_best_of(self) -> Self:
+        if self.best_of not in (1, self.n):
+            raise InvalidRequest("best_of", "not served; only 1 or the value of n is accepted")
         return self
 
     @property
-    def text(self) -> list[Message]:
-        return [
-            Message(role="system" if each.role == "developer" else each.role, content=each.content)
-            for each in self.messages
-        ]
+    def prompts(self) -> list[Prompt]:
+        return self.prompt
+
+    @property
+    def choices_per_prompt(self) -> int:
+        return self.n
 
     @property
     def field_names(self) -> dict[str, str]:
-        limit = "max_tokens" if self.max_completion_tokens is None else "max_completion_tokens"
-        own = {"text_input": "messages", "chat": "messages", "top_log_probs": "top_logprobs"}
-        return super().field_names | own | {"max_tokens": limit}
+        names = dict.fromkeys(["top_log_probs", "return_log_probs", "prompt_log_probs"], "logprobs")
+        names |= {"text_input": "prompt", "input_ids": "prompt", "exclude_input_in_output": "echo"}
+        return super().field_names | names
 
     def options(self) -> Options:
-        limits = (self.max_completion_tokens, self.max_tokens, -1)
         return {
             **super().options(),
-            "max_tokens": next(limit for limit in limits if limit is not None),
-            "top_log_probs": self.top_logprobs if self.logprobs else None,
+            "max_tokens": self.max_tokens,
+            "top_log_probs": self.logprobs,
+            "prompt_log_probs": self.logprobs if self.echo else None,
+            "exclude_input_in_output": not self.echo,
         }

@@ -5,6 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from chat_families import tool
 from specserve_client import Client, InvalidRequest, RequestTimeout, Response, Unavailable
 from support import LOOP, MEDIUM, free_ports, wait_for
 from wire import engine_status
@@ -40,11 +41,51 @@ def test_a_seed_gives_the_same_text_with_any_method(client):
 
 def test_a_grpc_stream_is_read_to_its_end_since_triton_leaks_a_cancelled_one(server):
     with Client(server.grpc) as client:
-        streams = [client.stream("Hi", max_tokens=count) for count in (2, 0)]
+        streams = [client.stream("Hi", max_tokens=count) for count in (2, -2)]
         list(streams[0])
         with pytest.raises(InvalidRequest):
             list(streams[1])
         assert [stream._exchange._call._responses.code().name for stream in streams] == ["OK", "OK"]
+
+
+def test_a_tool_is_called_and_its_result_is_read(client):
+    messages, tools = (
+        [{"role": "user", "content": "Weather in Oslo?"}],
+        [tool("get", city={"enum": ["Oslo"]})],
+    )
+    options = {"tools": tools, "tool_choice": "required", "parallel_tool_calls": False}
+    whole = client.generate(messages, **options, speculation="off")
+    streamed = Response.join(client.stream(messages, **options))
+    for answer in (whole, streamed):
+        (call,) = answer.tool_calls
+        assert (call.name, call.arguments, answer.finish_reason) == ("get", '{"city": "Oslo"}', "tool_calls")
+    assert streamed.token_ids == whole.token_ids
+    result = {"role": "tool", "tool_call_id": whole.tool_calls[0].id, "content": "snow"}
+    text = client.tokenize([*messages, whole.message, result], tools=tools).text
+    assert text.index('{"city": "Oslo"}') < text.index("snow")
+
+
+def test_ids_are_a_prompt_and_it_can_be_scored(client):
+    tokens = client.tokenize("Hello wörld")
+    assert (tokens.pieces[0], client.detokenize(tokens.ids)) == ("Hello", "Hello wörld")
+    answer = client.generate(tokens.ids, max_tokens=0, prompt_log_probs=1, exclude_input_in_output=False)
+    assert (answer.text, answer.token_ids) == ("Hello wörld", ())
+    assert [entry["id"] for entry in answer.prompt_log_probs] == tokens.ids
+    assert all(entry["logprob"] < 0 for entry in answer.prompt_log_probs[1:])
+
+
+def test_choices_share_the_prompts_cache_and_may_outnumber_the_queue(client):
+    options = {"temperature": 2, "max_tokens": 2}
+    answers = client.generate_all(LOOP * 2, num_return_sequences=12, seed=3, **options)
+    assert [answer.sequence_index for answer in answers] == list(range(12))
+    assert [answer.num_cached_tokens > 0 for answer in answers] == [False] + [True] * 11
+    assert answers[11].token_ids == client.generate(LOOP * 2, seed=14, **options).token_ids
+
+
+def test_leaving_cancels_every_choice(client, server):
+    with client.stream("Once", num_return_sequences=12, **ENDLESS) as stream:
+        next(chunk for chunk in stream if chunk.sequence_index)
+    assert steps_until_idle(server) < 50
 
 
 def test_info(client):

@@ -17,6 +17,7 @@ from tritonclient.grpc import service_pb2
 HTTP, GRPC, METRICS, OPENAI = (f"127.0.0.1:{port}" for port in (8000, 8001, 8002, 9000))
 GENERATE, INFER = f"{HTTP}/v2/models/spec_decode/generate", f"{HTTP}/v2/models/ensemble/infer"
 CHAT, COMPLETE = f"{OPENAI}/v1/chat/completions", f"{OPENAI}/v1/completions"
+RESPONSES, MESSAGES = f"{OPENAI}/v1/responses", f"{OPENAI}/v1/messages"
 FORM = {"Content-Type": "application/x-www-form-urlencoded"}
 REFUSED = {"400", "403", "404", "405", "413", "invalid request", "RESOURCE_EXHAUSTED"}
 BUSY = {"503", "unavailable"}
@@ -90,6 +91,10 @@ async def open_and_cancel(count: int, seconds: float) -> list[str]:
     return ["cancelled"] * count
 
 
+def tool(name: str, parameters: dict[str, Any]) -> dict[str, Any]:
+    return {"type": "function", "function": {"name": name, "parameters": parameters}}
+
+
 def harms(model: str) -> Iterator[Harm]:
     def to(url: str, **fields: Any) -> Callable[[], Awaitable[list[str]]]:
         named = {"model": model} if url.startswith(OPENAI) else {}
@@ -132,6 +137,14 @@ def harms(model: str) -> Iterator[Harm]:
     turns = json.dumps([{"role": "user", "content": ""}] * 40_960)
     yield large("messages past their limit", to(GENERATE, text_input=turns, conversation=True))
     yield large("a guide past its limit", guided("regex", "a" * 655_360))
+    yield large("ids past their limit", to(GENERATE, input_ids=[1] * 1_310_720))
+    yield large("ids past the context", to(COMPLETE, prompt=[1] * 131_072), 8)
+    yield large("tools past their limit", chat("Hi", tools=[tool(f"t{n}", {}) for n in range(2560)]))
+    yield large("long tools", chat("Hi", tools=[tool("t", {"description": words[:500_000]})]), 8)
+    yield large("long texts to tokenise", to(f"{OPENAI}/tokenize", prompt=words * 6), 4)
+    yield large("too many scores", to(COMPLETE, prompt=[1] * 1000, echo=True, logprobs=5, n=64))
+    for url in (RESPONSES, MESSAGES):
+        yield large(f"5 MB to {url.partition('/')[2]}", to(url, input="x" * 5_000_000))
 
     chain: dict[str, Any] = {f"{n}": {"items": {"$ref": f"#/$defs/{n + 1}"}} for n in range(1300)}
     chain["1300"] = {}
@@ -141,6 +154,8 @@ def harms(model: str) -> Iterator[Harm]:
         REFUSED,
         4,
     )
+    chained = tool("t", {"properties": {"a": {"$ref": "#/$defs/0"}}, "$defs": chain})
+    yield Harm("a chain of $defs in a tool", chat("Hi", tools=[chained]), REFUSED, 4)
     rules = "start: r0\n" + "".join(f"r{n}: r{n + 1}\n" for n in range(4500)) + 'r4500: "a"'
     yield Harm("a chain of rules", guided("ebnf_grammar", rules), REFUSED, 4)
     regex = guided("regex", "(a{1000}){1000}", timeout_seconds=1)
@@ -151,6 +166,7 @@ def harms(model: str) -> Iterator[Harm]:
     yield Harm("two models on a stream", partial(pipeline, *mixed), BUSY | {"200"})
     yield Harm("messages of 4 MB", partial(pipeline, message("x" * 4_000_000, 1)), REFUSED | BUSY, 16)
     yield Harm("a crowd of chats", chat("Hi", max_tokens=4), BUSY | {"200"}, 600)
+    yield Harm("many choices", chat("Hi", max_tokens=2, n=64), BUSY | {"200"}, 8)
     yield Harm("the engine", partial(pipeline, message("", 1, "engine")), REFUSED)
     yield Harm("the log level", to(f"{HTTP}/v2/logging", log_verbose_level=3), REFUSED)
     yield Harm("a web page", partial(post, CHAT, b"{}", {"Origin": "https://shop.example"}), {"403"})

@@ -29,7 +29,9 @@ class CallFormat:
     may_be_empty: bool = False  # The model says that it needs no tool by closing at once.
     # The rest is for a template that leaves out the tools, or has no role for their results.
     instructions: str = ""
-    result: tuple[str, str] | None = None  # A user's message holds the result between these.
+    result: tuple[str, str] | None = (
+        None  # In a user's message, these precede each result and follow the last.
+    )
 
     def write(self, calls: Iterable[Mapping[str, Any]]) -> str:
         """Each call has a name and arguments."""
@@ -70,7 +72,11 @@ FORMATS = [
         "<tools>TOOLS</tools>\n\nWrite the calls in this format, with arguments of the right types:\n"
         '<tool_call>[\n{"name": "function_name", "arguments": {"argument_name": "value"}}\n]</tool_call>\n'
         "If no function fits, or you have its result already, answer in plain words.",
-        result=("<tool_response>\n", "\n</tool_response>"),
+        # Shown a bare result, the model tends to make the same call again.
+        result=(
+            "Result of the call: ",
+            "\nNow answer in plain words, or make another call if one is needed.",
+        ),
     ),
     CallFormat(
         "Llama 3",

@@ -127,7 +127,7 @@ class ChatTemplate:
         for is_result, group in groupby(messages, lambda message: message["role"] == "tool"):
             if is_result and (form.result or not support.shows_results):
                 before, after = form.result or ("", "")
-                text = "\n".join(before + message["content"] + after for message in group)
+                text = "\n".join(before + message["content"] for message in group) + after
                 shown.append({"role": "user", "content": text})
             else:
                 shown += group if support.shows_calls else (_with_calls_as_text(each, form) for each in group)

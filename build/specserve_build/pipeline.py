@@ -12,7 +12,7 @@ from specserve.core.config import GIB, Config
 from specserve.core.errors import ConfigError
 from specserve.core.methods import HEADS
 from specserve.triton.repository import write
-from specserve.trtllm.manifest import MANIFEST, REPOSITORY, EngineInfo, Manifest, build_settings
+from specserve.trtllm.manifest import MANIFEST, REPOSITORY, TARGET, EngineInfo, Manifest, build_settings
 from specserve_build import repository
 from specserve_build.heads import read_head
 from specserve_build.machine import Gpu, check_tensorrt_llm, find_gpus
@@ -20,6 +20,7 @@ from specserve_build.memory import place
 from specserve_build.recipes import make_recipes
 from specserve_build.sources import open_sources
 from specserve_build.steps import ensure_engine
+from specserve_build.vocabulary import read_vocabulary
 
 
 def print_commands(config: Config) -> None:
@@ -36,9 +37,12 @@ def write_repository(config: Config, folder: Path, gibibytes: Sequence[int]) -> 
     if folder.exists():
         raise ConfigError(f"--repository: {folder} exists; choose a new folder")
     recipes, gpus = make_recipes(config), [Gpu(f"of {size} GiB", 9.0, size * GIB) for size in gibibytes]
-    specs = {name: source.network.spec for name, source in open_sources(config, recipes)[0].items()}
+    sources, vocab_size = open_sources(config, recipes)
+    specs = {name: source.network.spec for name, source in sources.items()}
+    placements = place(recipes, specs, gpus, config.gpu_memory_utilization)
+    vocabulary = read_vocabulary(config, sources[TARGET].checkpoint, vocab_size)
     try:
-        write(folder, repository.files(recipes, place(recipes, specs, gpus, config.gpu_memory_utilization)))
+        write(folder, repository.files(recipes, placements, vocabulary))
     except OSError as error:
         raise ConfigError(f"--repository: {error}") from None
 
@@ -55,7 +59,7 @@ def build(config: Config) -> None:
     for source in sources.values():
         source.check()  # A download or a check should fail before an hour of building.
 
-    target = recipes[0]
+    target, vocabulary = recipes[0], read_vocabulary(config, sources[TARGET].checkpoint, vocab_size)
     manifest = Manifest(
         tensorrt_llm=version,
         folder=str(target.root),
@@ -63,6 +67,7 @@ def build(config: Config) -> None:
         vocab_size=vocab_size,
         embedding_size=specs[target.name].vocab_size,
         logits_size=-(-specs[target.name].vocab_size // target.ranks) * target.ranks,
+        guide_eos_ids=vocabulary.stop_token_ids if vocabulary else [],
         num_gpus=len(gpus),
         engines={
             recipe.name: EngineInfo(
@@ -78,7 +83,7 @@ def build(config: Config) -> None:
         for recipe in recipes:
             ensure_engine(recipe, sources[recipe.name], f"TensorRT-LLM {version} on {gpus[0].name}")
         shutil.rmtree(target.root / REPOSITORY, ignore_errors=True)
-        write(target.root / REPOSITORY, repository.files(recipes, placements))
+        write(target.root / REPOSITORY, repository.files(recipes, placements, vocabulary))
         (target.root / f"{MANIFEST}.new").write_text(
             manifest.model_dump_json(indent=1) + "\n", encoding="utf-8"
         )

@@ -6,10 +6,11 @@ from collections.abc import Mapping, Sequence
 from specserve.core.methods import HEADS
 from specserve.triton.repository import front_files
 from specserve.trtllm import scope
-from specserve.trtllm.manifest import triton_model
+from specserve.trtllm.manifest import REPOSITORY, TARGET, triton_model
 from specserve_build.memory import Placement
 from specserve_build.recipes import Recipe
 from specserve_build.tree import as_parameter
+from specserve_build.vocabulary import Vocabulary
 
 # The part of the backend's tensors that the BLS uses, declared as in NVIDIA's template.
 _SCALAR, _RAGGED = "dims: [1], reshape: { shape: [] }", "allow_ragged_batch: true"
@@ -22,8 +23,10 @@ _INPUTS = [
     ("FP32", _SCALAR, "temperature runtime_top_p repetition_penalty presence_penalty frequency_penalty"),
     ("UINT64", _SCALAR, "seed"),
     ("BOOL", _SCALAR, "streaming stop exclude_input_in_output return_log_probs"),
+    ("STRING", f"dims: [1], {_RAGGED}", "guided_decoding_guide_type guided_decoding_guide"),
 ]
 _REQUIRED = ("input_lengths", "request_output_len")
+_VOCABULARY = f"{triton_model(TARGET)}/1/tokenizer_info.json"
 _OUTPUTS = """output [
   { name: "output_ids", data_type: TYPE_INT32, dims: [-1, -1] },
   { name: "sequence_length", data_type: TYPE_INT32, dims: [-1] },
@@ -35,16 +38,20 @@ _OUTPUTS = """output [
 """  # The backend reads the type of logits, draft_logits included, from the last two.
 
 
-def files(recipes: Sequence[Recipe], placements: Mapping[str, Placement]) -> dict[str, str]:
+def files(
+    recipes: Sequence[Recipe], placements: Mapping[str, Placement], vocabulary: Vocabulary | None
+) -> dict[str, str]:
     texts = front_files()
+    if vocabulary:
+        texts[_VOCABULARY] = json.dumps(vocabulary._asdict())
     for recipe in recipes:
         name = triton_model(recipe.name)
-        texts[f"{name}/config.pbtxt"] = _engine_model(recipe, placements[recipe.name])
+        texts[f"{name}/config.pbtxt"] = _engine_model(recipe, placements[recipe.name], bool(vocabulary))
         texts[f"{name}/1/README.md"] = "Triton needs a version folder. The engine is at `gpt_model_path`.\n"
     return texts
 
 
-def _engine_model(recipe: Recipe, placement: Placement) -> str:
+def _engine_model(recipe: Recipe, placement: Placement, has_vocabulary: bool) -> str:
     has_heads = recipe.name in HEADS
     parameters: dict[str, object] = {
         "gpt_model_type": "inflight_fused_batching",
@@ -63,6 +70,9 @@ def _engine_model(recipe: Recipe, placement: Placement) -> str:
         "guided_decoding_backend": "",
         "xgrammar_tokenizer_info_path": "",
     }
+    if has_vocabulary and recipe.name == TARGET:
+        parameters["guided_decoding_backend"] = "xgrammar"
+        parameters["xgrammar_tokenizer_info_path"] = recipe.root / REPOSITORY / _VOCABULARY
     if has_heads:
         parameters |= {
             "decoding_mode": recipe.name,

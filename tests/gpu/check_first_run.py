@@ -1,5 +1,6 @@
 """What only real engines can show. scripts/gpu_check.sh runs this; its name keeps it out of the suite."""
 
+import json
 import os
 import re
 import subprocess
@@ -46,6 +47,19 @@ def test_nvidias_template_has_our_tensors_and_parameters():
         for key in re.findall(r'key: "(\w+)"', ours):
             assert key in CONTRACT["parameters"]
             assert f'"{key}"' in template
+
+
+def test_guided_answers_end_and_leave_another_request_alone(client):
+    """XGrammar ends every request of an engine that goes on past a guide's EOS."""
+    schema = {"type": "object", "properties": {"city": {"enum": ["Köln", "Oslo"]}}, "required": ["city"]}
+    guide = {"guided_decoding_guide_type": "json_schema", "guided_decoding_guide": json.dumps(schema)}
+    with client.stream("Once upon a time", speculation="off", max_tokens=1000, end_id=-1) as other:
+        next(other)
+        for _ in range(2):  # The second finds its prompt in the cache.
+            answer = client.generate("Name a city. " * 40, chat=True, **guide)
+            assert answer.finish_reason == "stop"
+            assert json.loads(answer.text) in ({"city": "Köln"}, {"city": "Oslo"})
+        assert list(other)[-1].finish_reason == "length"
 
 
 @pytest.mark.parametrize("method", [method for method in CONFIG.drafters if method in HEADS])

@@ -4,6 +4,7 @@ import json
 import urllib.request
 from concurrent.futures import ThreadPoolExecutor
 
+import jsonschema
 import psutil
 import pytest
 import transformers
@@ -54,6 +55,17 @@ def test_sampled_rounds_carry_their_logits_through_triton(client):
     assert (answer.draft_method, answer.total_accepted_draft_tokens > 0) == ("ngram+draft_model", True)
 
 
+def test_a_guide_reaches_the_target_in_a_stream_and_in_a_single_call(client):
+    schema = {"type": "object", "properties": {"größe": {"enum": ["S", "M"]}}, "required": ["größe"]}
+    guide = {"guided_decoding_guide_type": "json_schema", "guided_decoding_guide": json.dumps(schema)}
+    answer = client.generate("Pick a size.", chat=True, **guide)
+    jsonschema.validate(json.loads(answer.text), schema)
+    assert (answer.finish_reason, answer.draft_method, answer.gate_reason) == ("stop", "off", "options")
+    assert client.generate("Pick a size.", chat=True, max_tokens=1, **guide).token_ids == answer.token_ids[:1]
+    with pytest.raises(InvalidRequest, match=r"^guided_decoding_guide_type: ebnf_grammar is not served"):
+        client.generate("Hi", guided_decoding_guide_type="ebnf_grammar", guided_decoding_guide='root ::= "a"')
+
+
 def test_one_instance_runs_many_loops_at_once(client):
     with client.stream(LOOP, speculation="draft_model", **ENDLESS) as long, ThreadPoolExecutor(3) as pool:
         next(long)
@@ -89,7 +101,6 @@ def test_a_cancelled_stream_stops_its_work_in_the_engines(gpu_topology, client, 
         ("min_p", 0.1),
         ("top_k", 1025),
         ("num_draft_tokens", 11),
-        ("guided_decoding_guide_type", "json"),
         ("top_log_probs", 1),
     ],
 )

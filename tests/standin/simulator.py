@@ -11,6 +11,8 @@ from pathlib import Path
 
 import numpy as np
 
+from standin.guides import Matcher, Vocabulary
+
 
 class Logits:
     """A model that keeps its latest caches, to be quick."""
@@ -81,6 +83,9 @@ class Engine:
             ]
             assert max(map(len, tree)) == self.converted["depth"]
             assert len(tree) <= self.converted["max_draft_len"]
+        self.vocabulary = None
+        if parameters["guided_decoding_backend"] and parameters["xgrammar_tokenizer_info_path"]:
+            self.vocabulary = Vocabulary(parameters["xgrammar_tokenizer_info_path"])
         self.logits = open_logits(_model_folder(self.converted["source"]))
 
     def run(self, inputs):
@@ -116,6 +121,8 @@ class Engine:
             if request.get("return_log_probs"):
                 log_probs = [np.log(softmax(self.logits.after(request.tokens))[tokens[0]])]
             yield request.cut(tokens), [value * self.reports_log_probs for value in log_probs]
+            if request.matcher:
+                request.matcher.accept(tokens[-1])
             limit, steps = limit - len(tokens), steps + 1
 
     def _reuse(self, request):
@@ -169,6 +176,11 @@ class _Request:
         self._engine, self._inputs = engine, inputs
         self.tokens = tuple(inputs["input_ids"][0].tolist())
         self.task, self.has_ended = self.get("lora_task_id"), False
+        self.matcher = None
+        if kind := self.get("guided_decoding_guide_type"):
+            if not engine.vocabulary:
+                raise ValueError("The request has a guide, but the engine has no guided decoder")
+            self.matcher = Matcher(engine.vocabulary, kind, self.get("guided_decoding_guide"))
         self._temperature = self.get("temperature", 1.0)
         self._top_k, self._top_p = min(self.get("runtime_top_k", 0), 1024), self.get("runtime_top_p", 0.0)
         if self._temperature == 0:
@@ -249,6 +261,8 @@ class _Request:
         """Probabilities after top-k, the ids from the likeliest down, and the mass before each of those."""
         history = (*self.tokens, *branch)
         logits = self._engine.logits.after(history).copy()
+        if self.matcher and not branch:
+            logits[~self.matcher.allowed(len(logits))] = -np.inf
         top_k = self._top_k
         if self._engine.mode in ("medusa", "eagle"):  # they ignore every option
             top_k = 1

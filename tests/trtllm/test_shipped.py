@@ -17,6 +17,7 @@ from specserve_build.machine import Gpu
 from specserve_build.memory import place
 from specserve_build.recipes import make_recipes
 from specserve_build.tree import make_tree, most_parents_in_a_level
+from specserve_build.vocabulary import Vocabulary
 from standin import CONTRACT, tools
 from support import ROOT
 
@@ -69,7 +70,7 @@ def test_it_fits_and_agrees_with_nvidias_interface(tmp_path, name, gibibytes):
             used[gpu] += held / len(gpus) / 2**30
     assert all(share < 0.9 * size for share, size in zip(used, gibibytes, strict=True))
 
-    for path, text in repository.files(recipes, placements).items():
+    for path, text in repository.files(recipes, placements, Vocabulary([""], "{}", [0])).items():
         if path.endswith(".pbtxt"):
             model = text_format.Parse(text, model_config_pb2.ModelConfig())
             if model.backend == "tensorrtllm":

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import grpc
 import numpy as np
 from tritonclient.grpc import service_pb2, service_pb2_grpc
-from tritonclient.utils import np_to_triton_dtype, triton_to_np_dtype
+from tritonclient.utils import np_to_triton_dtype, serialize_byte_tensor, triton_to_np_dtype
 
 from specserve.core.config import Config
 from specserve.core.errors import SpecserveError, Unavailable
@@ -33,7 +33,8 @@ class EngineCalls:
         request = service_pb2.ModelInferRequest(model_name=model, id=request_id)
         for name, array in inputs.items():
             request.inputs.add(name=name, datatype=np_to_triton_dtype(array.dtype), shape=array.shape)
-            request.raw_input_contents.append(array.tobytes())
+            raw = serialize_byte_tensor(array).item() if array.dtype == np.object_ else array.tobytes()
+            request.raw_input_contents.append(raw)
         for name in outputs:
             request.outputs.add(name=name)
         try:

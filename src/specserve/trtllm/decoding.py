@@ -15,11 +15,11 @@ from specserve.trtllm.proposer import Proposer
 from specserve.trtllm.tensors import Tensors
 
 
-def without_drafts(answer: Answer, calls: Calls, embedding_size: int) -> Iterator[StepEvent]:
+def without_drafts(answer: Answer, calls: Calls, embedding_size: int, guide: Tensors) -> Iterator[StepEvent]:
     request = answer.request
     seed = request.sampling.seed
     extra: Tensors = {"return_log_probs": np.array([[True]])} if request.return_log_probs else {}
-    extra |= tensors.embedding_bias(request.logit_bias, embedding_size)
+    extra |= guide | tensors.embedding_bias(request.logit_bias, embedding_size)
     extra |= tensors.word_list("bad_words_list", request.bad_words)
     if count := min(request.sampling.min_tokens, answer.remaining):
         # The backend's own min_tokens holds off a single end_id. Banning them all for so long is the same.

@@ -32,6 +32,8 @@ class Manifest(BaseModel):
     vocab_size: int  # The tokenizer and every engine have the ids below this.
     embedding_size: int  # The target's embedding has this many rows.
     logits_size: int  # The target's logits are this wide, padding included.
+    # A guided answer ends with these. There are none if the model cannot be guided, and None predates guides.
+    guide_eos_ids: list[int] | None = None
     num_gpus: int
     engines: dict[str, EngineInfo]
 

@@ -16,9 +16,10 @@ from specserve.trtllm import decoding, support
 from specserve.trtllm.admission import AdmissionQueue
 from specserve.trtllm.answer import Answer
 from specserve.trtllm.calls import Call, Calls
+from specserve.trtllm.guides import guide_inputs
 from specserve.trtllm.manifest import TARGET, Manifest
 from specserve.trtllm.proposer import Proposer
-from specserve.trtllm.tensors import MAX_TOP_K
+from specserve.trtllm.tensors import MAX_TOP_K, Tensors
 from specserve.trtllm.timings import PLAIN_SAMPLE, Timings
 
 _LONG_ANSWER = 48  # An answer of fewer tokens is not used to time plain decoding.
@@ -40,13 +41,14 @@ class TensorRtRuntime:
 
     def submit(self, request: Request) -> Iterator[StepEvent]:
         self._check(request)
+        guide = guide_inputs(request, self._manifest.guide_eos_ids)
         answer = Answer(request, self.capabilities().max_model_len)
         # A request without a salt gets its own cache scope, since its rounds need the cache.
         salt = request.id if request.cache_salt is None else request.cache_salt
         calls = Calls(self._call, request.id, salt)
         self._queue.enter(request, calls)
         self._controller.note_load(self._queue.load)
-        return self._track(answer, calls)
+        return self._track(answer, calls, guide)
 
     def cancel(self, request_id: str) -> None:
         self._queue.cancel(request_id)
@@ -86,10 +88,10 @@ class TensorRtRuntime:
         probe = Request(
             id="", prompt=[0], max_tokens=4, sampling=Sampling(temperature=2), return_log_probs=True
         )
-        events = decoding.without_drafts(Answer(probe, 5), Calls(self._call, uuid.uuid4().hex), 0)
+        events = decoding.without_drafts(Answer(probe, 5), Calls(self._call, uuid.uuid4().hex), 0, {})
         return any([value for event in events for value in event.log_probs])  # noqa: C419 (reads to the end)
 
-    def _decode(self, answer: Answer, calls: Calls) -> Iterator[StepEvent]:
+    def _decode(self, answer: Answer, calls: Calls, guide: Tensors) -> Iterator[StepEvent]:
         """The gate has left one kind of heads, or the drafters for rounds, or nothing."""
         request, controller = answer.request, self._controller
         heads = next((method for method in request.methods if method in HEADS), None)
@@ -97,7 +99,7 @@ class TensorRtRuntime:
         if heads and not (limits := controller.limits(request, heads)).depth:
             answer.gate_reason = limits.reason
         if not request.methods or answer.gate_reason:
-            yield from decoding.without_drafts(answer, calls, self._manifest.embedding_size)
+            yield from decoding.without_drafts(answer, calls, self._manifest.embedding_size, guide)
             return
         may_sample = answer.remaining >= _LONG_ANSWER and not request.is_dictated
         if may_sample and self._timings.claim_plain_sample(controller.clock()):
@@ -108,12 +110,12 @@ class TensorRtRuntime:
         elif not answer.is_finished:
             yield from decoding.with_heads(answer, calls, heads, self._built[heads].tree_depth)
 
-    def _track(self, answer: Answer, calls: Calls) -> Iterator[StepEvent]:
+    def _track(self, answer: Answer, calls: Calls, guide: Tensors) -> Iterator[StepEvent]:
         request = answer.request
         try:
             self._queue.wait_to_start(request, calls)
             self._controller.note_load(self._queue.load)
-            for event in self._measure(request, self._decode(answer, calls)):
+            for event in self._measure(request, self._decode(answer, calls, guide)):
                 if event.finish_reason:
                     self._leave(request.id)  # The slot is free before the client can send its next request.
                 else:

@@ -9,6 +9,8 @@ _GREEDY = _SAMPLED | {"top_p", "seed"}
 # An engine with heads drops these without an error. A round would restart them, or refuse them.
 _WITHOUT_DRAFTS = {"repetition_penalty", "presence_penalty", "frequency_penalty", "min_tokens"}
 _WITHOUT_DRAFTS |= {"bad_words", "logit_bias", "return_log_probs"}
+# A guide masks one token of a step and learns of one, and it starts anew with each call.
+_WITHOUT_DRAFTS |= {"guide"}
 
 DRAFTING = dict.fromkeys(["ngram", "draft_model"], MethodSupport(_GREEDY, _SAMPLED))
 DRAFTING |= dict.fromkeys(HEADS, MethodSupport(_GREEDY, has_own_engine=True))

@@ -128,3 +128,9 @@ def test_a_bad_field_is_named_as_each_api_writes_it(api, claude):
     assert caught.value.param == "max_output_tokens"
     with pytest.raises(anthropic.BadRequestError, match="stop_sequences: "):
         claude.create(model=MEDIUM, messages=[QUESTION], max_tokens=1, stop_sequences=["x"] * 65)
+    with pytest.raises(openai.BadRequestError) as caught:
+        api.responses.create(model=MEDIUM, input="Hi", tools=[{"type": "function", "name": "a b"}])
+    assert caught.value.param == "tools[0].name"
+    tool = {"name": "f", "input_schema": {"type": "string"}}
+    with pytest.raises(anthropic.BadRequestError, match=r"tools\[0\]\.input_schema: "):
+        claude.count_tokens(model=MEDIUM, messages=[QUESTION], tools=[tool])

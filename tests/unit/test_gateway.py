@@ -77,6 +77,7 @@ class Scripted:
                     raise step
                 yield step
 
+        self.prompt = prompt
         self.salts.append(options["cache_salt"])
         self.num_open += 1
         try:
@@ -180,6 +181,21 @@ def test_a_message_with_thinking_text_and_calls(gateway, is_cut):
         assert (usage.input_tokens, usage.cache_read_input_tokens, usage.output_tokens) == (4, 16, 9)
     assert_shape(anthropic.types.Message, *raw(route, **request))
     assert_shape(list[RawMessageStreamEvent], raw(route, **request, stream=True))
+
+
+def test_anthropics_tool_runner_goes_on_without_a_thread(gateway):
+    @anthropic.beta_tool
+    def f(a: int) -> str:
+        return f"got {a}"
+
+    call = ToolCall(0, *CALLS[0])
+    gateway.behind.script = [replace(EMPTY, tool_calls=(call,), finish_reason="tool_calls")]
+    request = {"model": "m", "messages": HI, "max_tokens": 9, "tools": [f], "max_iterations": 2}
+    gateway.anthropic.beta.messages.tool_runner(**request).until_done()
+    assert gateway.behind.prompt[-1] == {"role": "tool", "content": "got 1", "tool_call_id": "c0"}
+    refused = ask(gateway, "/v1/messages", BODIES["/v1/messages"] | {"thread": {"type": "create"}})
+    details = json.loads(refused.text)["error"]["details"]
+    assert_shape(anthropic.types.ThreadUnsupportedRequestErrorDetails, details)
 
 
 def test_a_response_that_is_cut_or_empty(gateway):

@@ -164,6 +164,8 @@ def test_blocks_become_messages():
         ),
         (ChatBody, {"structured_outputs": {"json_object": True}}, {"guided_decoding_guide_type": "json"}),
         (ChatBody, {"structured_outputs": {"grammar": "g"}}, {"guided_decoding_guide": "g"}),
+        (CompletionBody, {"add_special_tokens": False}, {"add_special_tokens": False}),
+        (CompletionBody, {"add_special_tokens": True, "prompt": [1]}, {"add_special_tokens": None}),
         (CompletionBody, {"logprobs": 1}, {"prompt_log_probs": None, "exclude_input_in_output": True}),
         (
             CompletionBody,

@@ -120,7 +120,11 @@ class _Metadata(Object):
 class CountTokensBody(Chat):
     IGNORED = (*set(Chat.IGNORED) - {"metadata"}, "cache_control", "inference_geo", "speed")
     NEUTRAL = {**Chat.NEUTRAL, "context_management": _KEEP_ALL_THINKING}
-    REFUSED = {**Chat.REFUSED, **dict.fromkeys(["container", "mcp_servers"], "only custom tools are")}
+    REFUSED = {
+        **Chat.REFUSED,
+        **dict.fromkeys(["container", "mcp_servers"], "only custom tools are"),
+        "thread": "nothing is stored, so send the earlier messages",
+    }
 
     messages: Annotated[Items[_Message], Field(min_length=1)]
     system: Text = ""
@@ -142,6 +146,7 @@ class CountTokensBody(Chat):
     def field_names(self) -> dict[str, str]:
         names = {"stop_words": "stop_sequences", "thinking_token_budget": "thinking.budget_tokens"}
         names |= {"reasoning_effort": "output_config.effort", "continue_final_message": "messages"}
+        names |= {"function.name": "name", "function.parameters": "input_schema"}
         return super().field_names | names
 
     def guides(self) -> dict[str, Options]:

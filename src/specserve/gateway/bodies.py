@@ -142,7 +142,7 @@ def _list_prompts(prompt: Any) -> list[Prompt]:
 
 
 class CompletionBody(Body):
-    NEUTRAL = {**Body.NEUTRAL, "suffix": "", "add_special_tokens": True, "prompt_embeds": None}
+    NEUTRAL = {**Body.NEUTRAL, "suffix": "", "prompt_embeds": None}
     UNBOUNDED = ("prompt",)
 
     prompt: Annotated[list[Any], PlainValidator(_list_prompts)]
@@ -151,6 +151,7 @@ class CompletionBody(Body):
     max_tokens: int = 16
     logprobs: Annotated[int | None, BeforeValidator(lambda count: None if count is False else count)] = None
     echo: bool = False
+    add_special_tokens: bool = True
 
     @model_validator(mode="after")
     def _check_best_of(self) -> Self:
@@ -179,4 +180,5 @@ class CompletionBody(Body):
             "top_log_probs": self.logprobs,
             "prompt_log_probs": self.logprobs if self.echo else None,
             "exclude_input_in_output": not self.echo,
+            "add_special_tokens": None if self.add_special_tokens else False,  # True would refuse ids.
         }

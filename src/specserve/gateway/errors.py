@@ -29,6 +29,8 @@ class Problem(Exception):
         if not isinstance(error, InvalidRequest):
             return cls({Unavailable: 503, RequestTimeout: 504}.get(type(error), 500), str(error))
         field = field_names.get(error.field.partition("[")[0], error.field)
+        item, _, key = field.partition("].")
+        field = f"{item}].{field_names[key]}" if key in field_names else field
         code = "context_length_exceeded" if "(max_model_len)" in error.cause else None
         return cls(400, str(InvalidRequest(field, error.cause)), field or None, code)
 
@@ -38,4 +40,7 @@ class Problem(Exception):
 
     def for_anthropic(self) -> Json:
         kind = _ANTHROPIC_TYPES.get(self.status, "invalid_request_error")
-        return {"type": "error", "error": {"type": kind, "message": self.message}}
+        error: Json = {"type": kind, "message": self.message}
+        if self.param == "thread":  # With this code, the SDK's tool runner goes on without a thread.
+            error["details"] = {"error_code": "thread_unsupported_request"}
+        return {"type": "error", "error": error}

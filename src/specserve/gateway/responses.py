@@ -116,6 +116,7 @@ class ResponsesBody(Chat):
     @property
     def field_names(self) -> dict[str, str]:
         names = {"text_input": "input", "chat": "input", "max_tokens": "max_output_tokens"}
+        names |= {"function.name": "name", "function.parameters": "parameters"}
         return super().field_names | names | {"reasoning_effort": "reasoning.effort"}
 
     def guides(self) -> dict[str, Options]:

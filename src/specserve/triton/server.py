@@ -241,14 +241,19 @@ def _stop(server: Server, folder: RunFolder) -> None:
         for member in children:  # One of them may have left the session.
             with contextlib.suppress(psutil.Error):
                 member.kill()
-        process.wait()
+        _reap(process)
         for listener in server.listeners.values():  # They go last, so that they can tell their clients.
             listener.terminate()
         for listener in server.listeners.values():
-            with contextlib.suppress(subprocess.TimeoutExpired):
-                listener.wait(EXIT_SECONDS)
+            _reap(listener)
             listener.kill()
-            listener.wait()
+            _reap(listener)
+
+
+def _reap(process: subprocess.Popen[Any]) -> None:
+    """Ctrl-C inside `poll` can leave its lock held, and a wait without a limit would then never end."""
+    with contextlib.suppress(subprocess.TimeoutExpired):
+        process.wait(EXIT_SECONDS)
 
 
 def _descendants(process: subprocess.Popen[str]) -> list[psutil.Process]:

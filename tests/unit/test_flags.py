@@ -31,6 +31,8 @@ def test_every_scalar_key_has_a_flag():
     [
         ("m", {}),
         ("--model m", {}),
+        ("m --no-enable-thinking --default-chat-template-kwargs {}", {"enable_thinking": False}),
+        ("m --limit-mm-per-prompt.image 0", {}),
         ("--max-queue 3 m --host=0.0.0.0", {"max_queue": 3, "host": "0.0.0.0"}),
         ("--allow-model-control m", {"allow_model_control": True}),
         ("--speculation off m", {"speculation": False}),

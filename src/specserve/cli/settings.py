@@ -72,7 +72,9 @@ def read(options: Namespace) -> Settings:
         entries = flags.get("speculative_config", [{}])
         if len(entries) != 1 or not isinstance(entries[0], dict):
             raise ConfigError(f"--speculative-config: {min(keys)} has its own flag, which needs one drafter")
-        flags["speculative_config"] = [entries[0] | keys]
+        if not {"method", "model"} & (entry := entries[0] | keys).keys():
+            raise ConfigError(f"{min(keys)}: a drafter's flags also need its --spec-method or --spec-model")
+        flags["speculative_config"] = [entry]
     values = read_settings(options.config)[0] if options.config else {}
     idle = [key for key in _idle_keys(override(values, flags)) if flags.pop(key, None) is not None]
     source = Source(path=options.config, values=values, flags=flags) if options.config else None

@@ -46,6 +46,7 @@ _REFUSED = {
     **dict.fromkeys(["ssl-keyfile", "ssl-certfile", "ssl-ca-certs"], _NO_TLS),
     **dict.fromkeys(["hf-overrides", "rope-scaling"], "serve a copy of the model with config.json changed"),
     **dict.fromkeys(["tokenizer", "tokenizer-revision"], "the checkpoint's own tokenizer is used"),
+    "allow-credentials": "a page sends the API key in a header",
     "seed": "send a seed with each request",
 }
 # Each of these takes a JSON object, of which one key is served, as a key of ours.
@@ -94,6 +95,8 @@ def add_vllm_flags(parser: ArgumentParser) -> None:
         add(name, type=_one_of(values, cause))
     for name, cause in _REFUSED.items():
         add(name, action=_Refused, nargs="*", const=cause)
+    for kind in ("image", "video", "audio"):
+        add(f"limit-mm-per-prompt.{kind}", action=_Noted)
     for name, (theirs, ours) in _OBJECTS.items():
         add(name, dest=ours, type=_only_key(theirs))
     add("hf-token", nargs="?")  # Alone, it asks for the stored token, which the hub's client sends anyway.
@@ -140,7 +143,7 @@ def _only_key(key: str) -> Callable[[str], Any]:
             if isinstance(values := json.loads(text), dict):
                 if others := sorted(values.keys() - {key}):
                     raise ArgumentTypeError(f"{others[0]} is not supported here; send it with each request")
-                return values.get(key)
+                return values.get(key, SUPPRESS)  # argparse then leaves the key as it is.
         raise ArgumentTypeError(f"should be a JSON object, not {text!r:.60}")
 
     return read

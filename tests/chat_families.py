@@ -45,11 +45,15 @@ FAMILIES = {
     ),
     # Its tags are plain text.
     "hermes": Family(_CHATML, [], _turns(_each_call(f"<tool_call>\n{_JSON}\n</tool_call>"), _TOOLS), _HERMES),
-    # Its template drops earlier calls.
+    # Its template drops earlier calls, and system messages after the first.
     "smollm3": Family(
         _CHATML,
         _TAGS,
-        _turns("{{ m.content }}", f"Reasoning Mode: /think\n{_TOOLS}", answer=_SWITCH),
+        _turns(
+            "{{ m.content if m.role != 'system' or loop.first }}",
+            f"Reasoning Mode: /think\n{_TOOLS}",
+            answer=_SWITCH,
+        ),
         _HERMES,
     ),
     # Its template knows nothing of tools.

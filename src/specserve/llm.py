@@ -10,6 +10,7 @@ from numbers import Integral
 from os import PathLike, fspath
 from typing import Any
 
+import numpy as np
 from rich.console import Console
 from rich.progress import track
 
@@ -188,7 +189,11 @@ def _prompt_inputs(prompt: Any) -> dict[str, Any]:
         if list(prompt) not in (["prompt"], ["prompt_token_ids"]):
             raise InvalidRequest("prompts", "a dict should have one key, prompt or prompt_token_ids")
         (prompt,) = prompt.values()
-    return {"input_ids": list(prompt)} if isinstance(prompt, list | tuple) else {"text_input": prompt}
+    return (
+        {"input_ids": list(prompt)}
+        if isinstance(prompt, list | tuple | np.ndarray)
+        else {"text_input": prompt}
+    )
 
 
 def _chat_inputs(conversation: Any, options: Mapping[str, Any]) -> dict[str, Any]:

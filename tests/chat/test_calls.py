@@ -55,6 +55,10 @@ def test_parallel_calls(scripted, family):
     assert len({call.id for call in answer.tool_calls}) == 2
     with pytest.raises(PermissionError):
         scripted(family).answer(two_calls(family), tools=TOOLS, parallel_tool_calls=False)
+    twice = two_calls(family).replace("forget", "get").replace('"count": 2', '"city": ""')
+    assert len(scripted(family).answer(twice, tools=TOOLS).tool_calls) == 2
+    with pytest.raises(PermissionError):
+        scripted(family).answer(twice, tools=TOOLS, tool_choice={"function": {"name": "get"}})
 
 
 @every_family
@@ -97,14 +101,28 @@ def test_a_stop_string_cuts_no_call_and_a_cut_call_says_so(scripted, family):
     assert (answer.tool_calls[0].arguments, answer.finish_reason) == ('{"city": "Os', "length")
 
 
-def test_with_tools_a_guide_is_for_the_text(scripted):
-    model, options = scripted("qwen"), {"tools": TOOLS, "regex": "yes|no"}
-    assert model.answer("yes", **options).text == "yes"
-    assert calls_of(model.answer(written("qwen", "now", {}), **options)) == [("now", {})]
+@pytest.mark.parametrize(
+    ("family", "start"), [("qwen", ""), ("qwen", "\n"), ("qwen", "<think>Hm.</think>\n\n"), ("smollm2", "\n")]
+)
+def test_with_tools_a_guide_is_for_the_text(scripted, family, start):
+    model, options = scripted(family), {"tools": TOOLS, "regex": "yes|no <tool_.all> here"}
+    tagged = "no <tool_call> here" if family == "smollm2" else "no <tool_ball> here"
+    for text in ("yes", tagged):
+        assert model.answer(start + text, **options).text == text
+    answer = model.answer(start + written(family, "now", {}), **options)
+    assert (answer.text, calls_of(answer)) == ("", [("now", {})])
     with pytest.raises(PermissionError):
-        model.answer("maybe", **options)
+        model.answer(f"{start}maybe", **options)
+
+
+def test_bare_calls_cannot_be_told_from_a_guided_answer(scripted):
     with pytest.raises(InvalidRequest, match="tool_choice: this model's calls are plain JSON"):
-        scripted("llama").answer("yes", **options)
+        scripted("llama").answer("yes", tools=TOOLS, regex="yes")
+
+
+def test_arguments_may_hold_escapes(scripted):
+    script = written("qwen", "get", {"city": "Zürich"}).replace("ü", "\\u00fc")
+    assert calls_of(scripted("qwen").answer(script, tools=TOOLS)) == [("get", {"city": "Zürich"})]
 
 
 def test_with_the_choice_none_no_tool_is_shown_and_no_call_opens(scripted):
@@ -114,13 +132,25 @@ def test_with_the_choice_none_no_tool_is_shown_and_no_call_opens(scripted):
     assert model.generation.request.bad_words == ((model.tokenizer.added_ids["<tool_call>"],),)
 
 
-def test_a_schema_that_cannot_be_enforced_is_refused_unless_it_is_not_strict(scripted):
-    unique = tool("sort", items={"type": "array", "items": NUMBER, "uniqueItems": True})
-    script = written("qwen", "sort", {"items": [2, 1]})
-    with pytest.raises(InvalidRequest, match=r"tools: the parameters of 'sort' .*strict.*uniqueItems"):
-        scripted("qwen").answer(script, tools=[unique])
-    unique["function"]["strict"] = False
-    assert calls_of(scripted("qwen").answer(script, tools=[unique])) == [("sort", {"items": [2, 1]})]
+@pytest.mark.parametrize(
+    ("schema", "value"),
+    [
+        ({"type": "array", "items": NUMBER, "uniqueItems": True}, [2, 1]),
+        ({"type": "string", "format": "path"}, "/a"),
+        ({"type": "string", "pattern": "^(?!a).*$"}, "b"),
+        ({"type": "object", "propertyNames": TEXT, "additionalProperties": NUMBER}, {"b": 1}),
+        ({"type": "object", "properties": {"pattern": TEXT}, "required": None}, {"pattern": "b"}),
+        ({"oneOf": [TEXT, {"enum": ["b"]}]}, "c"),
+    ],
+)
+def test_a_schema_that_cannot_be_enforced_in_full_is_refused_if_it_is_strict(scripted, schema, value):
+    model, tools = scripted("qwen"), [tool("f", a=schema)]
+    assert calls_of(model.answer(written("qwen", "f", {"a": value}), tools=tools)) == [("f", {"a": value})]
+    with pytest.raises(PermissionError):
+        model.answer(written("qwen", "f", {"a": True}), tools=tools)
+    tools[0]["function"]["strict"] = True
+    with pytest.raises(InvalidRequest, match="tools: the parameters of 'f' cannot be enforced in full"):
+        model.answer("", tools=tools)
 
 
 def test_each_tool_has_its_own_definitions(scripted):

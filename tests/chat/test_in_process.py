@@ -18,6 +18,7 @@ TOOLS = [
         ids={"type": "array", "items": {"type": "integer", "minimum": 0, "maximum": 99}, "maxItems": 3},
     ),
 ]
+ONE_CALL = {"tool_choice": "required", "parallel_tool_calls": False}
 SCHEMAS = {each["function"]["name"]: each["function"]["parameters"] for each in TOOLS}
 
 
@@ -80,6 +81,11 @@ def test_a_budget_ends_the_reasoning(llm, ids, budget, regex):
     assert (answer.token_ids[0], answer.token_ids.index(ids["</think>"])) == (ids["<think>"], 1 + budget)
     assert answer.token_ids.count(ids["</think>"]) == 1
     assert not regex or (len(answer.text), answer.finish_reason) == (9, "stop")
+
+
+def test_a_dead_end_names_the_tools(llm):
+    with pytest.raises(InvalidRequest, match=r"^tools: no token is left to choose under it .* min_tokens"):
+        llm.chat(ASK, SamplingParams(min_tokens=200, bad_words=["<think>"]), tools=TOOLS[:1], **ONE_CALL)
 
 
 def test_several_conversations_and_an_unknown_option(llm):

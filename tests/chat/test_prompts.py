@@ -57,6 +57,20 @@ def test_parallel_calls_are_all_shown_even_without_tools(scripted, family):
         assert text.index(f'"{city}"') < text.index(f"sunny in {city}")
 
 
+@every_family
+def test_a_call_that_was_cut_short_can_be_sent_back(scripted, family):
+    messages = history("Oslo")
+    messages[1]["tool_calls"][0]["function"]["arguments"] = '{"city": "Lim'
+    assert "Lim" in scripted(family).prompt(messages, tools=TOOLS)["text"]
+
+
+@pytest.mark.parametrize(("family", "turns"), [("smollm3", 1), ("qwen", 3)])
+def test_no_system_message_is_lost(scripted, family, turns):
+    first, second, third = ({"role": "system", "content": f"Rule {number}."} for number in range(3))
+    text = scripted(family).prompt([first, second, user("?"), third])["text"]
+    assert (text.count("Rule"), text.count("system\n")) == (3, turns)
+
+
 def test_instructions_follow_the_requests_own_system_message(scripted):
     text = scripted("smollm2").prompt([{"role": "developer", "content": "Be brief."}, user("?")], tools=TOOLS)
     assert text["text"].count("<|im_start|>system\n") == 1
@@ -114,11 +128,6 @@ def test_the_last_message_may_be_continued(scripted):
         ([user(None)], {}, "content: is required"),
         ([user("?") | {"tool_call_id": "a"}], {}, "tool_call_id: goes only with the role tool"),
         ([{"role": "assistant", "audio": {"id": "a"}}], {}, "audio"),
-        (
-            [{"role": "assistant", "tool_calls": [{"function": {"name": "a", "arguments": "{"}}]}],
-            {},
-            "JSON object",
-        ),
     ],
 )
 def test_a_bad_chat_is_refused_by_name(scripted, messages, options, message):

@@ -1,5 +1,6 @@
 """What an evaluation harness asks for: the prompt's log-probabilities, token ids, and several choices."""
 
+from contextlib import closing
 from dataclasses import replace
 
 import numpy as np
@@ -8,7 +9,14 @@ from scipy.special import log_softmax
 
 from chat_families import PLAIN, save_family
 from specserve import LLM, InvalidRequest, SamplingParams
+from specserve.core.config import parse_config
+from specserve.engine.load import load_engine
+from specserve.engine.runner import HostRunner
+from specserve.engine.runtime import NativeRuntime
 from specserve.engine.scheduler import Scheduler
+from specserve.frontend.choices import Choices
+from specserve.frontend.frontend import Frontend
+from specserve.frontend.generation import join
 from support import BACKENDS, EVERY_TOKEN, NGRAM, VOCAB, drafted_by, reference_logits, settings_for, words
 
 LONG = np.random.default_rng(0).integers(VOCAB, size=200).tolist()
@@ -69,7 +77,7 @@ def test_offsets_count_characters_of_the_prompt(model):
 def test_ids_are_the_prompt_that_their_text_is(tiny_llm):
     params = SamplingParams(max_tokens=12)
     (expected,) = tiny_llm.generate(words(EVERY_TOKEN), params)
-    for prompts in (EVERY_TOKEN, [EVERY_TOKEN], {"prompt_token_ids": EVERY_TOKEN}, np.array(EVERY_TOKEN)):
+    for prompts in (EVERY_TOKEN, [EVERY_TOKEN], {"prompt_token_ids": EVERY_TOKEN}, np.array([EVERY_TOKEN])):
         (result,) = tiny_llm.generate(prompts, params)
         assert (result.prompt, result.outputs) == (expected.prompt, expected.outputs)
 
@@ -81,6 +89,37 @@ def test_each_choice_is_the_answer_to_its_own_seed(tiny_llm, method):
     (result,) = tiny_llm.generate(EVERY_TOKEN, replace(params, n=11, speculation=method))
     assert result.outputs == [replace(each.outputs[0], index=index) for index, each in enumerate(alone)]
     assert len({each.text for each in result.outputs}) == 11
+
+
+def test_choices_wait_for_a_place_and_share_nothing_with_other_clients(model):
+    config = parse_config({"model": str(model), "num_threads": 1})
+    with closing(NativeRuntime(load_engine(config), max_in_flight=1)) as runtime:
+        frontend = Frontend(config, runtime)
+        for scores in (None, None, 0):
+            values = {
+                "input_ids": LONG,
+                "num_return_sequences": 4,
+                "max_tokens": 9,
+                "prompt_log_probs": scores,
+            }
+            answers = Choices(frontend.start(frontend.parse(values)), 4).read(join)
+            assert [answer.num_cached_tokens for answer in answers] == [0, 192, 192, 192]
+        assert [len(answer.prompt_log_probs) for answer in answers] == [200] * 4
+        with pytest.raises(InvalidRequest, match=r"^prompt_log_probs: this would be 67200 log-prob"):
+            frontend.start(frontend.parse(values | {"num_return_sequences": 16, "prompt_log_probs": 20}))
+
+
+def test_a_pass_holds_the_logits_of_only_so_many_scored_rows(model, monkeypatch):
+    rows, execute = [], HostRunner.execute
+
+    def counting(runner, batch):
+        rows.append(sum(len(each.scored) for each in batch))
+        return execute(runner, batch)
+
+    monkeypatch.setattr(HostRunner, "execute", counting)
+    with LLM(model, max_num_batched_tokens=2048, num_threads=1) as llm:
+        llm.generate([LONG] * 3, SCORED)
+    assert max(rows) == 128
 
 
 def test_a_stop_id_ends_the_answer(tiny_llm):

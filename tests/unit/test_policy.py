@@ -3,7 +3,7 @@ import pytest
 from specserve import InvalidRequest
 from specserve.core.config import parse_config
 from specserve.core.options import Sampling
-from specserve.core.runtime import Capabilities, Guide, Request
+from specserve.core.runtime import Capabilities, Request
 from specserve.policy.gate import decide
 from specserve.trtllm.support import DRAFTING, capabilities
 
@@ -103,7 +103,7 @@ def test_a_method_that_the_runtime_does_not_list_never_drafts():
     ("options", "field"),
     [
         ({"min_p": 0.1}, "min_p"),
-        ({"guide": Guide("json", "")}, "guided_decoding_guide_type"),
+        ({"prompt_log_probs": 0}, "prompt_log_probs"),
         ({"top_log_probs": 1}, "top_log_probs"),
     ],
 )

@@ -164,6 +164,13 @@ def test_blocks_become_messages():
         ),
         (ChatBody, {"structured_outputs": {"json_object": True}}, {"guided_decoding_guide_type": "json"}),
         (ChatBody, {"structured_outputs": {"grammar": "g"}}, {"guided_decoding_guide": "g"}),
+        (ChatBody, {"separate_reasoning": False}, {"separate_reasoning": False}),
+        (ChatBody, {"structured_outputs": {"regex": "a", "disable_any_whitespace": True}}, {"regex": "a"}),
+        (
+            MessagesBody,
+            {"messages": [HI, {"role": "assistant", "content": []}]},
+            {"continue_final_message": None},
+        ),
         (CompletionBody, {"add_special_tokens": False}, {"add_special_tokens": False}),
         (CompletionBody, {"add_special_tokens": True, "prompt": [1]}, {"add_special_tokens": None}),
         (CompletionBody, {"logprobs": 1}, {"prompt_log_probs": None, "exclude_input_in_output": True}),
@@ -239,6 +246,11 @@ def said(*parts):
         ),
         (MessagesBody, {"messages": said({"type": "image"})}, "messages[0].content[0].type: 'image' is not"),
         (MessagesBody, {"tools": [{"type": "bash_20250124"}]}, "tools[0].type: 'bash_20250124' is not"),
+        (
+            MessagesBody,
+            {"output_config": {"format": {"schema": SCHEMA}}},
+            "output_config.format: schema goes only",
+        ),
         (MessagesBody, {"max_tokens": None}, "max_tokens: is required"),
         (TokenizeBody, {"prompt": "a", "messages": [HI]}, "prompt: should be given, or else messages"),
         (DetokenizeBody, {"tokens": [1, "2"]}, "tokens[1]: "),
@@ -247,3 +259,11 @@ def said(*parts):
 def test_what_is_not_served_is_named(kind, fields, message):
     with pytest.raises(InvalidRequest, match=f"^{re.escape(message)}"):
         parse(kind, **fields)
+
+
+def test_a_prefill_cannot_go_with_a_schema():
+    config = {"format": {"type": "json_schema", "schema": SCHEMA}}
+    with pytest.raises(InvalidRequest, match=r"^output_config.format: cannot go with a last message"):
+        parse(
+            MessagesBody, messages=[HI, {"role": "assistant", "content": "{"}], output_config=config
+        ).options()

@@ -27,7 +27,7 @@ class Sampler:
         self._stop_ids = list(request.stop_ids)
         self._output: list[int] = []
         self._noise: dict[int, Doubles] = {}  # The drafter and the target share each output position's noise.
-        self.grammar = grammar
+        self.grammar, self._has_tools = grammar, bool(request.tools)
         self._thinking = ThinkingBudget(request.thinking) if request.thinking else None
         bias = request.logit_bias
         self._bias = np.fromiter(bias, np.int64), np.fromiter(bias.values(), np.float64)
@@ -107,7 +107,7 @@ class Sampler:
         scores = self._adjust(logits, branch)
         if scores.max() == -np.inf:
             used = {
-                "guided_decoding_guide": self.grammar,
+                "tools" if self._has_tools else "guided_decoding_guide": self.grammar,
                 "bad_words": self._banned_after,
                 "min_tokens": self.options.min_tokens,
             }

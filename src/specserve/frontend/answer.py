@@ -28,10 +28,12 @@ class Answer:
         self._detokenizer = Detokenizer(tokenizer.decode, context)
         self._thinking = shape.thinking  # It becomes None once the answer has got past its reasoning.
         self._is_reasoning = bool(shape.thinking and shape.thinking.is_open)
-        self._gap = 0  # This many more line breaks belong to the reasoning's end.
+        self._gap = (
+            2 if shape.has_guide and shape.calls else 0
+        )  # So many line breaks are no part of the text.
         self._reader: CallReader | None = None
         self._possible = shape.calls  # It becomes None once the model has said that it needs no tool.
-        self._may_be_bare = True
+        self._is_at_start = True
         self._may_stop = False
         self._held = ""  # What follows may show that this is no part of the text.
         self._reasoning = self._text = ""
@@ -73,7 +75,7 @@ class Answer:
         self._write(self._restart())
         if not self._is_separate:
             self._text += self._held + self._tokenizer.decode([marker])
-        elif self._is_reasoning and not self._shape.has_guide:
+        elif self._is_reasoning and (self._shape.calls or not self._shape.has_guide):
             self._gap = 2
         self._held, self._is_reasoning = "", not self._is_reasoning
         if not self._is_reasoning:
@@ -114,12 +116,14 @@ class Answer:
     def _find_call(self, calls: Calls, text: str) -> tuple[int, int | None]:
         """Returns how much is surely text, and where the calls begin. White space between is neither."""
         end, start = len(text), None
-        if calls.format.is_bare:
+        if calls.format.is_bare or (self._shape.has_guide and calls.opening_id is None):
+            # Such a call is the whole answer.
+            starts = tuple(calls.heads) if calls.format.is_bare else (calls.format.opening,)
             rest = text.lstrip() if calls.is_required else text
-            if self._may_be_bare and rest.startswith(tuple(calls.heads)):
+            if self._is_at_start and rest.startswith(starts):
                 return 0, 0
-            self._may_be_bare = self._may_be_bare and any(head.startswith(rest) for head in calls.heads)
-            end = 0 if self._may_be_bare else end
+            self._is_at_start = self._is_at_start and any(each.startswith(rest) for each in starts)
+            end = 0 if self._is_at_start else end
         elif calls.opening_id is None:
             opening = calls.format.opening
             if (found := text.find(opening)) >= 0:

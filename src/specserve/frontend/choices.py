@@ -1,15 +1,19 @@
 """Runs a request's `num_return_sequences` answers, which share the prompt's cache."""
 
 import threading
+import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor, as_completed
+from contextlib import suppress
 from dataclasses import replace
 from itertools import chain
 from typing import TypeVar
 
+from specserve.core.errors import Unavailable
 from specserve.frontend.generation import Generation
 
 _T = TypeVar("_T")
+_RETRY_SECONDS = 0.05
 
 
 class Choices:
@@ -35,11 +39,8 @@ class Choices:
         first = replace(first, events=chain([event], first.events), prompt_log_probs=event.prompt_log_probs)
 
         def run(index: int) -> list[_T]:
-            with self._lock:
-                if index and self._is_cancelled:
-                    return []
-                self._started.append(generation := first.sibling(index) if index else first)
-            return [reader(generation)]
+            generation = self._start(first, index) if index else first
+            return [reader(generation)] if generation else []
 
         with ThreadPoolExecutor(min(count, self._width)) as pool:
             try:
@@ -50,3 +51,13 @@ class Choices:
                 self.cancel()
                 raise
         return [result for future in futures for result in future.result()]
+
+    def _start(self, first: Generation, index: int) -> Generation | None:
+        """The request has been admitted, so a choice waits for its place, until the deadline cancels it."""
+        while True:
+            with self._lock, suppress(Unavailable):
+                if self._is_cancelled:
+                    return None
+                self._started.append(generation := first.sibling(index))
+                return generation
+            time.sleep(_RETRY_SECONDS)

@@ -2,6 +2,7 @@
 
 import uuid
 from collections.abc import Mapping
+from contextlib import suppress
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -105,12 +106,11 @@ class Frontend:
     def tokenize(self, inputs: Inputs) -> dict[str, Any]:
         """Describes the prompt that the model would read. It may be longer than the context."""
         limit = max(self.limits.max_model_len, MAX_PROMPT_IDS)
-        try:
+        ids = None
+        with suppress(TooLong):
             ids = self._encode(inputs, limit).ids
-        except TooLong:
-            raise InvalidRequest(
-                "text_input", f"has over {limit} tokens, which are too many to list"
-            ) from None
+        if ids is None or len(ids) > limit:
+            raise InvalidRequest("text_input", f"has over {limit} tokens, which are too many to list")
         pieces = [self._tokenizer.tokens.get(token, "") for token in ids]
         return {"ids": ids, "pieces": pieces, "text": self._tokenizer.decode(ids, with_special=True)}
 

@@ -166,7 +166,12 @@ class CountTokensBody(Chat):
             "parallel_tool_calls": not self.tool_choice.disable_parallel_tool_use,
             "reasoning_effort": self.output_config.effort if asks else "none",
         }
-        if self.continue_final_message is None and self.messages[-1].role == "assistant":
+        last = self.messages[-1]
+        if self.continue_final_message is None and last.role == "assistant" and last.content:
+            if self.output_config.format.guide():  # The schema would start anew after the prefill.
+                raise InvalidRequest(
+                    "output_config.format", "cannot go with a last message of the assistant's"
+                )
             options["continue_final_message"] = True
         return options
 

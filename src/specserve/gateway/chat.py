@@ -82,6 +82,7 @@ class Chat(Body):
     add_generation_prompt: bool | None = None
     thinking_token_budget: int | None = None
     include_reasoning: bool = True
+    separate_reasoning: bool | None = None
 
     @property
     def prompts(self) -> list[Prompt]:
@@ -105,7 +106,8 @@ class Chat(Body):
 
     def options(self) -> Options:
         budget = None if self.thinking_token_budget == -1 else self.thinking_token_budget
-        return {**super().options(), **self.prompt_options(), "thinking_token_budget": budget}
+        reasoning: Options = {"thinking_token_budget": budget, "separate_reasoning": self.separate_reasoning}
+        return {**super().options(), **self.prompt_options(), **reasoning}
 
 
 class _Tool(Object):

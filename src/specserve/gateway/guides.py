@@ -51,6 +51,12 @@ class FlatFormat(Schema):
 
     type: Literal["text", "json_object", "json_schema"] = "text"
 
+    @model_validator(mode="after")
+    def _check_schema(self) -> Self:
+        if self.definition and self.type != "json_schema":
+            raise ValueError("schema goes only with the type json_schema")
+        return self
+
     def guide(self) -> Options:
         if self.type == "json_schema":
             return guide("json", self.definition)
@@ -58,8 +64,8 @@ class FlatFormat(Schema):
 
 
 class StructuredOutputs(Object):
+    IGNORED = ("disable_any_whitespace",)  # JSON has no free white space either way.
     NEUTRAL = {
-        "disable_any_whitespace": False,
         "disable_additional_properties": False,
         "whitespace_pattern": None,
         "structural_tag": None,

@@ -12,6 +12,11 @@ from specserve.engine.guides.schema import close_objects
 
 # JSON goes on one line, as json.dumps writes it. Free whitespace lets a model stall for ever between tokens.
 _LAYOUT: Any = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+# Without this, a model that starts to escape an accented letter must go on to a control character. The
+# llguidance that TensorRT-LLM pins refuses the key.
+_ESCAPES: Any = {"json_allow_general_unicode_escapes": True}
+if not LLMatcher.validate_grammar(LLMatcher.grammar_from_json_schema("{}", defaults=_ESCAPES)):
+    _LAYOUT |= _ESCAPES
 
 
 class _Part:
@@ -53,16 +58,22 @@ def _guide(tokenizer: LLTokenizer, kind: str, text: str) -> _Part:
 
 
 def _tool(tokenizer: LLTokenizer, name: str, text: str, is_lenient: bool) -> _Part:
-    lenient = _LAYOUT | {"lenient": True, "coerce_one_of": True}
     part = _schema(tokenizer, text, _LAYOUT)
-    if not part.error:
-        return part
-    if (loose := _schema(tokenizer, text, lenient)).error:
-        raise InvalidRequest("tools", f"the parameters of {name!r} cannot be enforced: {loose.error}")
-    if not is_lenient:
-        advice = 'can be enforced only in part, which "strict": false allows'
-        raise InvalidRequest("tools", f"the parameters of {name!r} {advice}: {part.error}")
-    return loose
+    lenient = _LAYOUT | {"lenient": True, "coerce_one_of": True}
+    if part.error and is_lenient:
+        part = _schema(tokenizer, text, lenient)
+    if part.error and is_lenient:
+        part = _schema(tokenizer, json.dumps(json.loads(text, object_hook=_loosen)), lenient)
+    if part.error:
+        how = "" if is_lenient else ' in full, as "strict" asks'
+        raise InvalidRequest("tools", f"the parameters of {name!r} cannot be enforced{how}: {part.error}")
+    return part
+
+
+def _loosen(schema: dict[str, Any]) -> dict[str, Any]:
+    """Even when lenient, llguidance refuses a pattern that looks ahead, and null for a list of keys."""
+    dropped = {"pattern": str, "required": type(None)}
+    return {key: value for key, value in schema.items() if type(value) is not dropped.get(key)}
 
 
 def _schema(tokenizer: LLTokenizer, text: str, options: Any) -> _Part:

@@ -4,6 +4,7 @@ import hashlib
 import json
 import re
 from collections import Counter
+from contextlib import suppress
 from typing import Annotated, Any, Literal, NamedTuple, Self, TypeVar
 
 from pydantic import BaseModel, ConfigDict, Field, TypeAdapter, ValidationError, model_validator
@@ -51,7 +52,8 @@ class _Call(_Object):
     def for_template(self) -> Json:
         arguments = self.function.arguments
         if isinstance(arguments, str):
-            arguments = _OBJECT.validate_json(arguments.strip() or "{}")
+            with suppress(ValidationError):  # A call that `max_tokens` cut short is shown as it was written.
+                arguments = _OBJECT.validate_json(arguments.strip() or "{}")
         function = {"name": self.function.name, "arguments": arguments}
         return {"id": _short_id(self.id), "type": "function", "function": function}
 
@@ -90,7 +92,7 @@ class _Function(_Object):
     name: _Name
     description: str = ""
     parameters: Json = {}
-    strict: bool = True
+    strict: bool = False
 
     @model_validator(mode="after")
     def _check_parameters(self) -> Self:
@@ -137,14 +139,7 @@ def parse_messages(text: str) -> list[Json]:
         raise InvalidRequest("text_input", f"should have at most {MAX_MESSAGES} messages, not {count}")
     arguments = (call.function.arguments for message in messages for call in message.tool_calls)
     check_structure("text_input", "".join(each for each in arguments if isinstance(each, str)))
-    shaped = []
-    for index, message in enumerate(messages):
-        try:
-            shaped.append(message.for_template())
-        except ValidationError:
-            cause = f"[{index}].tool_calls: a call's arguments should be a JSON object"
-            raise InvalidRequest("text_input", f"not a conversation: {cause}") from None
-    return shaped
+    return [message.for_template() for message in messages]
 
 
 def parse_tools(options: ChatOptions) -> Tools | None:

@@ -27,11 +27,10 @@ class CallFormat:
     closing: str = ""
     is_bare: bool = False  # A call may also be the whole answer, with no opening.
     may_be_empty: bool = False  # The model says that it needs no tool by closing at once.
-    # The rest is for a template that leaves out the tools, or has no role for their results.
+    # The rest is for a template that leaves out the tools or the calls.
     instructions: str = ""
-    result: tuple[str, str] | None = (
-        None  # In a user's message, these precede each result and follow the last.
-    )
+    result: tuple[str, str] = ("", "")  # Each result stands between these, in a user's message.
+    after_results: str = ""
 
     def write(self, calls: Iterable[Mapping[str, Any]]) -> str:
         """Each call has a name and arguments."""
@@ -58,6 +57,7 @@ FORMATS = [
         instructions="### Tools\n\nThese functions can help you answer:\n<tools>\nTOOLS\n</tools>\n\n"
         "To call one, write its name and arguments as JSON:\n"
         '<tool_call>\n{"name": <function-name>, "arguments": <args-json-object>}\n</tool_call>',
+        result=("<tool_response>\n", "\n</tool_response>"),
     ),
     CallFormat(
         "SmolLM2",
@@ -72,11 +72,9 @@ FORMATS = [
         "<tools>TOOLS</tools>\n\nWrite the calls in this format, with arguments of the right types:\n"
         '<tool_call>[\n{"name": "function_name", "arguments": {"argument_name": "value"}}\n]</tool_call>\n'
         "If no function fits, or you have its result already, answer in plain words.",
-        # Shown a bare result, the model tends to make the same call again.
-        result=(
-            "Result of the call: ",
-            "\nNow answer in plain words, or make another call if one is needed.",
-        ),
+        result=("Result of the call: ", ""),
+        # Without this, the model tends to make the same call again.
+        after_results="\nNow answer in plain words, or make another call if one is needed.",
     ),
     CallFormat(
         "Llama 3",

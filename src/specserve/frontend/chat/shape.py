@@ -9,7 +9,7 @@ from specserve.core.runtime import Thinking, ToolSchema
 from specserve.frontend.chat.formats import NAME, CallFormat
 
 _TAG_OR_SPACE = re.compile(r"(<[^<>]+>|\[[A-Z_]+\]|\n)")
-_TERMINALS = ["TEXT: /(?s:.*)/", r"SPACE: /[ \n]{1,2}/"]
+_TERMINALS = ["TEXT: /(?s:.*)/", r"SPACE: /[ \n]{1,2}/", r"GAP: /\n{1,2}/"]
 
 
 @dataclass(frozen=True)
@@ -42,20 +42,20 @@ class Calls:
             f"calls: {spell(form.first)} call {more} {spell(form.closing)}",
         ]
         opening = spell(form.opening) if self.opening_id is not None or not form.is_bare else ""
-        if self.is_required or text != "TEXT":
-            answers = [f"SPACE? {opening}{'?' * bool(form.is_bare and opening)} calls"]
-        elif self.opening_id is not None:
+        if self.is_required:
+            return [*rules, f"answer: SPACE? {opening}{'?' * bool(form.is_bare and opening)} calls"]
+        if text != "TEXT":  # Models begin with a line break, which must not decide between the two.
+            return [*rules, f"answer: GAP? ({text} | {opening} calls)"]
+        if self.opening_id is not None:
             answers = [f"{text} {opening} calls"]
         else:
             # A lazy lexeme ends at its first match, so no text can hold the opening and go on as text.
             rules.append(f"lead[lazy]: TEXT {json.dumps(form.opening)}")
             answers = ["lead calls"]
-        if self.is_required:
-            return [*rules, f"answer: {answers[0]}"]
         if form.is_bare:
             rules.append(f"PROSE: TEXT & ~(({' | '.join(map(_literal, self.heads))}) TEXT)")
             return [*rules, f"answer: PROSE | {f'PROSE {opening} calls | ' * bool(opening)}calls"]
-        if form.may_be_empty and text == "TEXT":
+        if form.may_be_empty:
             rules.append(f"WORDS: /(?s:\\s{{0,2}}\\S.*)/ & ~(TEXT {_literal(form.opening)} TEXT)")
             answers.append(f"lead {spell(form.first + form.closing.strip())} WORDS")
         return [*rules, f"answer: {' | '.join([text, *answers])}"]

@@ -97,6 +97,14 @@ class ChatTemplate:
         found = next((form for form in FORMATS if re.search(form.signature, text)), None)
         return _Support(found, *(part in text for part in ("a description", "an argument", "a result")))
 
+    @cached_property
+    def _shows_later_system_messages(self) -> bool:
+        turns = ("system", "?"), ("system", "a second one"), ("user", "?")
+        with suppress(InvalidRequest):
+            messages = [{"role": role, "content": content} for role, content in turns]
+            return "a second one" in self._tokenizer.render(Conversation(messages, {}))
+        return False
+
     def _format(self, field: str) -> CallFormat:
         form = self._support.format
         if form and (self._support.shows_tools or form.instructions):
@@ -108,6 +116,10 @@ class ChatTemplate:
     def _complete(self, chat: Conversation) -> Conversation:
         """What is added here counts as the template's own text, and so may hold control tokens."""
         messages, variables = list(chat.messages), dict(chat.variables)
+        if any(each["role"] == "system" for each in messages[1:]) and not self._shows_later_system_messages:
+            system = "\n\n".join(each["content"] for each in messages if each["role"] == "system")
+            others = [each for each in messages if each["role"] != "system"]
+            messages = [{"role": "system", "content": system}, *others]
         if any("tool_calls" in each or each["role"] == "tool" for each in messages):
             messages = self._with_history(messages)
         if variables["tools"] and not self._support.shows_tools:
@@ -125,10 +137,9 @@ class ChatTemplate:
         form = self._format("text_input")
         shown: list[Mapping[str, Any]] = []
         for is_result, group in groupby(messages, lambda message: message["role"] == "tool"):
-            if is_result and (form.result or not support.shows_results):
-                before, after = form.result or ("", "")
-                text = "\n".join(before + message["content"] for message in group) + after
-                shown.append({"role": "user", "content": text})
+            if is_result:
+                text = "\n".join(message["content"].join(form.result) for message in group)
+                shown.append({"role": "user", "content": text + form.after_results})
             else:
                 shown += group if support.shows_calls else (_with_calls_as_text(each, form) for each in group)
         return shown

@@ -1,0 +1,232 @@
+"""Scores an OpenAI server on the single-call cases of the Berkeley Function Calling Leaderboard (BFCL).
+
+    .venv/bin/python benchmarks/tool_calls.py DATA http://127.0.0.1:9000/v1 replies.jsonl [--stream]
+
+DATA is berkeley-function-call-leaderboard/bfcl_eval/data in github.com/ShishirPatil/gorilla. Replies are
+written as they come, and a second run asks only for the missing ones, so give each server a file of its own.
+"""
+
+import argparse
+import json
+import re
+from collections.abc import Iterable
+from concurrent.futures import ThreadPoolExecutor, as_completed
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import jsonschema
+from openai import OpenAI
+from openai.types.chat import ChatCompletionChunk
+
+CATEGORY = "BFCL_v4_simple_python.json"
+VERDICTS = ("right", "wrong", "no call", "malformed")
+JSON_TYPES = {"dict": "object", "float": "number", "tuple": "array", "any": "string"}
+# The last pattern is a call written as bare JSON.
+MARKUP = re.compile(r'</?tool_call>|\[TOOL_CALLS]|<\|python_tag\|>|"name":\s*"[^"]*",\s*"(argum|param)')
+TAGGED = re.compile(r"<tool_call>\s*(\{.*?)</tool_call>", re.DOTALL)
+LEFT_OUT = ""  # Among the accepted values of an argument, this one makes it optional.
+
+Json = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Case:
+    id: str
+    messages: list[Json]
+    function: Json  # as OpenAI's API takes it
+    answer: dict[str, list[Any]]  # the accepted values of each argument
+
+
+def to_schema(declared: Json) -> Json:
+    """BFCL names types as Python does."""
+    schema = declared | {"type": JSON_TYPES.get(declared["type"], declared["type"])}
+    if "items" in schema:
+        schema["items"] = to_schema(schema["items"])
+    if "properties" in schema:
+        schema["properties"] = {name: to_property(each) for name, each in schema["properties"].items()}
+    return schema
+
+
+def to_property(declared: Json) -> Json:
+    schema = to_schema(declared)
+    if declared["type"] == "float":
+        schema |= {"format": "float", "description": schema["description"] + " This is a float type value."}
+    return schema
+
+
+def to_function(declared: Json) -> Json:
+    """The function that BFCL sends to an OpenAI server, with the hints that it adds to descriptions."""
+    return {
+        "name": declared["name"].replace(".", "_"),
+        "description": declared["description"] + " Note that the provided function is in Python 3 syntax.",
+        "parameters": to_schema(declared["parameters"]),
+    }
+
+
+def read_rows(path: Path) -> dict[str, Json]:
+    return {row["id"]: row for row in map(json.loads, path.read_text(encoding="utf-8").splitlines())}
+
+
+def read_cases(folder: Path) -> list[Case]:
+    answers = read_rows(folder / "possible_answer" / CATEGORY)
+    cases = []
+    for key, row in read_rows(folder / CATEGORY).items():
+        (answer,) = answers[key]["ground_truth"][0].values()
+        cases.append(Case(key, row["question"][0], to_function(row["function"][0]), answer))
+    return cases
+
+
+def fold(text: str) -> str:
+    return re.sub(r"[-_ ,./*^]", "", text).lower().replace("'", '"')
+
+
+def matches(value: Any, wanted: Any) -> bool:
+    """In `wanted`, each key of an object has a list of accepted values."""
+    if isinstance(value, dict) and isinstance(wanted, dict):
+        return all(LEFT_OUT in wanted[key] for key in wanted.keys() - value.keys()) and all(
+            any(matches(given, each) for each in wanted.get(key, ())) for key, given in value.items()
+        )
+    if isinstance(value, list) and isinstance(wanted, list):
+        return len(value) == len(wanted) and all(map(matches, value, wanted))
+    if isinstance(value, str) and isinstance(wanted, str):
+        return fold(value) == fold(wanted)
+    return bool(value == wanted or (value == [] and wanted == LEFT_OUT))
+
+
+def spells_numbers_right(value: Any, schema: Json, accepted: list[Any]) -> bool:
+    """Unlike JSON Schema, BFCL refuses 1.0 for an integer, and 1 in a list of floats that must be given."""
+    if schema["type"] == "array" and LEFT_OUT not in accepted:
+        kind = {"integer": int, "number": float}.get(schema["items"]["type"], object)
+        return all(isinstance(each, kind) for each in value)
+    return schema["type"] != "integer" or isinstance(value, int)
+
+
+def judge(case: Case, reply: Json) -> str:
+    """Right is what BFCL's checker accepts, provided that nothing in the reply is malformed."""
+    schema = case.function["parameters"]
+    try:
+        calls = [json.loads(call["arguments"]) for call in reply["calls"]]
+    except ValueError:
+        return "malformed"
+    if (
+        MARKUP.search(reply["content"])
+        or any(call["name"] != case.function["name"] for call in reply["calls"])
+        or not all(map(jsonschema.Draft202012Validator(schema).is_valid, calls))
+    ):
+        return "malformed"
+    if not calls:
+        return "no call"
+    if len(calls) > 1 or not matches(calls[0], case.answer):
+        return "wrong"
+    spelled = (
+        spells_numbers_right(value, schema["properties"][name], case.answer[name])
+        for name, value in calls[0].items()
+    )
+    return "right" if all(spelled) else "wrong"
+
+
+def from_text(reply: Json) -> Json:
+    """Reads the calls that a server has left in the text, so that not only its parser is judged."""
+    try:
+        found = [json.loads(text) for text in TAGGED.findall(reply["content"])]
+        calls = [{"name": call["name"], "arguments": json.dumps(call["arguments"])} for call in found]
+    except (ValueError, KeyError):
+        return reply
+    return reply | {"content": TAGGED.sub("", reply["content"]), "calls": reply["calls"] + calls}
+
+
+def join(chunks: Iterable[ChatCompletionChunk]) -> Json:
+    content, finish_reason = "", None
+    calls: dict[int, Json] = {}
+    for choice in (choice for chunk in chunks for choice in chunk.choices):
+        content += choice.delta.content or ""
+        finish_reason = choice.finish_reason or finish_reason
+        for piece in choice.delta.tool_calls or ():
+            call = calls.setdefault(piece.index, {"name": "", "arguments": ""})
+            for key in call:
+                call[key] += getattr(piece.function, key, None) or ""
+    return {"content": content, "calls": list(calls.values()), "finish_reason": finish_reason}
+
+
+def ask(client: OpenAI, model: str, case: Case, stream: bool) -> Json:
+    request: Json = {
+        "model": model,
+        "messages": case.messages,
+        "tools": [{"type": "function", "function": case.function}],
+        "tool_choice": "auto",
+        "temperature": 0,
+        "max_tokens": 256,
+        "extra_body": {"chat_template_kwargs": {"enable_thinking": False}},
+    }
+    completion = client.chat.completions.create(**request)
+    (choice,) = completion.choices
+    reply = {
+        "id": case.id,
+        "content": choice.message.content or "",
+        "calls": [call.function.to_dict() for call in choice.message.tool_calls or ()],
+        "finish_reason": choice.finish_reason,
+        "usage": completion.usage.to_dict(),
+    }
+    if stream:
+        reply["streamed"] = join(client.chat.completions.create(**request, stream=True))
+    return reply
+
+
+def collect(cases: list[Case], options: argparse.Namespace) -> None:
+    """Appends each case's reply to the file."""
+    client = OpenAI(base_url=options.url, api_key=options.api_key, max_retries=0)
+    model = client.models.list().data[0].id
+    pool = ThreadPoolExecutor(options.concurrency)
+    try:
+        asked = {pool.submit(ask, client, model, case, options.stream): case for case in cases}
+        for future in as_completed(asked):
+            reply = future.result()
+            with options.replies.open("a", encoding="utf-8") as file:
+                print(json.dumps(reply), file=file)
+            print(f"{reply['id']}: {judge(asked[future], reply)}", flush=True)
+    finally:
+        pool.shutdown(cancel_futures=True)
+
+
+def report(cases: list[Case], replies: dict[str, Json]) -> None:
+    verdicts = {case.id: judge(case, replies[case.id]) for case in cases}
+    groups = {verdict: [key for key in verdicts if verdicts[key] == verdict] for verdict in VERDICTS}
+    unread = [case for case in cases if verdicts[case.id] == "malformed"]
+    groups["of those, right but left in the text"] = [
+        case.id for case in unread if judge(case, from_text(replies[case.id])) == "right"
+    ]
+    groups["cut off at max_tokens"] = [key for key in verdicts if replies[key]["finish_reason"] == "length"]
+    if streamed := [replies[key] for key in verdicts if "streamed" in replies[key]]:
+        differing = [each["id"] for each in streamed if each["streamed"]["calls"] != each["calls"]]
+        groups[f"streams, of {len(streamed)}, whose calls differ"] = differing
+    print(f"Of {len(cases)} cases:")
+    for name, keys in groups.items():
+        numbers = ", ".join(key.rpartition("_")[2] for key in keys)
+        print(f"{len(keys):4} {name}" + (f" (cases {numbers})" if keys and "right" not in name else ""))
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("data", type=Path)
+    parser.add_argument("url", help="the server's base URL, with /v1")
+    parser.add_argument("replies", type=Path, help="a JSONL file to write, or to resume from")
+    parser.add_argument("--cases", type=int, default=100, help="how many, evenly spread over the data")
+    parser.add_argument("--concurrency", type=int, default=1)
+    parser.add_argument("--stream", action="store_true", help="stream each case too, and compare the calls")
+    parser.add_argument("--api-key", default="none")
+    options = parser.parse_args()
+    every = read_cases(options.data)
+    if not 0 < options.cases <= len(every):
+        parser.error(f"--cases must be from 1 to {len(every)}")
+    cases = [every[number * len(every) // options.cases] for number in range(options.cases)]
+    options.replies.touch()
+    needed = "streamed" if options.stream else "calls"
+    replies = read_rows(options.replies)
+    if missing := [case for case in cases if needed not in replies.get(case.id, ())]:
+        collect(missing, options)
+    report(cases, read_rows(options.replies))
+
+
+if __name__ == "__main__":
+    main()

@@ -11,11 +11,11 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 from random_heads import METHODS, RandomHeads
 from specserve import LLM, ConfigError, InvalidRequest, SamplingParams, Unavailable
+from specserve.backends.blocks import BlockPool
 from specserve.core import grammar
 from specserve.core.config import parse_config
 from specserve.core.runtime import Guide, Request, Sampling, StepEvent
 from specserve.engine import scheduler
-from specserve.engine.blocks import BlockPool
 from specserve.engine.load import load_engine
 from specserve.engine.runtime import NativeRuntime
 from support import NGRAM, VOCAB, add_request, drafted_by, edit_json, save_tiny, wait_for

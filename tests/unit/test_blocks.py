@@ -1,8 +1,8 @@
 """The block pool and the scheduler, which need no model."""
 
 from specserve.backends.base import BLOCK_SIZE
+from specserve.backends.blocks import BlockPool, extend_hashes
 from specserve.core.runtime import Request
-from specserve.engine.blocks import BlockPool, extend_hashes
 from specserve.engine.scheduler import Scheduler
 from specserve.engine.sequence import Sequence
 

@@ -3,7 +3,7 @@
 from collections import deque
 
 from specserve.backends.base import BLOCK_SIZE, blocks_for
-from specserve.engine.blocks import BlockPool, extend_hashes
+from specserve.backends.blocks import BlockPool, extend_hashes
 from specserve.engine.sequence import Sequence
 
 _TURN = 8  # After so many admissions, a waiting background request goes ahead if none is running.

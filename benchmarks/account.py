@@ -57,7 +57,9 @@ def account(plan: Plan, engine: Engine, models: dict[str, Model], prompts: Seque
         ledger.watch(model, "_run", f"{name}: compiled part of those")
     stop_ids, methods = plan.target.network.checkpoint.eos_ids(), tuple(engine._speculator.drafters)
     for prompt in prompts:
-        request = Request(id="a", prompt=prompt, max_tokens=96, stop_ids=stop_ids, methods=methods)
+        request = Request(
+            id="a", prompt=prompt, max_tokens=96, stop_ids=stop_ids, methods=methods, cache_salt=None
+        )
         engine.add(sequence := engine.prepare(request, lambda _: None))
         while not engine.is_idle:
             ledger.is_open = sequence.is_decoding and len(sequence.tokens) > len(prompt)

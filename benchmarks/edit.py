@@ -1,8 +1,11 @@
-"""Decode speed when editing a file, with and without a `prediction`. Needs a running server.
+"""Decode speed when editing a file, which is in the prompt, a `prediction` or an earlier answer.
+
+It needs a running server.
 
 .venv/bin/python benchmarks/edit.py
 """
 
+import uuid
 from collections import Counter
 from functools import partial
 
@@ -32,7 +35,13 @@ FILE = '''class Basket:
         return round(full * (1 - discount), 2)
 '''
 PROMPT = f"Rename `items` to `lines` in this code. Reply with the code only.\n\n```python\n{FILE}```"
-ARMS: dict[str, Options] = {"off": {"speculation": "off"}, "auto": {}, "prediction": {"prediction": FILE}}
+ARMS: dict[str, Options] = {
+    "off": {"speculation": "off"},
+    "auto": {},
+    "prediction": {"prediction": FILE},
+    "again": {},
+}
+COPY = f"Repeat this code. Reply with the code only.\n\n```python\n{FILE}```"
 CHAT: Options = {**NEUTRAL, "temperature": 0, "chat": True}
 
 
@@ -40,7 +49,10 @@ def main() -> None:
     seconds, passes, answers = dict.fromkeys(ARMS, 0.0), Counter[str](), set()
     with Client() as client:
         for name in [*ARMS, *reversed(ARMS)]:
-            timing = timed(partial(client.stream, PROMPT, **ARMS[name] | CHAT))
+            options: Options = {**CHAT, "cache_salt": uuid.uuid4().hex}  # No arm may know another's answer.
+            if name == "again":
+                client.generate(COPY, **options)
+            timing = timed(partial(client.stream, PROMPT, **ARMS[name] | options))
             seconds[name] += timing.decode_seconds
             passes[name] += timing.answer.num_target_passes
             answers.add(timing.answer.token_ids)

@@ -48,7 +48,7 @@ def add_traffic_options(parser: ArgumentParser) -> None:
     add("--traffic-seed SEED", "fixes the order of the prompts and the arrival times", "0")
     add("--timeout SECONDS", "an answer that takes longer is an error", "120")
     add("--raw", "send the text without the chat template")
-    add("--no-prefix", "put no random number before each prompt; only for a server without a prefix cache")
+    add("--no-prefix", "put no random number before each prompt")
 
 
 def read_traffic(options: Namespace, prompts: list[Prompt], is_built_in: bool) -> Traffic:

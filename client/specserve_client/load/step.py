@@ -9,6 +9,7 @@ import itertools
 import math
 import threading
 import time
+import uuid
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
@@ -150,6 +151,8 @@ class Step:
 
     def _send(self, request: Request, is_scored: bool = False, max_tokens: int | None = None) -> None:
         options: Options = {**self.load.inputs, **request.options}
+        # In a shared scope, the server would draft from its own earlier answer to the same prompt.
+        options.setdefault("cache_salt", uuid.uuid4().hex)
         options["max_tokens"] = max_tokens or options["max_tokens"]
         sample = Sample(request.prompt.id, request.task, options["temperature"] or 0.0, self._now())
         if is_scored:

@@ -95,7 +95,7 @@ def run(options: Namespace) -> int:
 
 
 def _ask(client: Client, request: Options, text: str) -> Timing:
-    """Without a salt, every method but the first would find the prompt cached."""
+    """Without a salt, every method but the first would find the prompt cached, and its answer known."""
     salted: Options = {**request, "cache_salt": uuid.uuid4().hex}
     return timed(lambda: client.stream(text, **salted))
 

@@ -48,6 +48,7 @@ class _Question(NamedTuple):
 class _Mask(NamedTuple):
     bits: bytes  # A branch outside the grammar has no bits.
     is_accepting: bool
+    forced: list[int]  # The grammar allows nothing but these tokens next.
 
 
 class Grammar:
@@ -132,12 +133,15 @@ class Grammar:
         """Returns a fetched [vocab] mask, or None where the branch has left the grammar or ended."""
         if not set(branch).isdisjoint(self._stop_ids):
             return None
-        bits, is_accepting = self._masks[tuple(branch)]
+        bits, is_accepting, _ = self._masks[tuple(branch)]
         if not bits:
             return None
         mask = np.unpackbits(np.frombuffer(bits, np.uint8), bitorder="little").view(np.bool_)
         mask[self._stop_ids] = is_accepting
         return mask
+
+    def forced(self, branch: Branch) -> Sequence[int]:
+        return self._masks[branch].forced if self.fetch(branch) and branch in self._masks else ()
 
     def _ask(self, branch: Branch, **first: Any) -> None:
         question = {
@@ -197,7 +201,8 @@ class Grammar:
                 self._judge(reply["seconds"], question.branch)
             self.is_compiled, self.size = True, reply["size"]
             if question.position == len(self._output):
-                self._masks[question.branch] = _Mask(b64decode(reply["mask"]), reply["is_accepting"])
+                bits = b64decode(reply["mask"])
+                self._masks[question.branch] = _Mask(bits, reply["is_accepting"], reply["forced"])
             else:
                 self._ask(())
 

@@ -51,9 +51,11 @@ class Sampler:
         """Says whether a drafter may draw tokens of its own, for rejection sampling.
 
         Not while noise is outstanding. It has shaped a draft, and so where the last step ended. To drop it
-        would make its use depend on its value, which biases the token.
+        would make its use depend on its value, which biases the token. Nor under a guide, whose forced
+        tokens are verified by matching.
         """
-        return self.options.temperature > 0 and self.options.seed is None and not self._noise
+        is_free = self.options.seed is None and not (self._noise or self.grammar)
+        return self.options.temperature > 0 and is_free
 
     def commit(self, tokens: Sequence[int]) -> None:
         self._output += tokens
@@ -66,6 +68,10 @@ class Sampler:
     def can_pick(self, branch: Sequence[int]) -> bool:
         """Returns False if the guide's mask is late. Call it before `pick` wherever `branch` is not empty."""
         return not self.grammar or self.grammar.fetch(branch)
+
+    def forced(self, branch: tuple[int, ...]) -> Sequence[int]:
+        """Returns the tokens that the guide forces after `branch`, as far as they are known in time."""
+        return self.grammar.forced(branch) if self.grammar else ()
 
     def ends_at(self, token: int) -> bool:
         return token in self._stop_ids

@@ -82,12 +82,18 @@ class ModelDrafter(Drafter):
         start, self._cursors[request] = self._cursors[request].committed, _Cursor(stop)
         return Segment(request.tokens[start:stop], start - self._skipped, request.block_table, num_logits)
 
+    def _unread(self, request: DraftRequest, branches: Sequence[Branch]) -> list[Branch]:
+        """Returns the ancestors that were never asked about, as a guide has forced what follows them."""
+        ancestors = dict.fromkeys(branch[:depth] for branch in branches for depth in range(1, len(branch)))
+        return [each for each in ancestors if each not in self._cursors[request].guesses]
+
     def _feed(self, request: DraftRequest, branches: Sequence[Branch]) -> Segment:
-        if not branches[0]:
-            return self._read(request, len(request.tokens), num_logits=1)
-        guesses = self._cursors[request].guesses
-        start = self.num_computed(request) + len(guesses)
-        guesses.update({branch: slot for slot, branch in enumerate(branches, len(guesses))})
+        cursor = self._cursors[request]
+        start, text = self.num_computed(request) + len(cursor.guesses), request.tokens[cursor.committed :]
+        new, guesses = [*self._unread(request, branches), *filter(None, branches)], cursor.guesses
+        cursor.committed = len(request.tokens)
+        guesses.update({branch: slot for slot, branch in enumerate(new, len(guesses))})
         parents = tuple(guesses.get(branch[:-1], -1) for branch in guesses)
-        tokens = [branch[-1] for branch in branches]
-        return Segment(tokens, start, request.block_table, len(tokens), parents)
+        return Segment(
+            text + [branch[-1] for branch in new], start, request.block_table, len(branches), parents
+        )

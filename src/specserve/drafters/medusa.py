@@ -28,12 +28,18 @@ class MedusaDrafter(Drafter):
         self._logits: dict[DraftRequest, Floats] = {}  # [heads, vocabulary], for this step
 
     def propose(self, queries: Sequence[Query]) -> Iterator[Sequence[Candidate] | None]:
-        if roots := [query.request for query in queries if not query.branches[0]]:
-            logits = self._model.forward([Segment([0], r.num_computed - 1, r.block_table, 1) for r in roots])
-            self._logits = dict(zip(roots, logits.reshape(len(roots), self.max_depth, -1), strict=True))
+        if new := [query.request for query in queries if query.request not in self._logits]:
+            logits = self._model.forward([Segment([0], r.num_computed - 1, r.block_table, 1) for r in new])
+            self._logits |= dict(zip(new, logits.reshape(len(new), self.max_depth, -1), strict=True))
         for query in queries:
-            row, found = self._logits[query.request][len(query.branches[0])], None
+            rows, found = self._logits[query.request], None
             for branch in query.branches:  # Only the request's options can tell a level's branches apart.
                 if not found or query.request.sampler.reads_history:
-                    found = candidates(row, query, branch, self._token_ids)
+                    found = candidates(rows[len(branch)], query, branch, self._token_ids)
                 yield found
+
+    def commit(self, request: DraftRequest, tokens: Sequence[int]) -> None:
+        self.finish(request)
+
+    def finish(self, request: DraftRequest) -> None:
+        self._logits.pop(request, None)

@@ -20,11 +20,14 @@ class NgramDrafter(Drafter):
         for query in queries:
             predicted = self._predictions.get(query.request)
             find = predicted.look_up if predicted else look_up
-            match = find(query.request.tokens, *self._lengths, query.max_depth)
-            chain: list[Candidate] = []
-            for depth, token in reversed(list(enumerate(match.tokens))):
-                chain = [Candidate(token, match.confidence(depth), chain, is_predicted=match.is_predicted)]
-            yield chain
+            for branch in query.branches:
+                match = find([*query.request.tokens, *branch], *self._lengths, query.max_depth - len(branch))
+                chain: list[Candidate] = []
+                for depth, token in reversed(list(enumerate(match.tokens))):
+                    chain = [
+                        Candidate(token, match.confidence(depth), chain, is_predicted=match.is_predicted)
+                    ]
+                yield chain
 
     def finish(self, request: DraftRequest) -> None:
         self._predictions.pop(request, None)

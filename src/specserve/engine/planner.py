@@ -32,7 +32,7 @@ class Proposal:
     """One request's draft in one step, and how it came about."""
 
     draft: Draft = field(default_factory=Draft)
-    method: str = ""  # The draft is from this method's tree.
+    method: str = ""  # This method's tree is the draft's main source.
     gate_reason: str = ""
     trees: dict[str, Tree] = field(default_factory=dict)  # Each method that ran has one.
 
@@ -127,7 +127,7 @@ class Planner:
 
     def allot(self) -> dict[Sequence, Proposal]:
         """Gives rows to the likeliest candidates of the whole batch."""
-        trees = self._best_trees()
+        trees = {sequence: self._merge(sequence, tree) for sequence, tree in self._best_trees().items()}
         counts = self._budget.allot([tree.offer() for tree in trees.values()])
         for (sequence, tree), count in zip(trees.items(), counts, strict=True):
             self.proposals[sequence].draft = tree.prune(count)
@@ -151,7 +151,8 @@ class Planner:
         for sequence, method, drafts in chosen:
             free_slots = len(sequence.block_table) * BLOCK_SIZE - len(sequence.tokens)
             limits = self._limits[sequence][method] if drafts else DraftLimits(0)
-            tree = Tree(limits, self._controller.acceptance(sequence.request, method), free_slots)
+            acceptance = self._controller.acceptance(sequence.request, method)
+            tree = Tree(limits, acceptance, free_slots, sequence.sampler.forced)
             trees.setdefault(method, {})[sequence] = self.proposals[sequence].trees[method] = tree
         return trees
 
@@ -174,18 +175,27 @@ class Planner:
     def _is_settled(self, sequence: Sequence, bid: _Bid) -> bool:
         """Whether a free drafter's guess is as good as the learned one's would be."""
         proposal = self.proposals[sequence]
-        if not proposal.method:
+        if not (first := proposal.method and proposal.trees[proposal.method].first_guess):
             return False
-        first = proposal.trees[proposal.method][0]
         if self._limits[sequence][bid.method].is_fixed:  # Nothing measured may decide, so that counts repeat.
             return first.confidence >= match_confidence(CONVINCING_MATCH)
         # Where a lookup matches well, the text is easy for a learned drafter too: halfway to certain.
         chance = (1 + self._controller.acceptance(sequence.request, bid.method).optimistic) / 2
         return first.survival >= chance - self._budget.rate * self._costs[bid.method](1)
 
+    def _merge(self, sequence: Sequence, best: Tree) -> Tree:
+        """A chain that was drawn, or a shape that was dictated, is submitted as it is."""
+        proposal = self.proposals[sequence]
+        trees = {method: tree for method, tree in proposal.trees.items() if tree.nodes}
+        if len(trees) == 1 or any(tree.limits.is_fixed or tree[0].is_pinned for tree in trees.values()):
+            return best
+        looked_up = [tree for method, tree in trees.items() if method not in self._costs]
+        return best.merge(looked_up, is_learned=proposal.method in self._costs)
+
     def _best_trees(self) -> dict[Sequence, Tree]:
         return {sequence: each.trees[each.method] for sequence, each in self.proposals.items() if each.method}
 
 
-def _promise(tree: Tree) -> float:
-    return sum(node.survival for node in tree.nodes)
+def _promise(tree: Tree) -> tuple[bool, float]:
+    """A prediction goes first, since its tokens are counted for the client."""
+    return tree.is_predicted, sum(node.survival for node in tree.nodes)

@@ -4,7 +4,6 @@ import logging
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
 
-from specserve.core.draft import ROOT
 from specserve.drafters.base import Drafter
 from specserve.engine.planner import Planner, Proposal
 from specserve.engine.sequence import Sequence
@@ -75,8 +74,9 @@ class Speculator:
             ready = {seq: tree for seq, tree in trees.items() if tree.limits.depth and not drafter.lag(seq)}
             if name in self._costs:
                 self._grow(name, ready, planner)
-            elif ready:
-                self._expand(name, ready, {sequence: [ROOT] for sequence in ready})
+            else:
+                while starts := {sequence: tree.starts for sequence, tree in ready.items() if tree.starts}:
+                    self._expand(name, ready, starts)
         seconds = (self.controller.clock() - started) / len(trees)
         for sequence, tree in trees.items():
             tree.seconds = seconds

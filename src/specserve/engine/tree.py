@@ -1,10 +1,13 @@
 """A request's candidate tokens in one step, from which the budget takes the draft.
 
 This is EAGLE-2's dynamic tree, for any drafter: the likeliest nodes of a level are expanded by their
-likeliest children, and in the end the likeliest nodes of all are kept.
+likeliest children, and in the end the likeliest nodes of all are kept. Each drafter grows a tree, from
+and around the tokens that a guide forces, and `merge` makes one of them.
 """
 
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Sequence
+from copy import copy
 from functools import cache
 from typing import NamedTuple
 
@@ -16,6 +19,10 @@ from specserve.policy.acceptance import Acceptance
 from specserve.policy.budget import LEAST_SURVIVAL, Offer
 from specserve.policy.controller import DraftLimits
 
+_LIKELY = (
+    0.4  # To ask what is forced after a node costs a mask, which the target needs only if it gets there.
+)
+
 
 class Node(NamedTuple):
     branch: Branch
@@ -24,6 +31,8 @@ class Node(NamedTuple):
     survival: float  # the chance that it is emitted, which is never above its parent's
     is_pinned: bool  # It is submitted whatever it costs, as is its parent.
     ranks: tuple[int, ...] = ()  # its name in `Choices`
+    chance: float = 1.0  # the chance that it is emitted if its parent is
+    is_forced: bool = False
 
 
 _ROOT = Node(branch=(), parent=ROOT, confidence=1.0, survival=1.0, is_pinned=True)
@@ -32,10 +41,16 @@ _ROOT = Node(branch=(), parent=ROOT, confidence=1.0, survival=1.0, is_pinned=Tru
 class Tree:
     """A node comes after its parent, and siblings come best first."""
 
-    def __init__(self, limits: DraftLimits, acceptance: Acceptance, free_slots: int) -> None:
+    def __init__(
+        self,
+        limits: DraftLimits,
+        acceptance: Acceptance,
+        free_slots: int,
+        forced: Callable[[Branch], Sequence[int]],
+    ) -> None:
         self.limits, self.acceptance = limits, acceptance
         self.nodes: list[Node] = []
-        self.frontier = [ROOT]  # These nodes may be expanded next.
+        self.frontier: list[int] = []  # These nodes may be expanded next.
         self.is_predicted = False
         self.seconds = 0.0  # this request's share of the drafter's time
         self._probs: list[Doubles] = []
@@ -44,9 +59,20 @@ class Tree:
         # With a quota, the `max_nodes` that the drafter is surest of are submitted, whatever they cost.
         self._has_quota = limits.is_fixed and limits.max_nodes is not None
         self._is_shaped = self._has_quota or bool(limits.choices)
+        self._forced = forced
+        self._go_on(ROOT, ())
 
     def __getitem__(self, index: int) -> Node:
         return _ROOT if index == ROOT else self.nodes[index]
+
+    @property
+    def first_guess(self) -> Node | None:
+        return next((node for node in self.nodes if not node.is_forced), None)
+
+    @property
+    def starts(self) -> list[int]:
+        """The nodes from which a drafter without weights goes on."""
+        return [at for at in self.frontier if at == ROOT or self[at].is_forced]
 
     def expandable(self) -> tuple[list[int], list[tuple[float, int]]]:
         """The nodes that must be expanded, and those that may, each with its best child's likely survival."""
@@ -83,14 +109,29 @@ class Tree:
                 self._probs.append(candidate.probs)
                 is_pinned = True
             chance = candidate.confidence if self._has_quota else self.acceptance.chance(candidate.confidence)
-            branch, ranks, index = (*above.branch, candidate.token), (*above.ranks, rank), len(self.nodes)
-            survival = above.survival * chance
-            self.nodes.append(Node(branch, parent, candidate.confidence, survival, is_pinned, ranks))
             self.is_predicted |= candidate.is_predicted
-            if candidate.children:
-                self.add(index, candidate.children)
-            elif len(branch) < self.limits.depth:
-                self.frontier.append(index)
+            self._go_on(self._append(parent, candidate, rank, chance, is_pinned), candidate.children)
+
+    def merge(self, guessed: Iterable["Tree"], is_learned: bool) -> "Tree":
+        """Adds the nodes of trees that were looked up. Nothing may be pinned in any.
+
+        Lookups rest on the same evidence, so the surest counts. They share out only the chance that a learned
+        drafter's candidates leave, which is all of it where that was not asked.
+        """
+        chances = {node.branch: node.chance for node in self.nodes} if is_learned else {}
+        taken, looked_up = defaultdict[Branch, float](float), dict[Branch, float]()
+        for branch, chance in chances.items():
+            taken[branch[:-1]] += chance
+        for node in (node for tree in guessed for node in tree.nodes):
+            looked_up[node.branch] = max(node.chance, looked_up.get(node.branch, 0))
+        for branch, chance in looked_up.items():
+            chances[branch] = chances.get(branch, 0) + chance * max(0, 1 - taken[branch[:-1]])
+        merged, indices = copy(self), {branch: at for at, branch in enumerate(chances)}
+        merged.nodes = []
+        for branch, chance in chances.items():
+            parent = indices.get(branch[:-1], ROOT)
+            merged.nodes.append(Node(branch, parent, chance, merged[parent].survival * chance, False))
+        return merged
 
     def offer(self) -> Offer:
         if self._has_quota:
@@ -111,8 +152,33 @@ class Tree:
         """Tells `acceptance` of every node whose parent was emitted, whether it was submitted or not."""
         for node in self.nodes:
             *before, token = node.branch
-            if len(before) < len(emitted) and before == emitted[: len(before)]:
+            if not node.is_forced and len(before) < len(emitted) and before == emitted[: len(before)]:
                 self.acceptance.observe(node.confidence, not node.ranks[-1], token == emitted[len(before)])
+
+    def _append(self, parent: int, candidate: Candidate, rank: int, chance: float, is_pinned: bool) -> int:
+        above = self[parent]
+        branch, ranks, survival = (
+            (*above.branch, candidate.token),
+            (*above.ranks, rank),
+            above.survival * chance,
+        )
+        self.nodes.append(Node(branch, parent, candidate.confidence, survival, is_pinned, ranks, chance))
+        return len(self.nodes) - 1
+
+    def _go_on(self, index: int, children: Sequence[Candidate]) -> None:
+        """Adds what the guide forces after a node, and then those of its `children` that agree."""
+        room = min(self.limits.depth - len(self[index].branch), self._free_slots - 1)
+        is_worth = room > 0 and self[index].survival >= _LIKELY and not self.limits.choices
+        for token in self._forced(self[index].branch)[:room] if is_worth else ():
+            is_pinned = not self._is_shaped and self._must_grow(index)
+            index = self._append(index, Candidate(token, 1), 0, 1, is_pinned)
+            self.nodes[index] = self[index]._replace(is_forced=True)
+            self._free_slots -= 1  # A drafter must read it to go on.
+            children = next((child.children for child in children if child.token == token), ())
+        if children:
+            self.add(index, children)
+        elif len(self[index].branch) < self.limits.depth:
+            self.frontier.append(index)
 
     def _must_grow(self, index: int) -> bool:
         return self[index].is_pinned and len(self[index].branch) < self.limits.min_depth

@@ -12,6 +12,7 @@ from typing import Any
 from llguidance import LLMatcher, LLTokenizer
 
 from specserve.core.errors import InvalidRequest, one_line
+from specserve.core.methods import MAX_DRAFT_TOKENS
 from specserve.engine.guides.compiler import compile_answer
 
 
@@ -45,10 +46,11 @@ def _mask(matcher: LLMatcher, tokens: list[int], branch: list[int], eos_id: int)
     if tokens:
         matcher.consume_tokens(tokens)
     # A copy walks the branch, since after a `rollback` llguidance 1.9 may give the old branch's mask.
-    clone, bits = matcher.deep_copy(), bytearray()
+    clone, bits, forced = matcher.deep_copy(), bytearray(), []
     if not branch or clone.try_consume_tokens(branch) == len(branch):
         bits += clone.compute_bitmask()
         bits[eos_id // 8] &= ~(1 << eos_id % 8)  # The request has its own stop ids.
+        forced = clone.compute_ff_tokens()[:MAX_DRAFT_TOKENS]
     if clone.is_error():
         raise ValueError(clone.get_error())
-    return {"mask": b64encode(bits).decode(), "is_accepting": clone.is_accepting()}
+    return {"mask": b64encode(bits).decode(), "is_accepting": clone.is_accepting(), "forced": forced}

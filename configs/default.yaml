@@ -6,6 +6,7 @@ speculative_config:
     num_speculative_tokens: -1   # chosen anew at every step
     prompt_lookup_min: 1
     prompt_lookup_max: 4
+  - method: suffix               # drafts from a client's earlier answers too
   - method: draft_model
     model: HuggingFaceTB/SmolLM2-135M-Instruct
     num_speculative_tokens: -1

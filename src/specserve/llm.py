@@ -18,7 +18,8 @@ from specserve.core.config import parse_config
 from specserve.core.errors import ConfigError, InvalidRequest, SpecserveError, did_you_mean
 from specserve.core.keys import ServerKeys
 from specserve.core.options import ChatOptions
-from specserve.engine.load import load_engine
+from specserve.engine.default_drafter import plan_with_default_drafter
+from specserve.engine.load import assemble, load_models
 from specserve.engine.runtime import NativeRuntime
 from specserve.frontend.choices import Choices
 from specserve.frontend.frontend import Frontend
@@ -95,7 +96,8 @@ class LLM(AbstractContextManager["LLM"]):
             raise ConfigError(
                 f"runtime: {config.runtime} engines run only inside Triton; use `specserve serve`"
             )
-        runtime = NativeRuntime(load_engine(config), max_in_flight=sys.maxsize)
+        config, plan = plan_with_default_drafter(config)
+        runtime = NativeRuntime(assemble(config, plan, load_models(plan)), max_in_flight=sys.maxsize)
         self._close = weakref.finalize(self, runtime.close)
         self._frontend = Frontend(config.model_copy(update={"cache_scope": "server"}), runtime)
 

@@ -25,9 +25,10 @@ def from_file(tmp_path, content, **overrides):
 
 def test_default_models():
     default = parse_config({})
-    assert (default.model, list(default.drafters)) == (DEFAULT_MODEL, ["ngram", "draft_model"])
+    assert (default.model, list(default.drafters)) == (DEFAULT_MODEL, ["ngram", "suffix", "draft_model"])
     assert default.drafters["draft_model"].model == DEFAULT_DRAFT_MODEL
-    assert list(parse_config({"model": "m"}).drafters) == ["ngram"]
+    assert list(parse_config({"model": "m"}).drafters) == ["ngram", "suffix"]
+    assert list(parse_config({"model": "m", "runtime": "tensorrt_llm"}).drafters) == ["ngram"]
     assert list(parse_config({"speculative_config": {"model": "d"}}).drafters) == ["draft_model"]
     assert parse_config({"speculative_config": {"method": "off"}}).drafters == {}
 

@@ -55,6 +55,7 @@ def _serve(options: Namespace) -> None:
     if stored_format:
         vllm.check_format(stored_format, config.model, config.revision)
     deployment = prepare(config)
+    config = deployment.config
     notices = [tuning_notice(deployment.target), _sampling_notice(config, deployment)]
     if idle := [*options.idle_flags, *idle_flags]:
         notices.append(f"These flags have no effect here: {', '.join(idle)}.")

@@ -29,6 +29,7 @@ API_KEY_VARIABLE = "SPECSERVE_API_KEY"
 ClassName = Annotated[str, Field(pattern=r"^[\w.-]{1,40}$")]  # It becomes a label of the metrics.
 Location = tuple[str | int, ...]
 
+_LOOKUPS: Any = ({"method": "ngram"}, {"method": "suffix"})
 _TO_BUILD = "that needs `runtime: tensorrt_llm`, and engines from `specserve build`"
 
 
@@ -67,7 +68,8 @@ class Config(ServerKeys, TensorRtKeys, NativeKeys):
     version: int = 1
     model: Name
     revision: Revision | None = key(None, "a branch, tag or commit of a model on the hub")
-    speculative_config: tuple[DrafterEntry, ...]
+    # Where this is left out, `engine.default_drafter` may add a draft model.
+    speculative_config: tuple[DrafterEntry, ...] = Field(default=_LOOKUPS, validate_default=True)
     runtime: Literal["native", "tensorrt_llm"] = "native"
     default_temperature: Annotated[float, Field(ge=0)] | None = key(None, "for requests that send none")
     chat_template: Name | None = key(None, "Jinja, in place of the model's")
@@ -105,14 +107,14 @@ class Config(ServerKeys, TensorRtKeys, NativeKeys):
     def _default_models(cls, values: Any) -> Any:
         if not isinstance(values, dict):
             return values
-        drafters = values.get("speculative_config")
-        if drafters is None:
-            drafters = [{"method": "ngram"}]
-            if "model" not in values:
-                drafters.append({"method": "draft_model", "model": DEFAULT_DRAFT_MODEL})
-        elif not isinstance(drafters, list | tuple):
-            drafters = [drafters]
-        return {"model": DEFAULT_MODEL, **values, "speculative_config": drafters}
+        values = dict(values)
+        drafters, is_native = values.pop("speculative_config", None), values.get("runtime") != "tensorrt_llm"
+        if drafters is None and not (is_native and "model" in values):
+            small = [] if "model" in values else [{"method": "draft_model", "model": DEFAULT_DRAFT_MODEL}]
+            drafters = [*(_LOOKUPS if is_native else _LOOKUPS[:1]), *small]
+        if drafters is not None:
+            values["speculative_config"] = drafters if isinstance(drafters, list | tuple) else [drafters]
+        return {"model": DEFAULT_MODEL, **values}
 
     @field_validator("version")
     @classmethod

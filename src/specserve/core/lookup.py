@@ -44,6 +44,12 @@ def look_up(tokens: Sequence[int] | Array, shortest: int, longest: int, count: i
     return Match(np.resize(text[ends[-1] + 1 :], count).tolist(), length)
 
 
+def longest_match(text: Array, recent: Array) -> tuple[Array, int]:
+    """Returns where the longest ending of `recent` ends in `text[:-1]`, and its length."""
+    ends = np.flatnonzero(text[:-1] == recent[-1])
+    return _extend(text, ends, recent[::-1])
+
+
 def _extend(text: Array, ends: Array, backwards: Sequence[int] | Array) -> tuple[Array, int]:
     """Returns those of `ends` from which `text` reads like `backwards` for longest, and that length."""
     for length, token in enumerate(backwards):

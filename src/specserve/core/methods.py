@@ -50,6 +50,11 @@ class DrafterConfig(Section):
         return getattr(self, "medusa_choices", None) or getattr(self, "eagle_choices", None) or ()
 
     @property
+    def reads_text(self) -> bool:
+        """Such a drafter has a vocabulary, and so a prompt, of its own."""
+        return getattr(self, "use_heterogeneous_vocab", False)
+
+    @property
     def length(self) -> int:
         """This is `num_speculative_tokens`, unless a fixed tree implies it."""
         return max(map(len, self.choices), default=self.num_speculative_tokens)
@@ -109,11 +114,20 @@ class NgramConfig(DrafterConfig):
         return self
 
 
+class SuffixConfig(DrafterConfig):
+    drafter = "suffix:SuffixDrafter"
+
+
 class DraftModelConfig(DrafterConfig):
-    drafter = "draft_model:ModelDrafter"
     refused_keys: ClassVar = set()
     needs_model = True
-    native_keys: ClassVar = {"max_tree_nodes"}
+    native_keys: ClassVar = {"max_tree_nodes", "use_heterogeneous_vocab"}
+
+    use_heterogeneous_vocab: bool = False
+
+    @property
+    def drafter(self) -> str:  # type: ignore[override]
+        return "through_text:TextDrafter" if self.reads_text else "draft_model:ModelDrafter"
 
 
 class HeadConfig(DrafterConfig):
@@ -171,6 +185,7 @@ class Eagle3Config(EagleConfig):
 METHODS: dict[str, type[DrafterConfig]] = {
     "off": OffConfig,
     "ngram": NgramConfig,
+    "suffix": SuffixConfig,
     "draft_model": DraftModelConfig,
     "medusa": MedusaConfig,
     "eagle": EagleConfig,

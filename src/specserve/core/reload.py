@@ -72,13 +72,16 @@ def _edited(source: Source, running: Config, values: dict[str, Any], origins: di
     entries = []
     for method, entry in edited.drafters.items():
         if method not in started.drafters:
+            if values.get("speculative_config") is None:  # It is only a default, which nobody has asked for.
+                continue
             raise ConfigError(f"speculative_config: {method} is not loaded, and loading it needs a restart")
         _check_unchanged(started.drafters[method], entry, LIVE_DRAFTER_KEYS, f"{method} ")
         live = {key: getattr(entry, key) for key in LIVE_DRAFTER_KEYS & entry.model_fields_set}
         kept = running.drafters[method].model_dump(exclude_unset=True, exclude=LIVE_DRAFTER_KEYS)
         entries.append(parse_drafter(kept | live))
     unlisted = [entry for method, entry in running.drafters.items() if method not in edited.drafters]
-    entries += [entry.model_copy(update={"enabled": False}) for entry in unlisted]
+    is_default = "speculative_config" not in started.model_fields_set | edited.model_fields_set
+    entries += [entry.model_copy(update={"enabled": is_default}) for entry in unlisted]
     changes = {key: getattr(edited, key) for key in LIVE_KEYS}
     return running.model_copy(update=changes | {"speculative_config": tuple(entries)})
 

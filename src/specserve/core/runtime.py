@@ -78,6 +78,7 @@ class Request(_RuntimeOptions):
 
     id: str
     prompt: Annotated[list[int], Field(min_length=1)]
+    draft_prompt: list[int] = []  # A draft model of another vocabulary reads this in its place.
     max_tokens: Annotated[int, Field(ge=1)]
     sampling: Sampling = Sampling()
     stop_ids: tuple[int, ...] = ()

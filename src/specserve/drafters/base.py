@@ -25,7 +25,7 @@ class DraftRequest(Protocol):
 
 
 class Query(NamedTuple):
-    """Asks for the tokens that may follow each of `branches`, which are all of one depth."""
+    """Asks for the tokens that may follow each of `branches`, whose last ones a guide may have forced."""
 
     request: DraftRequest
     branches: Sequence[Branch]
@@ -47,13 +47,17 @@ class LoadedModel(NamedTuple):
     model: Model
     network: Network
     max_positions: int
+    # The rest is for a model that reads a text of its own.
+    num_blocks: int = 0
+    caches_prefixes: bool = False
+    target: tuple[Tokenizer, int] | None = None  # The number is that of its ids in use.
 
 
 class Drafter:
     """Only `propose` must be written. The other bodies are for a drafter without weights or state.
 
-    Such a drafter is taken to cost nothing, and is asked once in a step, for the empty branch. One with
-    weights is timed, and is asked again for as long as another level of the tree is worth its pass.
+    Such a drafter is taken to cost nothing, and is asked only at the root and after forced tokens. One
+    with weights is timed, and is asked again for as long as another level of the tree is worth its pass.
     """
 
     max_model_len = max_depth = sys.maxsize

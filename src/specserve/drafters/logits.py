@@ -25,13 +25,13 @@ def candidates(
             probs = sampler.probs(logits, branch)
             token = sampler.pick_from(probs, branch)
             return [Candidate(token, 0.5 + 0.5 * float(probs[token]), probs=probs)]
-        best = _top_k(sampler.ranking(logits, branch, token_ids), query.max_width, query.is_shaped)
+        best = top_k(sampler.ranking(logits, branch, token_ids), query.max_width, query.is_shaped)
     except InvalidRequest:  # The options have a dead end here, which the target may not reach.
         return []
     return [Candidate(at if token_ids is None else int(token_ids[at]), chance) for at, chance in best]
 
 
-def _top_k(scores: Array, count: int, however_unlikely: bool) -> list[tuple[int, float]]:
+def top_k(scores: Array, count: int, however_unlikely: bool) -> list[tuple[int, float]]:
     """The best indices, each with its softmax. It is far quicker to skip scores far under the best."""
     best = scores.max()
     if not math.isfinite(best):

@@ -49,8 +49,9 @@ def _report_widening(backend: Backend, network: Network, precision: Precision) -
 
 def assemble(config: Config, plan: Plan, models: Mapping[str, Model]) -> Engine:
     options = plan.target.options
+    shared = options.num_blocks, config.enable_prefix_caching, (plan.tokenizer, options.vocab_size)
     loaded = {
-        name: LoadedModel(models[name], each.network, each.options.max_positions)
+        name: LoadedModel(models[name], each.network, each.options.max_positions, *shared)
         for name, each in plan.models.items()
     }
     drafters = {name: drafter_class(each)(each, loaded.get(name)) for name, each in config.drafters.items()}

@@ -73,7 +73,9 @@ def make_plan(config: Config, check_memory: bool = True) -> Plan:
     models, vocab_size = {}, usable_vocabulary(tokenizer, target.spec)
     for name, network in networks.items():
         positions = min(contexts[name], context)
-        options = LoadOptions(precisions[name], vocab_size, positions, num_blocks, aux_layers[name])
+        is_foreign = name in config.drafters and config.drafters[name].reads_text
+        width = network.spec.vocab_size if is_foreign else vocab_size
+        options = LoadOptions(precisions[name], width, positions, num_blocks, aux_layers[name])
         models[name] = ModelPlan(network, options)
     return Plan(models, num_blocks * block_bytes, tokenizer, backend)
 

@@ -11,7 +11,7 @@ from specserve.core.errors import InvalidRequest
 from specserve.core.options import MAX_PROMPT_IDS
 from specserve.core.runtime import Capabilities, Request, Runtime
 from specserve.frontend import words
-from specserve.frontend.chat.conversation import parse_messages, parse_tools
+from specserve.frontend.chat.conversation import Json, Tools, parse_messages, parse_tools
 from specserve.frontend.chat.shape import Shape
 from specserve.frontend.chat.template import ChatTemplate
 from specserve.frontend.generation import Generation
@@ -26,6 +26,7 @@ MAX_PROMPT_LOG_PROBS = 2**16  # Each takes about a hundred bytes, and all go in 
 class _Prompt(NamedTuple):
     ids: list[int]
     shape: Shape
+    chat: tuple[list[Json], Tools | None] | None = None
 
 
 class Frontend:
@@ -39,6 +40,9 @@ class Frontend:
         template_options = config.model_dump(include={"enable_thinking"}, exclude_none=True)
         self._tokenizer = Tokenizer(checkpoint, config.chat_template, template_options)
         self._template = ChatTemplate(self._tokenizer)
+        foreign = next((entry for entry in config.drafters.values() if entry.reads_text), None)
+        self._draft_tokenizer = foreign and Tokenizer(Checkpoint.open(str(foreign.model), foreign.revision))
+        self._draft_template = self._draft_tokenizer and ChatTemplate(self._draft_tokenizer)
         self._eos_ids = checkpoint.eos_ids(config.chat_template)
         self._sampling_defaults = checkpoint.sampling_defaults()
 
@@ -66,7 +70,7 @@ class Frontend:
         """The request has been admitted when this returns."""
         config = self.config  # Another thread may replace `self.config` meanwhile.
         length = inputs.num_draft_tokens
-        prompt, shape = self._encode(inputs, self.limits.max_model_len)
+        prompt, shape, _ = encoded = self._encode(inputs, self.limits.max_model_len)
         self._check(inputs, prompt, shape)
         request = Request(
             id=uuid.uuid4().hex,
@@ -92,7 +96,8 @@ class Frontend:
         decision = gate.decide(config, request, self.limits.drafting, inputs.speculation, length)
         is_background = config.workloads[inputs.workload].priority == "background"
         gated = {"methods": decision.methods, "overrides": decision.overrides, "is_background": is_background}
-        request = request.model_copy(update=gated)
+        own = self._draft_prompt(inputs, encoded) if "draft_model" in decision.methods else []
+        request = request.model_copy(update=gated | {"draft_prompt": own})
         if request.is_guided and not request.stop_ids:
             raise InvalidRequest("end_id", "an answer with a guide or tools needs an EOS to end with")
         try:
@@ -129,7 +134,18 @@ class Frontend:
         thinking = self._template.thinking(ids, inputs.thinking_token_budget)
         if has_guide and not inputs.separate_reasoning:  # The whole text must then match the guide.
             thinking = None
-        return _Prompt(ids, Shape(thinking, self._template.calls(tools) if tools else None, has_guide))
+        return _Prompt(
+            ids, Shape(thinking, self._template.calls(tools) if tools else None, has_guide), (messages, tools)
+        )
+
+    def _draft_prompt(self, inputs: Inputs, prompt: _Prompt) -> list[int]:
+        """A draft model of another vocabulary reads a chat in its own template, if that can show it."""
+        if self._draft_template and prompt.chat:
+            with suppress(InvalidRequest):
+                return self._draft_template.encode(*prompt.chat, inputs, None)
+        return (
+            self._draft_tokenizer.encode(self._tokenizer.decode(prompt.ids)) if self._draft_tokenizer else []
+        )
 
     def _check(self, inputs: Inputs, prompt: list[int], shape: Shape) -> None:
         if not prompt:

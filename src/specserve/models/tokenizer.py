@@ -106,7 +106,7 @@ class Tokenizer:
             if self._token_bytes is None:
                 description, eos_id = self.for_grammars()
                 try:
-                    self._token_bytes = LLTokenizer(description, eos_token=eos_id)
+                    self._token_bytes = LLTokenizer(description, eos_token=eos_id, slices=[])
                 except ValueError as error:
                     raise InvalidRequest(
                         option, f"the bytes of this model's tokens are unknown: {one_line(error):.120}"

@@ -19,7 +19,7 @@ def fill(folder: RunFolder, config: Config, deployment: Deployment, source: Sour
     """Triton 2.51's stubs open only ASCII paths, so they get links. Returns the user's name for each link."""
     values = config.model_dump(mode="json", exclude_unset=True)
     values |= deployment.settings
-    sections = {"target": values} | {entry["method"]: entry for entry in values["speculative_config"]}
+    sections = {"target": values} | {entry["method"]: entry for entry in values.get("speculative_config", ())}
     names = {}
     for role, checkpoint in {"target": deployment.target, **deployment.drafters}.items():
         link = folder.path / f"{role}.link"  # No link's name is the start of another's.

@@ -9,7 +9,7 @@ from specserve.core.config import GIB, Config
 from specserve.core.errors import ConfigError
 from specserve.core.heap import MALLOC_ENVIRONMENT
 from specserve.core.runtime import MethodSupport
-from specserve.engine.plan import make_plan
+from specserve.engine.default_drafter import plan_with_default_drafter
 from specserve.models.checkpoint import Checkpoint
 from specserve.models.graph import TargetState
 from specserve.models.tokenizer import Tokenizer
@@ -20,6 +20,7 @@ from specserve.trtllm.support import DRAFTING
 
 @dataclass(frozen=True)
 class Deployment:
+    config: Config  # It may have gained the default draft model.
     repository: Path
     target: Checkpoint
     drafters: dict[str, Checkpoint]  # Triton's models read these checkpoints, by method.
@@ -38,7 +39,7 @@ def prepare(config: Config) -> Deployment:
 
 
 def _native(config: Config) -> Deployment:
-    plan = make_plan(config)
+    config, plan = plan_with_default_drafter(config)
     networks = {name: each.network for name, each in plan.models.items()}
     for network in networks.values():
         if not network.graph.find(TargetState):  # A draft head's files were fetched to plan for it.
@@ -47,6 +48,7 @@ def _native(config: Config) -> Deployment:
     drafters = {name: networks[name].checkpoint for name, entry in config.drafters.items() if entry.model}
     in_wheel = package / "model_repo"
     return Deployment(
+        config=config,
         repository=in_wheel if in_wheel.is_dir() else package.parents[1] / "model_repo",
         target=plan.target.network.checkpoint,
         drafters=drafters,
@@ -63,6 +65,7 @@ def _tensorrt_llm(config: Config) -> Deployment:
     check_current(manifest, config)
     checkpoint = Checkpoint.open(config.model, config.revision)
     deployment = Deployment(
+        config=config,
         repository=engine_dir(config) / REPOSITORY,
         target=checkpoint,
         drafters={},

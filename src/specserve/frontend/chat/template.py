@@ -56,7 +56,7 @@ class ChatTemplate:
         self._markers = (added[pairs[0][0]], added[pairs[0][1]]) if pairs else None
 
     def encode(
-        self, messages: list[Json], tools: Tools | None, options: ChatOptions, limit: int
+        self, messages: list[Json], tools: Tools | None, options: ChatOptions, limit: int | None
     ) -> list[int]:
         if tools:
             self._format("tools")

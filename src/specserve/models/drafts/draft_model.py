@@ -1,4 +1,4 @@
-"""A whole model as a drafter. A draft is checked by id, so each id must mean the same to the target."""
+"""A whole model as a drafter. Unless it drafts through text, each id must mean the same to the target."""
 
 from specserve.core.errors import ConfigError
 from specserve.core.methods import DrafterConfig
@@ -6,21 +6,37 @@ from specserve.models.checkpoint import Checkpoint
 from specserve.models.drafts.recognise import refuse_heads
 from specserve.models.network import Network, open_network
 from specserve.models.tokenizer import Tokenizer
+from specserve.models.vocabulary import Vocabulary
 
 
 def open_draft_model(entry: DrafterConfig, target: Tokenizer, size: int) -> Network:
     """The `size` ids in use are checked first, since no architecture would make up for wrong ones."""
-    name = str(entry.model)
-    refuse_heads(checkpoint := Checkpoint.open(name, entry.revision))  # Heads have no tokenizer.
-    tokens = Tokenizer(checkpoint).tokens
-    for index in range(size):
-        if (ours := target.tokens.get(index)) != (theirs := tokens.get(index)):
-            raise ConfigError(
-                f"draft model {name!r} has another vocabulary than {target.name!r}: id {index} is "
-                f"{theirs!r} there and {ours!r} in the target. Use a draft model of the same family, or a "
-                "method that needs none: prompt lookup (ngram), EAGLE or Medusa"
-            )
+    name, checkpoint = str(entry.model), _open_checkpoint(entry)
+    own = Tokenizer(checkpoint)
+    if (index := first_difference(target, own, size)) is not None:
+        raise ConfigError(
+            f"draft model {name!r} has another vocabulary than {target.name!r}: id {index} is "
+            f"{own.tokens.get(index)!r} there and {target.tokens.get(index)!r} in the target. On the native "
+            "runtime, `use_heterogeneous_vocab: true` in its entry lets it draft through text. Or use "
+            "a method that needs no draft model: prompt lookup (ngram), EAGLE or Medusa"
+        )
     network = open_network(checkpoint)
     if (rows := network.spec.vocab_size) < size:
         raise ConfigError(f"draft model {name!r} has a vocabulary of {rows} rows, and the target uses {size}")
     return network
+
+
+def open_foreign_model(entry: DrafterConfig, target: Tokenizer) -> Network:
+    checkpoint = _open_checkpoint(entry)
+    for tokenizer in (target, Tokenizer(checkpoint)):
+        Vocabulary(tokenizer, 0)  # It refuses a tokenizer whose bytes are unknown.
+    return open_network(checkpoint)
+
+
+def first_difference(target: Tokenizer, draft: Tokenizer, size: int) -> int | None:
+    return next((index for index in range(size) if target.tokens.get(index) != draft.tokens.get(index)), None)
+
+
+def _open_checkpoint(entry: DrafterConfig) -> Checkpoint:
+    refuse_heads(checkpoint := Checkpoint.open(str(entry.model), entry.revision))  # Heads have no tokenizer.
+    return checkpoint

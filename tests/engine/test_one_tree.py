@@ -1,0 +1,83 @@
+"""The tokens that a guide forces, and the candidates of all drafters, share one tree."""
+
+from dataclasses import replace
+
+import pytest
+
+from chat_families import PLAIN, save_family
+from random_heads import RandomHeads
+from specserve import LLM, SamplingParams
+from specserve.core import grammar
+from specserve.core.draft import ROOT
+from specserve.drafters.base import Candidate
+from specserve.engine.tree import Tree
+from specserve.policy.acceptance import Acceptance
+from specserve.policy.controller import DraftLimits
+from support import NGRAM, drafted_by
+
+
+def tree_of(*candidates, forced=None, depth=8):
+    tree = Tree(DraftLimits(depth), Acceptance(0), 64, lambda branch: (forced or {}).get(branch, ()))
+    tree.add(tree.frontier.pop(), candidates)
+    return tree
+
+
+def survivals(tree):
+    return {node.branch: round(node.survival, 3) for node in tree.nodes}
+
+
+def chain(confidence, token, *rest):
+    return Candidate(token, confidence, [chain(confidence, *rest)] if rest else [])
+
+
+def test_forced_tokens_are_certain_and_overrule_a_guess():
+    tree = tree_of(chain(0.8, 3, 4, 5), chain(0.1, 9), forced={(): [1, 2], (1, 2, 3): [4], (1, 2, 9): [7]})
+    expected = {(1,): 1, (1, 2): 1, (1, 2, 3): 0.8, (1, 2, 3, 4): 0.8, (1, 2, 3, 4, 5): 0.64, (1, 2, 9): 0.1}
+    assert survivals(tree) == expected
+    tree = tree_of(chain(0.8, 3, 4, 5), forced={(3,): [6, 7, 8]}, depth=3)
+    assert (list(survivals(tree)), tree.frontier) == ([(3,), (3, 6), (3, 6, 7)], [])
+
+
+def test_lookups_share_out_what_a_learned_drafter_leaves():
+    learned = tree_of(chain(0.6, 1), chain(0.2, 2))
+    lookups = [tree_of(chain(0.5, 1, 7)), tree_of(chain(0.4, 1), chain(0.3, 3))]
+    merged = learned.merge(lookups, is_learned=True)
+    assert survivals(merged) == {(1,): 0.7, (2,): 0.2, (1, 7): 0.35, (3,): 0.06}
+    draft = merged.prune(2)
+    assert (draft.tokens, draft.parents) == ((1, 7), (ROOT, 0))
+
+
+@pytest.fixture(scope="module")
+def llm(tmp_path_factory):
+    model = save_family(tmp_path_factory.mktemp("bytes"), PLAIN)
+    heads = [RandomHeads(tmp_path_factory.mktemp(name), name, model).entry() for name in ("medusa", "eagle")]
+    with LLM(
+        model, [NGRAM, {"method": "suffix"}, drafted_by(model, quantization="none"), *heads], num_threads=1
+    ) as llm:
+        yield llm
+
+
+@pytest.fixture(autouse=True)
+def patient(monkeypatch):
+    """On a busy host, a late mask would end a draft."""
+    monkeypatch.setattr(grammar, "PATIENCE_SECONDS", 5)
+
+
+GUIDE = "[a-z]The first part[a-z]The second one[a-z]The end"
+
+
+@pytest.mark.parametrize("method", ["ngram", "suffix", "medusa", "eagle", "auto"])
+def test_forced_tokens_take_no_pass_of_their_own(llm, method):
+    params = SamplingParams(regex=GUIDE, cache_salt=method, speculation=method)
+    result, plain = llm.generate(["?"] * 2, [params, replace(params, speculation="off")])
+    assert result.outputs == plain.outputs
+    assert (plain.num_target_passes, result.gate_reason) == (39, "")
+    assert result.num_target_passes < 14
+
+
+@pytest.mark.parametrize("options", [{}, {"temperature": 0.7, "seed": 1}, {"temperature": 0.7}])
+def test_a_draft_model_goes_on_from_forced_tokens(llm, options):
+    """The target is its own draft model, so one draft holds the whole answer."""
+    params = SamplingParams(regex=GUIDE, speculation="draft_model", num_draft_tokens=40, top_k=1, **options)
+    (result,) = llm.generate("?", params)
+    assert (len(result.outputs[0].text), result.num_target_passes) == (38, 2)

@@ -15,7 +15,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import jsonschema
+import jsonschema  # type: ignore[import-untyped]
 from openai import OpenAI
 from openai.types.chat import ChatCompletionChunk
 
@@ -40,7 +40,7 @@ class Case:
 
 def to_schema(declared: Json) -> Json:
     """BFCL names types as Python does."""
-    schema = declared | {"type": JSON_TYPES.get(declared["type"], declared["type"])}
+    schema: Json = declared | {"type": JSON_TYPES.get(declared["type"], declared["type"])}
     if "items" in schema:
         schema["items"] = to_schema(schema["items"])
     if "properties" in schema:
@@ -164,9 +164,11 @@ def ask(client: OpenAI, model: str, case: Case, stream: bool) -> Json:
     reply = {
         "id": case.id,
         "content": choice.message.content or "",
-        "calls": [call.function.to_dict() for call in choice.message.tool_calls or ()],
+        "calls": [
+            call.function.to_dict() for call in choice.message.tool_calls or () if call.type == "function"
+        ],
         "finish_reason": choice.finish_reason,
-        "usage": completion.usage.to_dict(),
+        "usage": completion.usage and completion.usage.to_dict(),
     }
     if stream:
         reply["streamed"] = join(client.chat.completions.create(**request, stream=True))

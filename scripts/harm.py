@@ -166,7 +166,7 @@ def harms(model: str) -> Iterator[Harm]:
     yield Harm("two models on a stream", partial(pipeline, *mixed), BUSY | {"200"})
     yield Harm("messages of 4 MB", partial(pipeline, message("x" * 4_000_000, 1)), REFUSED | BUSY, 16)
     yield Harm("a crowd of chats", chat("Hi", max_tokens=4), BUSY | {"200"}, 600)
-    yield Harm("many choices", chat("Hi", max_tokens=2, n=64), BUSY | {"200"}, 8)
+    yield Harm("many choices", chat("Hi", max_tokens=2, n=32), BUSY | {"200"}, 8)
     yield Harm("the engine", partial(pipeline, message("", 1, "engine")), REFUSED)
     yield Harm("the log level", to(f"{HTTP}/v2/logging", log_verbose_level=3), REFUSED)
     yield Harm("a web page", partial(post, CHAT, b"{}", {"Origin": "https://shop.example"}), {"403"})

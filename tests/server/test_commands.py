@@ -104,7 +104,7 @@ def test_bench_sweeps(server, tmp_path):
         ([], "max_num_seq: 4", "config.yaml:2: max_num_seq: unknown key; did you mean 'max_num_seqs'?"),
         ([], "kv_cache_memory_bytes: 900TB", "too little memory"),
         (["--max-model-len=9000"], "", "max_model_len 9000 is above"),
-        (["--speculative-config={method"], "", "--speculative-config: not valid JSON"),
+        (["--speculative-config={method"], "", "--speculative-config/-sc: not valid JSON"),
         (["--device=cuda:99"], "", "device cuda:99"),
         (["--api-key=clé"], "", "the API key should be printable ASCII"),
         (["--no-such-flag"], "", "--no-such-flag"),

@@ -1,6 +1,4 @@
-"""Decode speed when editing a file, which is in the prompt, a `prediction` or an earlier answer.
-
-It needs a running server.
+"""Decode speed when editing a file, with and without a `prediction`. Needs a running server.
 
 .venv/bin/python benchmarks/edit.py
 """
@@ -35,13 +33,7 @@ FILE = '''class Basket:
         return round(full * (1 - discount), 2)
 '''
 PROMPT = f"Rename `items` to `lines` in this code. Reply with the code only.\n\n```python\n{FILE}```"
-ARMS: dict[str, Options] = {
-    "off": {"speculation": "off"},
-    "auto": {},
-    "prediction": {"prediction": FILE},
-    "again": {},
-}
-COPY = f"Repeat this code. Reply with the code only.\n\n```python\n{FILE}```"
+ARMS: dict[str, Options] = {"off": {"speculation": "off"}, "auto": {}, "prediction": {"prediction": FILE}}
 CHAT: Options = {**NEUTRAL, "temperature": 0, "chat": True}
 
 
@@ -50,8 +42,6 @@ def main() -> None:
     with Client() as client:
         for name in [*ARMS, *reversed(ARMS)]:
             options: Options = {**CHAT, "cache_salt": uuid.uuid4().hex}  # No arm may know another's answer.
-            if name == "again":
-                client.generate(COPY, **options)
             timing = timed(partial(client.stream, PROMPT, **ARMS[name] | options))
             seconds[name] += timing.decode_seconds
             passes[name] += timing.answer.num_target_passes

@@ -48,6 +48,7 @@ def with_every_method(llm, params, **options):
     return results[-1].outputs
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("family", ["smollm2", "llama", "ministral"])
 def test_a_random_models_calls_fit_their_schemas(folder_of, scripted, family):
     end = scripted(family).tokenizer.added_ids[FAMILIES[family].special[0]]

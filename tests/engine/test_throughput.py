@@ -101,6 +101,7 @@ def test_the_defaults_never_lose_where_a_fixed_length_does(host):
         assert Server(host, disable_by_batch_size=99).gain(8, num_draft_tokens=5, overrides=True) < 0.7
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("host", HOSTS)
 def test_dynamic_length_matches_the_best_fixed_one(host):
     fixed = [Server(host).speed(1, 500, num_draft_tokens=n, overrides=True) for n in (1, 2, 3, 4, 5, 7)]

@@ -19,9 +19,8 @@ from specserve.policy.acceptance import Acceptance
 from specserve.policy.budget import LEAST_SURVIVAL, Offer
 from specserve.policy.controller import DraftLimits
 
-_LIKELY = (
-    0.4  # To ask what is forced after a node costs a mask, which the target needs only if it gets there.
-)
+# To ask what is forced after a node costs a mask, which the target needs only if it gets there.
+_LIKELY = 0.4
 
 
 class Node(NamedTuple):

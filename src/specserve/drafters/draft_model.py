@@ -63,7 +63,7 @@ class ModelDrafter(Drafter):
         for request in filter(self.lag, requests):
             committed = self._cursors[request].committed
             if (count := min(max_rows, self._readable(request) - committed)) > 0:
-                segments.append(self._read(request, committed + count, num_logits=0))
+                segments.append(self._read(request, committed + count))
                 max_rows -= count
         if segments:
             self._model.forward(segments)
@@ -78,9 +78,9 @@ class ModelDrafter(Drafter):
         """How far it may catch up. The last token is left, since its logits start the draft."""
         return len(request.tokens) - 1
 
-    def _read(self, request: DraftRequest, stop: int, num_logits: int) -> Segment:
+    def _read(self, request: DraftRequest, stop: int) -> Segment:
         start, self._cursors[request] = self._cursors[request].committed, _Cursor(stop)
-        return Segment(request.tokens[start:stop], start - self._skipped, request.block_table, num_logits)
+        return Segment(request.tokens[start:stop], start - self._skipped, request.block_table, 0)
 
     def _unread(self, request: DraftRequest, branches: Sequence[Branch]) -> list[Branch]:
         """Returns the ancestors that were never asked about, as a guide has forced what follows them."""

@@ -83,9 +83,8 @@ class TextDrafter(Drafter):
 
     def prefill(self, requests: Sequence[DraftRequest], max_rows: int) -> None:
         segments = []
-        max_rows += (
-            max_rows // 2
-        )  # It must keep up with the target, for which the prompt may be fewer tokens.
+        # It must keep up with the target, for which the prompt may be fewer tokens.
+        max_rows += max_rows // 2
         for request in filter(self.lag, requests):
             if max_rows and (segment := self._texts[request].catch_up(max_rows)) and segment.tokens:
                 segments.append(segment)

@@ -156,11 +156,8 @@ class Tree:
 
     def _append(self, parent: int, candidate: Candidate, rank: int, chance: float, is_pinned: bool) -> int:
         above = self[parent]
-        branch, ranks, survival = (
-            (*above.branch, candidate.token),
-            (*above.ranks, rank),
-            above.survival * chance,
-        )
+        branch, ranks = (*above.branch, candidate.token), (*above.ranks, rank)
+        survival = above.survival * chance
         self.nodes.append(Node(branch, parent, candidate.confidence, survival, is_pinned, ranks, chance))
         return len(self.nodes) - 1
 

@@ -87,6 +87,19 @@ class Server:
         return 1 / self.speed(users, tokens, methods=()) * self.speed(users, tokens, **fields)
 
 
+@pytest.mark.parametrize(("host", "rows"), [("cpu", 16), ("gpu", 64)])
+def test_a_slow_host_reads_a_prompt_in_short_steps_only_while_others_decode(host, rows):
+    server = Server(host)
+    first = add_request(server.engine, id="first", prompt=[1] * 256, max_tokens=99)
+    second = []
+    while not second:
+        server.engine.step()
+        if len(first) == 1:
+            assert server.target.passes == 256 // 64
+            second = add_request(server.engine, id="second", prompt=[1] * 256, max_tokens=1)
+    assert len(first) == 1 + 256 // rows
+
+
 @pytest.mark.parametrize("host", HOSTS)
 def test_the_defaults_never_lose_where_a_fixed_length_does(host):
     server = Server(host)

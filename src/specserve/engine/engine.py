@@ -12,7 +12,7 @@ from specserve.engine.runner import ModelRunner, RunnerInput, RunnerOutput
 from specserve.engine.scheduler import Scheduler, Work
 from specserve.engine.sequence import Sequence, Sink
 from specserve.engine.speculator import Speculator, guarding
-from specserve.policy.budget import spare_rows
+from specserve.policy.budget import next_chunk, spare_rows
 
 
 class Engine:
@@ -59,7 +59,7 @@ class Engine:
         leading, spare, load = self._schedule()
         if not (batch := leading | spare):
             return self._guides.wait()
-        rows = sum(batch.values())
+        rows, began = sum(batch.values()), clock()
         proposals = speculator.propose([*leading], [*spare], rows, load, self._scheduler.prefill_budget)
 
         started = clock()
@@ -77,6 +77,8 @@ class Engine:
         self._draft_rows = sum(len(proposal.draft) for proposal in proposals.values())
         if len(emitted) == len(batch):  # A prompt's rows need no logits, so they would misprice a draft's.
             speculator.cost.observe(rows + self._draft_rows, clock() - started)
+        else:
+            self._scheduler.chunk = next_chunk(rows - len(emitted), clock() - began)
         speculator.learn(proposals, emitted, rows, load)
 
     def update_policy(self, policy: Policy) -> None:

@@ -37,6 +37,7 @@ class Scheduler:
         self.pool = BlockPool(num_blocks)
         self._enable_prefix_caching = enable_prefix_caching
         self.prefill_budget = prefill_budget
+        self.chunk = prefill_budget  # While some request decodes, prompts get at most so many rows.
         self.max_num_seqs = max_num_seqs
         self._waiting: dict[bool, deque[Sequence]] = {False: deque(), True: deque()}  # by `is_background`
         self._passed_over = 0
@@ -75,6 +76,8 @@ class Scheduler:
 
     def schedule(self, sequences: list[Sequence], most_rows: int | None = None) -> Work:
         batch, prefill, scored = {}, self.prefill_budget, _SCORED_ROWS
+        if any(sequence.is_decoding for sequence in sequences):
+            prefill = min(prefill, self.chunk)
         rows = len(sequences) + prefill if most_rows is None else most_rows
         for sequence in sequences:
             unread = len(sequence.tokens) - sequence.num_computed

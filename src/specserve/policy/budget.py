@@ -15,6 +15,8 @@ _MEMORY = 0.95  # Each step leaves this much of the weight of those before it.
 _PLAIN_PERIOD = 128  # One step in so many has no drafts, which costs under half a percent.
 _PROHIBITIVE_RATE = 1e9
 _SPARE_SHARE = 0.15  # A pass may take so much longer for the sake of background work.
+_PAUSE_SECONDS = 0.15  # A step that reads prompts should hold up the other streams for about so long.
+_LEAST_CHUNK = 16  # With fewer rows, a prompt would wait for the weights more than for the arithmetic.
 
 
 class Offer(NamedTuple):
@@ -113,3 +115,8 @@ def spare_rows(cost: PassCost, rows: int, most: int) -> int:
     """Rows that background work may add to a pass of `rows`. At least one, so that it is never starved."""
     limit = (1 + _SPARE_SHARE) * cost(rows)
     return next((extra for extra in range(1, most) if cost(rows + extra + 1) > limit), most)
+
+
+def next_chunk(rows: int, seconds: float) -> int:
+    """Rows of prompts for a step in which others decode, given that the last took `seconds` with `rows`."""
+    return max(_LEAST_CHUNK, int(rows * _PAUSE_SECONDS / max(seconds, 1e-3)))

@@ -63,6 +63,22 @@ def test_a_large_request_to_the_other_ports(server):
         client.generate("x" * 5_000_000)
 
 
+def test_a_prompt_of_too_many_words_never_reaches_triton(server):
+    def received():
+        return send(server.http, "/v2/models/stats")[1]
+
+    words, cause = "word 1 " * 20_000, "text_input: 140000 characters cannot fit the context of"
+    before = received()
+    assert cause in generate(server, text_input=words)["error"]
+    assert cause in send(server.http, INFER, {"inputs": [TEXT | {"data": [words]}]})[1]
+    assert cause in str(grpc_stream(server, text_input=words)[0])
+    refused = pytest.raises(InferenceServerException, match=cause)
+    with httpclient.InferenceServerClient(server.http) as client, refused:
+        client.infer("ensemble", tensors(httpclient, text_input=words))
+    assert received() == before
+    assert len(json.loads(generate(server, text_input=words, tokenize=True)["text_output"])["ids"]) > 40_000
+
+
 def test_internal_models_and_tritons_settings_are_out_of_reach(server):
     for model in ("engine", "relay", "%65ngine", "spec_decode/../engine"):
         assert send(server.http, f"/v2/models/{model}/generate", {"command": "{}"})[0] in (400, 404)

@@ -70,7 +70,7 @@ def _serve(options: Namespace) -> None:
     while True:
         try:
             with launch(install, config, deployment, source, report) as server:
-                _start(server, config, api_key)
+                _start(server, config, deployment, api_key)
                 try:
                     welcome = _welcome(config, deployment, bool(api_key), time.monotonic() - started)
                     _run_until_stopped(server, config, welcome)
@@ -101,11 +101,11 @@ def _sampling_notice(config: Config, deployment: Deployment) -> str:
     )
 
 
-def _start(server: Server, config: Config, api_key: str) -> None:
+def _start(server: Server, config: Config, deployment: Deployment, api_key: str) -> None:
     compiles = config.runtime == "native" and not config.uses_torch
     print(f"Loading {config.model}." + " A first start also compiles the kernels." * compiles, flush=True)
     with Console(stderr=True).status("Starting Triton"):
-        server.open_ports(api_key)
+        server.open_ports(deployment, api_key)
 
 
 def _run_until_stopped(server: Server, config: Config, welcome: str) -> NoReturn:

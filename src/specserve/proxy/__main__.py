@@ -1,4 +1,4 @@
-"""The launcher runs this beside Triton: python -m specserve.proxy FOLDER"""
+"""The launcher runs this beside Triton: python -m specserve.proxy TOKENS WORDS FOLDER"""
 
 import asyncio
 import os
@@ -10,6 +10,7 @@ import grpc
 from specserve.core.config import API_KEY_VARIABLE
 from specserve.core.errors import ConfigError
 from specserve.core.files import load_config
+from specserve.proxy.checks import Context
 from specserve.proxy.grpc_port import SERVER_OPTIONS, GrpcPort
 from specserve.proxy.http_port import HttpPort
 from specserve.proxy.intake import Budget
@@ -17,10 +18,10 @@ from specserve.proxy.listening import EXIT_SECONDS, listening, serve_until_stopp
 from specserve.triton.wire import RunFolder
 
 
-async def serve(folder: RunFolder, api_key: str) -> None:
+async def serve(folder: RunFolder, context: Context, api_key: str) -> None:
     config, budget = load_config(folder.config, {}), Budget()
     server = grpc.aio.server(
-        handlers=[GrpcPort(folder.grpc_address, config, api_key, budget, folder.cancelled)],
+        handlers=[GrpcPort(folder.grpc_address, config, api_key, budget, context, folder.cancelled)],
         options=SERVER_OPTIONS,
     )
     try:
@@ -30,7 +31,7 @@ async def serve(folder: RunFolder, api_key: str) -> None:
     await server.start()
     metrics = HttpPort(folder.metrics_socket, api_key).metrics()
     inference = HttpPort(folder.http_socket, api_key).inference(
-        budget, folder.cancelled, config.allow_model_control
+        budget, context, folder.cancelled, config.allow_model_control
     )
     # The HTTP port opens last, since it is the one that says that the server is ready.
     async with (
@@ -43,6 +44,7 @@ async def serve(folder: RunFolder, api_key: str) -> None:
 
 if __name__ == "__main__":
     try:
-        asyncio.run(serve(RunFolder(Path(sys.argv[1])), os.environ.get(API_KEY_VARIABLE, "")))
+        context, folder = Context(*map(int, sys.argv[1:3])), RunFolder(Path(sys.argv[3]))
+        asyncio.run(serve(folder, context, os.environ.get(API_KEY_VARIABLE, "")))
     except ConfigError as error:
         sys.exit(f"specserve serve: error: {error}")

@@ -7,7 +7,7 @@ is too large. So it gets only tensors that fit our models, and only JSON that wa
 import re
 from collections import Counter
 from collections.abc import Collection, Iterable, Iterator, Sequence
-from typing import Annotated, Any, Self
+from typing import Annotated, Any, NamedTuple, Self
 
 from pydantic import BaseModel, ConfigDict, Field, TypeAdapter, ValidationError, field_validator
 from pydantic_core import from_json, to_json
@@ -15,10 +15,12 @@ from tritonclient.grpc import service_pb2
 
 from specserve.core.errors import InvalidRequest, did_you_mean, explain, invalid_request
 from specserve.core.json_size import check_structure
+from specserve.core.words import has_more_words
 from specserve.triton.tensors import ENSEMBLE, INPUTS, OUTPUTS, SPEC_DECODE, check_length
 from specserve.triton.wire import TICKET_PARAMETER
 
 MAX_ID_LENGTH = 1024  # Every response repeats a request's id.
+_SHORT_TEXT = 2**17  # A shorter prompt is cheap to pass on, and its refusal can then give its tokens.
 
 # Triton reads these itself, and stock clients set them.
 _PARAMETERS = ("priority", "timeout", "sequence_id", "sequence_start", "sequence_end")
@@ -31,6 +33,21 @@ _VALUES: dict[str, TypeAdapter[Any]] = {
     "UINT64": TypeAdapter(Annotated[int, Field(ge=0, lt=2**64)]),
     "FP32": TypeAdapter(Annotated[float, Field(ge=-3.4e38, le=3.4e38)]),
 }
+
+
+class Context(NamedTuple):
+    """A prompt that plainly cannot fit is refused here, as two more processes would copy it first."""
+
+    tokens: int
+    words: int  # No text with more can fit.
+
+    def check(self, inputs: Collection[str], text: str | bytes) -> None:
+        """A template may leave out parts of a conversation, and a text that is only counted may be longer."""
+        if len(text) > max(_SHORT_TEXT, self.words) and not {"conversation", "tokenize"} & set(inputs):
+            text = text if isinstance(text, str) else text.decode(errors="replace")
+            if has_more_words([text], self.words):
+                cause = f"{len(text)} characters cannot fit the context of {self.tokens} (max_model_len)"
+                raise InvalidRequest("text_input", cause)
 
 
 class _Object(BaseModel):
@@ -79,7 +96,7 @@ def check_model(name: str) -> None:
         raise InvalidRequest("model", f"{name[:80]!r} takes no requests; call {SPEC_DECODE} or {ENSEMBLE}")
 
 
-def rewrite_generate(body: bytes, ticket: str) -> bytes:
+def rewrite_generate(body: bytes, ticket: str, context: Context) -> bytes:
     """Rewrites a /generate body, whose inputs may also stand under `parameters`."""
     given = _parse(body)
     nested = given.pop("parameters", None) or {}
@@ -94,10 +111,11 @@ def rewrite_generate(body: bytes, ticket: str) -> bytes:
             values[name] = _fit(name, value)
             _check_shape(name, [1, len(values[name])])
     _check_present(list(values))
+    context.check(values, *values.get("text_input", [""]))
     return to_json(values | {TICKET_PARAMETER: ticket})
 
 
-def rewrite_infer(body: bytes, header_length: str | None, ticket: str) -> tuple[bytes, int]:
+def rewrite_infer(body: bytes, header_length: str | None, ticket: str, context: Context) -> tuple[bytes, int]:
     """Returns an /infer body, and the length of its JSON, which binary tensors may follow."""
     if header_length is not None and not re.fullmatch("[0-9]{1,9}", header_length):
         raise InvalidRequest("Inference-Header-Content-Length", "should be a number of bytes")
@@ -105,16 +123,19 @@ def rewrite_infer(body: bytes, header_length: str | None, ticket: str) -> tuple[
     request = _Infer.parse(body[:start])
     _check_names(request.parameters, [*_PARAMETERS, "binary_data_output"], "input")
     _check_outputs(request.id or "", request.outputs or [], ["binary_data"])
+    names = [tensor.name for tensor in request.inputs]
     for tensor in request.inputs:
-        count = _check_tensor(tensor, ["binary_data_size"])
+        count, raw = _check_tensor(tensor, ["binary_data_size"]), b""
         size = tensor.parameters.get("binary_data_size")
         if size is None:
             tensor.data = _fit(tensor.name, tensor.data or [])
             _check_count(tensor.name, len(tensor.data) == count)
         else:
             _check_count(tensor.name, type(size) is int and size >= 0 and tensor.data is None)
-            _check_raw(tensor.name, body[end : (end := end + int(size))], count)
-    _check_present([tensor.name for tensor in request.inputs])
+            _check_raw(tensor.name, raw := body[end : (end := end + int(size))], count)
+        if tensor.name == "text_input":
+            context.check(names, tensor.data[0] if tensor.data else raw[4:])
+    _check_present(names)
     if end != len(body):
         raise InvalidRequest("body", f"has {len(body)} bytes, and its JSON and tensors take {end}")
     request.parameters[TICKET_PARAMETER] = ticket
@@ -134,20 +155,23 @@ def check_control(parameters: Iterable[str]) -> None:
     _check_names(parameters, ["unload_dependents"], "parameter")
 
 
-def check_message(request: service_pb2.ModelInferRequest) -> None:
+def check_message(request: service_pb2.ModelInferRequest, context: Context) -> None:
     check_model(request.model_name)
     _check_names(request.parameters, [*_PARAMETERS, "triton_enable_empty_final_response"], "input")
     _check_outputs(request.id, request.outputs, [])
     raws = request.raw_input_contents
     if len(request.inputs) > len(INPUTS) or len(raws) not in (0, len(request.inputs)):
         raise InvalidRequest("inputs", "should name each input once, and give each its contents")
+    names = [tensor.name for tensor in request.inputs]
     for index, tensor in enumerate(request.inputs):
         count = _check_tensor(tensor, [])
         if raws:
             _check_raw(tensor.name, raws[index], count)
         typed = sum(len(values) for _, values in tensor.contents.ListFields())
         _check_count(tensor.name, typed == (0 if raws else count))
-    _check_present([tensor.name for tensor in request.inputs])
+        if tensor.name == "text_input":
+            context.check(names, raws[index][4:] if raws else b"".join(tensor.contents.bytes_contents))
+    _check_present(names)
 
 
 def _parse(body: bytes) -> dict[str, Any]:

@@ -35,13 +35,23 @@ SERVER_OPTIONS = [
     # This is a little over the limit, so that `spec_decode` can name the input that is just too long.
     ("grpc.max_receive_message_length", MAX_REQUEST_BYTES + 2**16),
     ("grpc.so_reuseport", 0),
+    ("grpc.http.tarpit", 0),  # gRPC would hold back its refusal of a large message for up to a second.
 ]
 
 
 class GrpcPort(grpc.GenericRpcHandler):  # type: ignore[misc]
-    def __init__(self, address: str, config: Config, api_key: str, budget: Budget, cancelled: Path) -> None:
+    def __init__(
+        self,
+        address: str,
+        config: Config,
+        api_key: str,
+        budget: Budget,
+        context: checks.Context,
+        cancelled: Path,
+    ) -> None:
         self._triton = grpc.aio.insecure_channel(address, options=_CHANNEL_OPTIONS)
         self._config, self._api_key, self._budget, self._cancelled = config, api_key, budget, cancelled
+        self._context = context
 
     def service(self, call: grpc.HandlerCallDetails) -> grpc.RpcMethodHandler:
         """Every method is handled as a stream, so that a refusal comes before any message is read."""
@@ -85,13 +95,13 @@ class GrpcPort(grpc.GenericRpcHandler):  # type: ignore[misc]
 
         ticket, kind = Ticket(self._cancelled), service_pb2.ModelInferRequest
         with Share(self._budget) as share:
-            message = admit(decode(kind, await _read(context)), share, ticket)
+            message = admit(decode(kind, await _read(context)), share, ticket, self._context)
             await write(context, await ticket.run(call(message)))
 
     async def _stream(self, context: ServicerContext) -> None:
         ticket, max_in_flight = Ticket(self._cancelled), self._config.max_num_seqs + self._config.max_queue
         triton = self._triton.stream_stream(f"{_SERVICE}ModelStreamInfer")
-        await ticket.run(Stream(context, triton, ticket, self._budget, max_in_flight).relay())
+        await ticket.run(Stream(context, triton, ticket, self._budget, self._context, max_in_flight).relay())
 
 
 async def _read(context: ServicerContext) -> bytes:

@@ -10,7 +10,7 @@ from grpc.aio import ServicerContext, StreamStreamMultiCallable
 from tritonclient.grpc import service_pb2
 
 from specserve.core.errors import InvalidRequest, SpecserveError, Unavailable
-from specserve.proxy.checks import MAX_ID_LENGTH, check_message
+from specserve.proxy.checks import MAX_ID_LENGTH, Context, check_message
 from specserve.proxy.intake import STALL_SECONDS, Budget, Share
 from specserve.proxy.ticket import Ticket
 from specserve.triton.tensors import ENSEMBLE
@@ -32,9 +32,11 @@ class Stream:
         triton: StreamStreamMultiCallable,
         ticket: Ticket,
         budget: Budget,
+        context: Context,
         max_in_flight: int,
     ) -> None:
         self._client, self._triton, self._ticket, self._budget = client, triton, ticket, budget
+        self._context = context
         self._is_strict = _STRICT in map(tuple, client.invocation_metadata())
         self._room = asyncio.Semaphore(max_in_flight + OVERFLOW_REQUESTS)  # Further requests wait unread.
         self._tasks = asyncio.TaskGroup()
@@ -62,7 +64,7 @@ class Stream:
         try:
             request = decode(service_pb2.ModelInferRequest, message)
             request_id = request.id[:MAX_ID_LENGTH]
-            message = admit(request, share, self._ticket)
+            message = admit(request, share, self._ticket, self._context)
         except SpecserveError as error:
             message = request = None  # The client may be slow to take the refusal.
             self._room.release()
@@ -124,9 +126,9 @@ def decode(kind: Any, message: bytes) -> Any:
         raise InvalidRequest("request", f"not a {kind.__name__}") from None
 
 
-def admit(request: service_pb2.ModelInferRequest, share: Share, ticket: Ticket) -> bytes:
+def admit(request: service_pb2.ModelInferRequest, share: Share, ticket: Ticket, context: Context) -> bytes:
     """Checks the request, and returns the message for Triton."""
-    check_message(request)
+    check_message(request, context)
     request.DiscardUnknownFields()
     request.parameters[TICKET_PARAMETER].string_param = ticket.name
     message: bytes = request.SerializeToString()

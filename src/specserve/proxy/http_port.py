@@ -39,10 +39,12 @@ class HttpPort:
         app.router.add_get("/metrics{slash:/?}", self._ask, allow_head=False)
         return app
 
-    def inference(self, budget: Budget, cancelled: Path, allow_model_control: bool) -> web.Application:
+    def inference(
+        self, budget: Budget, context: checks.Context, cancelled: Path, allow_model_control: bool
+    ) -> web.Application:
         async def infer(request: web.Request) -> web.StreamResponse:
             with Share(budget) as share:
-                return await self._infer(request, share, Ticket(cancelled))
+                return await self._infer(request, share, Ticket(cancelled), context)
 
         app = self._application()
         app.router.add_post(_MODEL + "/{route:infer|generate|generate_stream}", infer)
@@ -79,17 +81,19 @@ class HttpPort:
         body = await read_body(request, Share(Budget()))
         return await self._forward(request, checks.rewrite_control(body), {})
 
-    async def _infer(self, request: web.Request, share: Share, ticket: Ticket) -> web.StreamResponse:
+    async def _infer(
+        self, request: web.Request, share: Share, ticket: Ticket, context: checks.Context
+    ) -> web.StreamResponse:
         headers = {"Content-Type": "application/json"}  # Triton 2.51 parses a form's body on its stack.
         checks.check_model(request.match_info["model"])
         body = await read_body(request, share)
         if request.match_info["route"] == "infer":
-            body, json_length = checks.rewrite_infer(body, request.headers.get(_JSON_LENGTH), ticket.name)
-            headers[_JSON_LENGTH] = str(json_length)
+            body, length = checks.rewrite_infer(body, request.headers.get(_JSON_LENGTH), ticket.name, context)
+            headers[_JSON_LENGTH] = str(length)
             if (encoding := request.headers.get("Accept-Encoding")) in ("gzip", "deflate"):
                 headers["Accept-Encoding"] = encoding
         else:
-            body = checks.rewrite_generate(body, ticket.name)
+            body = checks.rewrite_generate(body, ticket.name, context)
         return await ticket.run(self._forward(request, body, headers))
 
     async def _forward(

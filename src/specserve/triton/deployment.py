@@ -28,6 +28,8 @@ class Deployment:
     device: str  # This and `context` are shown to the user.
     context: str
     has_chat_template: bool
+    max_model_len: int
+    max_prompt_words: int
     drafting: dict[str, MethodSupport] | None = None  # The runtime's `Capabilities` will say the same.
     wrapper: list[str] = field(default_factory=list)  # Triton runs under this command.
     flags: list[str] = field(default_factory=list)
@@ -56,6 +58,8 @@ def _native(config: Config) -> Deployment:
         device=config.device,
         context=f"{context} tokens; the KV cache takes up to {plan.cache_bytes / GIB:.2f} GiB",
         has_chat_template=plan.tokenizer.has_chat_template,
+        max_model_len=context,
+        max_prompt_words=context * plan.tokenizer.most_words_in_a_token,
         environment={PLANNED_VARIABLE: "1", **MALLOC_ENVIRONMENT},
     )
 
@@ -64,6 +68,7 @@ def _tensorrt_llm(config: Config) -> Deployment:
     manifest = read_manifest(config)
     check_current(manifest, config)
     checkpoint = Checkpoint.open(config.model, config.revision)
+    tokenizer, context = Tokenizer(checkpoint, config.chat_template), manifest.engines[TARGET].max_model_len
     deployment = Deployment(
         config=config,
         repository=engine_dir(config) / REPOSITORY,
@@ -71,8 +76,10 @@ def _tensorrt_llm(config: Config) -> Deployment:
         drafters={},
         settings={"engine_dir": str(engine_dir(config))},
         device=f"TensorRT-LLM {manifest.tensorrt_llm}",
-        context=f"{manifest.engines[TARGET].max_model_len} tokens",
-        has_chat_template=Tokenizer(checkpoint, config.chat_template).has_chat_template,
+        context=f"{context} tokens",
+        has_chat_template=tokenizer.has_chat_template,
+        max_model_len=context,
+        max_prompt_words=context * tokenizer.most_words_in_a_token,
         drafting=DRAFTING,
         flags=["--model-load-thread-count=1"],  # An engine sizes its cache by the memory that is free.
         # Each rank would set aside a gigabyte for sending its cache to other servers, which we never do.

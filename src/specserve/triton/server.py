@@ -78,12 +78,13 @@ class Server:
         self._reader = threading.Thread(target=self._read_log, args=(report,), daemon=True)
         self._reader.start()
 
-    def open_ports(self, api_key: str) -> None:
+    def open_ports(self, deployment: Deployment, api_key: str) -> None:
         """Waits until Triton is ready, and then starts the proxy and the gateway."""
         config, host = self._config, self._config.reachable_host
         variables = {**os.environ, API_KEY_VARIABLE: api_key, "no_grpc_proxy": host} | MALLOC_ENVIRONMENT
         self._wait_for(self.is_ready)
-        self.listeners["proxy"] = _start("specserve.proxy", str(self._folder.path), env=variables)
+        arguments = deployment.max_model_len, deployment.max_prompt_words, self._folder.path
+        self.listeners["proxy"] = _start("specserve.proxy", *map(str, arguments), env=variables)
         if port := config.openai_port:
             flags = [f"--url={host}:{config.grpc_port}", f"--host={config.host}", f"--port={port}"]
             flags += [f"--allowed-origin={origin}" for origin in config.allowed_origins]

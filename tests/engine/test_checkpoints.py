@@ -192,19 +192,18 @@ def test_keys_in_unusual_places_read_as_in_transformers(model, changes):
     np.testing.assert_allclose(logits(model), reference_logits(model, EVERY_TOKEN), atol=2e-4)
 
 
-def test_a_window_in_any_model_is_its_context(tmp_path, model, deep):
+def test_a_llamas_window_is_its_context_and_a_heads_slides(tmp_path, model, deep):
     edit_json(model / "config.json", sliding_window=80)
     assert read_spec(Checkpoint.open(str(model))).max_positions == 80
-    for is_used, longest in ((True, 80), (False, 512)):
+    for is_used, window in ((True, 80), (False, None)):
         heads = RandomHeads(tmp_path / "heads", "eagle3", deep, sliding_window=80, use_sliding_window=is_used)
-        assert heads.open(deep).spec.max_positions == longest
+        assert heads.open(deep).spec.layers[0].attention.window == window
 
 
 @pytest.mark.parametrize(
     "config",
     [
-        {"norm_before_residual": True},
-        {"norm_output": True},
+        {"parallel_drafting": True},
         {"fc_norm": True},
         {"logit_scale": 2.0},
         {"attention_bias": True},  # without its tensors
@@ -213,7 +212,7 @@ def test_a_window_in_any_model_is_its_context(tmp_path, model, deep):
         {LAYER_IDS: [4, 2, 5]},
         {LAYER_IDS: "2,4,5"},
         {"eagle_config": {LAYER_IDS: [1, 2, 6]}},
-        {"eagle_config": {"norm_before_fc": True}},
+        {"eagle_config": {"use_mtp_layernorm": True}},
         {"eagle_config": {"use_aux_hidden_state": False}},
     ],
     ids=str,

@@ -13,14 +13,19 @@ from support import (
     assert_greedy_like_reference,
     drafted_by,
     edit_json,
+    network_of,
     open_model,
     reference_logits,
     save_tiny,
     words,
 )
 
+WINDOW = {"use_sliding_window": True, "sliding_window": 3}
 FAMILIES = {
     "mistral": {"family": "mistral", "sliding_window": None, "head_dim": 20},
+    "mistral, a window": {"family": "mistral", "sliding_window": 21},
+    "qwen2, a window in one layer": {"family": "qwen2", **WINDOW, "max_window_layers": 1},
+    "smollm3, a window": {"family": "smollm3", **WINDOW, "no_rope_layers": [0, 1], "pad_token_id": None},
     "qwen2": {"family": "qwen2", "tie_word_embeddings": True},
     "qwen3": {"family": "qwen3", "head_dim": 80},
     "qwen3, biases": {"family": "qwen3", "head_dim": 10, "attention_bias": True},
@@ -47,18 +52,26 @@ def test_as_target_and_as_draft(tmp_path, family):
     assert (drafted.outputs, drafted.total_accepted_draft_tokens > 10) == (plain.outputs, True)
 
 
-@pytest.mark.parametrize(
-    "config",
-    [{"family": "mistral"}, {"family": "qwen2", "use_sliding_window": True, "max_window_layers": 0}],
-)
-def test_a_sliding_window_is_the_context(tmp_path, config):
-    folder = save_tiny(tmp_path, sliding_window=80, **config)
-    with LLM(folder) as llm:
-        (answer,) = llm.generate(words(EVERY_TOKEN), SamplingParams(max_tokens=99))[0].outputs
-    assert len(EVERY_TOKEN + answer.token_ids) == 80
-    assert_greedy_like_reference(folder, EVERY_TOKEN, answer.token_ids)
-    with pytest.raises(ConfigError, match="limit of 80"):
-        LLM(folder, max_model_len=81)
+@pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.parametrize("window", [1, 2, 70])
+def test_a_tree_far_beyond_the_window_sees_what_its_text_would(tmp_path, window, backend):
+    folder = save_tiny(tmp_path, family="mistral", sliding_window=window)
+    model, text, blocks = open_model(folder, backend), EVERY_TOKEN * 4, [4, 1, 6, 3]
+    model.forward([Segment(text[:100], 0, blocks, 0)])
+    nodes, parents = [5, 6, 7, 8, 9], [-1, -1, 1, 0, 2]
+    logits = model.forward([Segment([*text[100:], *nodes], 100, blocks, 6, parents), Segment([1], 0, [0], 0)])
+    for row, branch in zip(logits, ([], [5], [6], [6, 7], [5, 8], [6, 7, 9]), strict=True):
+        np.testing.assert_allclose(row, reference_logits(folder, text + branch)[-1], atol=2e-4)
+        if backend == "numba":
+            assert np.array_equal(row, model.forward([Segment(text + branch, 0, [7, 8, 9, 10], 1)])[0])
+
+
+@pytest.mark.parametrize("family", [name for name in FAMILIES if "window" in name])
+def test_without_layer_types_the_same_layers_have_a_window(tmp_path, family):
+    folder = save_tiny(tmp_path, **FAMILIES[family])
+    stated = network_of(folder).spec
+    edit_json(folder / "config.json", layer_types=None)
+    assert (network_of(folder).spec, stated.max_positions) == (stated, 512)
 
 
 def test_thinking_can_be_switched_off(tiny):
@@ -71,12 +84,12 @@ def test_thinking_can_be_switched_off(tiny):
 
 
 @pytest.mark.parametrize("keys", [{}, {"use_sliding_window": None, "layer_types": None}])
-def test_qwen2s_unused_window_is_no_limit(tmp_path, keys):
+def test_qwen2s_unused_window_is_none(tmp_path, keys):
     """Its published configurations have one, beside use_sliding_window: false."""
     path = save_tiny(tmp_path, family="qwen2") / "config.json"
     config = json.loads(path.read_bytes()) | {"sliding_window": 70} | keys
     path.write_text(json.dumps(config), encoding="utf-8")
-    LLM(tmp_path, max_model_len=512).close()
+    assert not any(layer.attention.window for layer in network_of(tmp_path).spec.layers)
 
 
 def test_smollm3s_absent_keys_default_as_in_transformers(tmp_path):

@@ -18,16 +18,19 @@ class Batch(NamedTuple):
     segments: Ints  # which segment the row belongs to
     slots: Ints  # the row's slot within its request
     context_lens: Ints  # The row sees every slot below this.
-    ancestors: NDArray[np.bool_]  # [rows, largest tree]. It also sees slot `context_len + i` if i is set.
+    ends: Ints  # The row's segment ends before this slot.
+    # [rows, largest tree]. The row also sees slot `context_len + i` if i is set, to 1 for its own slot,
+    # 2 for its parent's, and so on.
+    ancestors: NDArray[np.int16]
     block_tables: Ints  # [segments, most blocks]
     logits_indices: Ints  # the rows that need logits
 
 
 def flatten(segments: Sequence[Segment]) -> Batch:
     """The columns are gathered as lists, since numpy's calls would cost a small pass more."""
-    columns: list[list[int]] = [[] for _ in range(7)]
-    token_ids, positions, slot_mapping, parent_slots, owners, slots, context_lens = columns
-    ancestors = np.zeros((sum(len(s.tokens) for s in segments), max(len(s.tree) for s in segments)), np.bool_)
+    columns: list[list[int]] = [[] for _ in range(8)]
+    token_ids, positions, slot_mapping, parent_slots, owners, slots, context_lens, ends = columns
+    ancestors = np.zeros((sum(len(s.tokens) for s in segments), max(len(s.tree) for s in segments)), np.int16)
     block_tables = np.zeros((len(segments), blocks_for(max(each.end for each in segments))), np.int64)
     logits_indices: list[int] = []
     for index, segment in enumerate(segments):
@@ -43,20 +46,21 @@ def flatten(segments: Sequence[Segment]) -> Batch:
         owners += [index] * len(own)
         slots += own
         context_lens += range(own.start + 1, own.stop + 1)
+        ends += [own.stop] * len(own)
         logits_indices += range(len(slots) - segment.num_logits, len(slots))
         if tuple(tree) != tuple(range(-1, len(tree) - 1)):  # A chain attends just as more text would.
             nodes, lineage = slice(len(slots) - len(parents), len(slots)), _lineage(tree)[-len(parents) :]
             context_lens[nodes] = [first_node] * len(parents)
-            positions[nodes] = (first_node + lineage.sum(axis=1) - 1).tolist()
+            positions[nodes] = (first_node + lineage.max(axis=1).astype(int) - 1).tolist()
             ancestors[nodes, : len(tree)] = lineage
     arrays = (*np.array(columns, np.int64), ancestors, block_tables, np.array(logits_indices, np.int64))
     return Batch._make(arrays)
 
 
-def _lineage(parents: Sequence[int]) -> NDArray[np.bool_]:
-    """[nodes, nodes]: whether the column is the row's node or one of its ancestors."""
-    lineage = np.eye(len(parents), dtype=np.bool_)
+def _lineage(parents: Sequence[int]) -> NDArray[np.int16]:
+    """[nodes, nodes], as `Batch.ancestors`."""
+    lineage = np.eye(len(parents), dtype=np.int16)
     for node, parent in enumerate(parents):
         if parent >= 0:
-            lineage[node] |= lineage[parent]
+            lineage[node] += lineage[parent] + np.sign(lineage[parent])
     return lineage

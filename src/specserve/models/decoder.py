@@ -10,12 +10,16 @@ EMBEDDING, FINAL_NORM, LM_HEAD = "model.embed_tokens.weight", "model.norm.weight
 def decoder(spec: ModelSpec) -> Graph:
     states = [embedding(spec, "model.embed_tokens")]
     for layer in range(len(spec.layers)):
-        name, x = f"model.layers.{layer}", states[-1]
-        x = attention(spec, layer, name, rms_norm(spec, f"{name}.input_layernorm", x), residual=x)
-        x = mlp(spec, layer, name, rms_norm(spec, f"{name}.post_attention_layernorm", x), residual=x)
-        states.append(x)
+        states.append(decoder_layer(spec, layer, f"model.layers.{layer}", states[-1]))
     states[-1] = rms_norm(spec, "model.norm", states[-1])
     return Graph(lm_head(states[-1], spec.vocab_size), tuple(states))
+
+
+def decoder_layer(spec: ModelSpec, layer: int, name: str, x: Op, context: Op | None = None) -> Op:
+    """With `context`, the keys and values of committed tokens are made from that, and `x` is the nodes'."""
+    read = rms_norm(spec, f"{name}.input_layernorm", x)
+    x = attention(spec, layer, name, graph.Either(x.width, context, read) if context else read, residual=x)
+    return mlp(spec, layer, name, rms_norm(spec, f"{name}.post_attention_layernorm", x), residual=x)
 
 
 def embedding(spec: ModelSpec, name: str) -> Op:

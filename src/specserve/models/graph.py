@@ -84,6 +84,13 @@ class Recurrent(Op):
     first: Op
 
 
+class Either(Op):
+    """For a committed token, `text`. For a tree node, `node`. A pass with nodes must need logits."""
+
+    text: Op
+    node: Op
+
+
 class RMSNorm(Op):
     x: Op
     weight: Param

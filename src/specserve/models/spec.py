@@ -1,6 +1,6 @@
 """A model's shape, layer by layer. `families` reads it from config.json."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from specserve.core.errors import ConfigError
 
@@ -11,7 +11,8 @@ class Attention:
     num_kv_heads: int
     head_dim: int
     rope: tuple[float, ...]  # [head_dim / 2] frequencies, or none in a layer that ignores positions
-    window: int | None = None
+    window: int | None = None  # A row sees only so many positions, up to its own.
+    is_causal: bool = True  # If not, a row also sees the later rows of its pass.
     qk_norm: bool = False
     qkv_bias: bool = False
     output_bias: bool = False
@@ -35,16 +36,16 @@ class ModelSpec:
     vocab_size: int  # rows of the embedding, padding included
     hidden_size: int
     layers: tuple[LayerSpec, ...]
-    max_position_embeddings: int
+    max_positions: int
     norm_eps: float
     tied_embeddings: bool  # A stored output layer overrules this: see `network._read_weights`.
     dtype: str  # as config.json declares it
     quantized_bits: float = 0  # A matrix's weight takes about so many with its scales, or 0 if it is a float.
 
-    @property
-    def max_positions(self) -> int:
-        """Attention here sees the whole text, which equals a sliding window for as long as the text fits."""
-        return min([self.max_position_embeddings, *filter(None, (n.attention.window for n in self.layers))])
+    def within_windows(self) -> "ModelSpec":
+        """For code whose attention sees the whole text, which equals a window while the text fits."""
+        windows = filter(None, (layer.attention.window for layer in self.layers))
+        return replace(self, max_positions=min([self.max_positions, *windows]))
 
     def context(self, name: str, max_model_len: int | None) -> int:
         """The longest sequence to serve."""

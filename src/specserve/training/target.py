@@ -64,7 +64,7 @@ class Target:
         self.name, self.device = name, device
         self.checkpoint = Checkpoint.open(name)
         self.network = open_network(self.checkpoint)
-        self.spec = self.network.spec
+        self.spec = self.network.spec.within_windows()
         self.tokenizer = Tokenizer(self.checkpoint, chat_template)
         self.vocab_size = usable_vocabulary(self.tokenizer, self.spec)
         self.eos_ids = self.checkpoint.eos_ids(chat_template)

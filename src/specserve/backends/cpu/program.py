@@ -18,7 +18,7 @@ from specserve.backends.cpu.packing import PendingMatrix
 from specserve.backends.cpu.simd import index
 from specserve.backends.cpu.step import Buffer, Scratch, Workspace, padded
 from specserve.core.arrays import Array, Floats
-from specserve.models.graph import Op, Param, Recurrent, Select, SelfAttention, schedule
+from specserve.models.graph import Either, Op, Param, Recurrent, Select, SelfAttention, schedule
 from specserve.models.network import Network
 
 LOGITS = 0  # This tensor is made anew for each pass.
@@ -46,9 +46,12 @@ class Program:
         self._borrowed: list[int] = []
         self._readers = Counter(each for op in graph.ops for each in op.inputs)
         # The middle of a prompt needs only what is cached, and a tree's level nothing of the target's.
-        cached = [op.x for op in graph.find(SelfAttention)]
-        self._always = set(schedule(cached + [graph.hidden_states[layer] for layer in options.aux_layers]))
-        self._if_text = set(schedule(op.first for op in graph.find(Recurrent)))
+        cached, forks = [op.x for op in graph.find(SelfAttention)], graph.find(Either)
+        kept = [graph.hidden_states[layer] for layer in options.aux_layers]
+        self._always = set(schedule(cached + kept, known=[op.node for op in forks]))
+        self._if_text = set(
+            schedule([*(op.first for op in graph.find(Recurrent)), *(op.text for op in forks)])
+        )
 
     def output(self, op: Op, repeat: int = 1, reusable: bool = True) -> Value:
         """Finds a buffer for `op`, and decides on which rows it runs."""

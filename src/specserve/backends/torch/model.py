@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Collection, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from functools import partial
+from functools import cache, partial
 from typing import Self
 
 import numpy as np
@@ -19,11 +19,12 @@ from specserve.core.config import Config
 from specserve.core.errors import ConfigError, one_line
 from specserve.models.graph import Op, Recurrent, Select, SelfAttention, TargetState
 from specserve.models.network import Network
+from specserve.models.spec import Attention
 
 _GRAPHED_NODES = 128  # A pass with a larger tree is launched kernel by kernel.
 
 # This turns queries [rows, heads, head_dim] and one layer's cache into [rows, heads * head_dim].
-_PagedAttention = Callable[[Tensor, Tensor], Tensor]
+_PagedAttention = Callable[[Attention, Tensor, Tensor], Tensor]
 
 
 class TorchModel:
@@ -83,9 +84,9 @@ class TorchModel:
         def attend(op: SelfAttention, heads: Tensor) -> Tensor:
             cache, count = self._cache[op.layer], op.spec.num_heads
             cache[slot_mapping] = heads[:, count:].view(-1, *cache.shape[1:]).to(cache.dtype)
-            return paged_attention(heads[:, :count], cache)
+            return paged_attention(op.spec, heads[:, :count], cache)
 
-        tokens = Tokens(token_ids, positions, attend)
+        tokens = Tokens(token_ids, positions, attend, parent_slots)
         known: dict[Op, Tensor] = {op: states[slot_mapping] for op, states in self._target_states.items()}
         for op in self._recurrent:  # Both sources are read for every row, so one CUDA graph serves any mix.
             carried = [*self._kept.values()][-1][parent_slots.clamp(min=0)]
@@ -97,40 +98,45 @@ class TorchModel:
         return hidden
 
     def _run_eagerly(self, batch: Batch, inputs: Array) -> Tensor:
-        views = [self._view(batch, index) for index in range(len(batch.block_tables)) if len(self._cache)]
+        view = cache(partial(self._view, batch))
 
-        def attend(query: Tensor, cache: Tensor) -> Tensor:
-            return torch.cat([_attend(query[own], cache[slots], mask) for own, slots, mask in views])
+        def attend(spec: Attention, query: Tensor, cached: Tensor) -> Tensor:
+            views = (view(index, spec.window, spec.is_causal) for index in range(len(batch.block_tables)))
+            return torch.cat([_attend(query[own], cached[slots], mask) for own, slots, mask in views])
 
         return self._run_layers(self._put(inputs), attend)
 
     def _capture(self, max_blocks: int) -> Callable[[Batch, Array], Tensor]:
         """Gives what `_run_eagerly` does, with the paged kernel and as CUDA graphs."""
-        from specserve.backends.cuda.attention import attend, plan_tiles
+        from specserve.backends.cuda.attention import PLAN_COLUMNS, attend, plan_rows
         from specserve.backends.cuda.graphs import Graphs
 
         def run(lines: Tensor, ancestors: Tensor, block_tables: Tensor) -> Tensor:
-            inputs, context_lens, tiles = lines[:, :4], lines[:, 4], lines[:, 5:]
-            return self._run_layers(inputs, partial(attend, tiles, context_lens, ancestors, block_tables))
+            return self._run_layers(lines[:, :4], partial(attend, lines[:, 4:], ancestors, block_tables))
 
-        idle_row = np.array([0, 0, self._cache.shape[1] - 1, 0, 0, 0, 0, 0, 0], np.int64)
-        paddings = [idle_row, np.zeros(_GRAPHED_NODES, np.bool_), np.zeros(max_blocks, np.int64)]
+        idle_row = np.array([0, 0, self._cache.shape[1] - 1, 0, *[0] * PLAN_COLUMNS], np.int64)
+        paddings = [idle_row, np.zeros(_GRAPHED_NODES, np.int16), np.zeros(max_blocks, np.int64)]
         graphs = Graphs(run, paddings, self._device)
 
         def replay(batch: Batch, inputs: Array) -> Tensor:
-            lines = np.column_stack([inputs, batch.context_lens, plan_tiles(batch)])
+            lines = np.column_stack([inputs, plan_rows(batch)])
             return graphs([lines, batch.ancestors, batch.block_tables])
 
         return replay
 
-    def _view(self, batch: Batch, segment: int) -> tuple[slice, Tensor, Tensor]:
+    def _view(
+        self, batch: Batch, segment: int, window: int | None, is_causal: bool
+    ) -> tuple[slice, Tensor, Tensor]:
         """A segment's rows, its keys' physical slots, and the mask [rows, keys]."""
         (own,) = np.nonzero(batch.segments == segment)
-        slots = np.arange(batch.slots[own[-1]] + 1)
-        mask = slots < batch.context_lens[own, None]
-        row, node = np.nonzero(batch.ancestors[own])
-        mask[row, batch.context_lens[own][row] + node] = True
-        return slice(own[0], own[-1] + 1), self._physical(batch.block_tables[segment], slots), self._put(mask)
+        end, context_lens = batch.ends[own[0]], (batch.context_lens if is_causal else batch.ends)[own]
+        slots, starts = np.arange(end), batch.positions[own] - (window or end) + 1
+        mask = (slots < context_lens[:, None]) & (slots >= starts[:, None])
+        row, node = np.nonzero((batch.ancestors[own] > 0) & (batch.ancestors[own] <= (window or end)))
+        mask[row, context_lens[row] + node] = True
+        seen = slice(max(0, starts.min()), end)
+        keys = self._physical(batch.block_tables[segment], slots[seen])
+        return slice(own[0], own[-1] + 1), keys, self._put(mask[:, seen])
 
     def _physical(self, block_table: Array, slots: Array) -> Tensor:
         return self._put(block_table[slots // BLOCK_SIZE] * BLOCK_SIZE + slots % BLOCK_SIZE)

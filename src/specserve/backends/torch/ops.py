@@ -26,6 +26,7 @@ class Tokens:
     ids: Tensor
     positions: Tensor
     attend: Attend
+    parent_slots: Tensor | None = None  # as in `Batch`
     rotations: dict[Any, Tensor] = field(default_factory=dict)  # Layers with one RoPE share a lookup.
 
 
@@ -62,6 +63,8 @@ class Net:
             case SelfAttention(), (x,):
                 heads = torch.unflatten(linear(x, *op.qkv), -1, (-1, op.spec.head_dim))
                 return tokens.attend(op, self._rotate(op, heads, tokens))
+            case graph.Either(), (text, node) if tokens.parent_slots is not None:
+                return torch.where(tokens.parent_slots[:, None] < 0, text, node)
             case graph.Concat(), parts:
                 return torch.cat(parts, dim=-1)
             case graph.Stack(), parts:

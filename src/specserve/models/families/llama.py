@@ -15,6 +15,8 @@ class Llama:
     defaults: ClassVar[dict[str, Any]] = {}
     # This turns the spec into ops, and names their tensors.
     graph = staticmethod(decoder)
+    # Without this, transformers drops keys outside a stated window but masks none, so the context ends there.
+    has_windows = False
 
     def __init__(self, config: dict[str, Any]) -> None:
         self.config = {key: value for key, value in (self.defaults | config).items() if value is not None}
@@ -25,16 +27,17 @@ class Llama:
             raise ValueError(f"dtype {dtype} is not supported")
         if not 1 <= (num_layers := int(config["num_hidden_layers"])) <= 1024:
             raise ValueError(f"num_hidden_layers should be 1 to 1024, not {num_layers}")
-        return ModelSpec(
+        spec = ModelSpec(
             family=config["model_type"],
             vocab_size=int(config["vocab_size"]),
             hidden_size=int(config["hidden_size"]),
             layers=tuple(LayerSpec(self.attention(layer), self.mlp(layer)) for layer in range(num_layers)),
-            max_position_embeddings=int(config.get("max_position_embeddings", 2048)),
+            max_positions=int(config.get("max_position_embeddings", 2048)),
             norm_eps=float(config.get("rms_norm_eps", 1e-6)),
             tied_embeddings=bool(config.get("tie_word_embeddings", False)),
             dtype=dtype,
         )
+        return spec if self.has_windows else spec.within_windows()
 
     def attention(self, layer: int) -> Attention:
         config = self.config
@@ -53,11 +56,16 @@ class Llama:
         return GatedMLP(int(self.config["intermediate_size"]), bool(self.config.get("mlp_bias")))
 
     def window(self, layer: int) -> int | None:
-        """Llama has no window of its own, but transformers' cache heeds these keys for any family."""
         kinds = self.config.get("layer_types") or []
         if others := set(kinds) - {"full_attention", "sliding_attention"}:
             raise ValueError(f"layer_types {min(others)} is not supported")
-        usual = self.defaults.get("use_sliding_window", not kinds)
-        if self.config.get("use_sliding_window", usual) or "sliding_attention" in kinds[layer:][:1]:
-            return int(self.config.get("sliding_window", 0)) or None
-        return None
+        if kinds and len(kinds) <= layer:
+            raise ValueError("layer_types should have an entry for each layer")
+        is_sliding = kinds[layer] == "sliding_attention" if kinds else self.slides(layer)
+        if (window := int(self.config.get("sliding_window", 0)) if is_sliding else 0) < 0:
+            raise ValueError(f"sliding_window should be positive, not {window}")
+        return window or None
+
+    def slides(self, layer: int) -> bool:
+        """Whether the layer has a window, where config.json has no layer_types."""
+        return bool(self.config.get("use_sliding_window", True))

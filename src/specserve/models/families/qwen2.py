@@ -12,8 +12,12 @@ class Qwen2(Llama):
         "num_key_value_heads": 32,
         "max_position_embeddings": 32768,
         "sliding_window": 4096,
-        "use_sliding_window": False,
     }
+    has_windows = True
+
+    def slides(self, layer: int) -> bool:
+        is_late = layer >= int(self.config.get("max_window_layers", 28))
+        return is_late and bool(self.config.get("use_sliding_window"))
 
     def attention(self, layer: int) -> Attention:
         return replace(super().attention(layer), qkv_bias=True, output_bias=False)

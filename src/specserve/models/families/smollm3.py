@@ -13,9 +13,12 @@ class SmolLM3(Llama):
         "max_position_embeddings": 32768,
         "rope_theta": 2_000_000.0,
         "tie_word_embeddings": True,
-        "use_sliding_window": False,
         "no_rope_layers": None,
     }
+    has_windows = True
+
+    def slides(self, layer: int) -> bool:
+        return bool(self.config.get("use_sliding_window")) and not self._has_rope(layer)
 
     def attention(self, layer: int) -> Attention:
         attention = super().attention(layer)

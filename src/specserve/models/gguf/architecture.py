@@ -71,7 +71,8 @@ def read_config(metadata: Metadata, tensors: dict[str, Tensor]) -> dict[str, Any
         **_precision(tensors),
     }
     if window := metadata.read(f"{family}.attention.sliding_window", int, 0):
-        config |= {"use_sliding_window": True, "sliding_window": window}
+        # The file does not say which layers have the window, so the context ends with it.
+        config["max_position_embeddings"] = min(window, config["max_position_embeddings"])
     if family == "smollm3" and (key := f"{family}.attention.rope_pattern") in metadata:
         config["no_rope_layers"] = list(map(int, metadata.read_list(key, bool, layers)))
     metadata.refuse_unread(f"{family}.", _IDLE)

@@ -11,6 +11,7 @@ LOWER: dict[type[graph.Op], Callable[[Program, Any], object]] = {
     graph.Embedding: lambda program, op: program.output(op, reusable=False),  # The model fills it.
     graph.TargetState: copy.lower_target_state,
     graph.Recurrent: copy.lower_recurrent,
+    graph.Either: copy.lower_either,
     graph.Concat: copy.lower_concat,
     graph.Select: copy.lower_select,
     graph.Stack: copy.lower_stack,

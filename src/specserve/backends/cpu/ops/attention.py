@@ -13,7 +13,7 @@ from specserve.backends.base import BLOCK_SIZE
 from specserve.backends.batch import Batch
 from specserve.backends.cpu import cache, simd
 from specserve.backends.cpu.cache import KEYS, VALUES, Pages, page
-from specserve.backends.cpu.executor import ALWAYS, Tasks
+from specserve.backends.cpu.executor import ALWAYS, IF_LOGITS, Tasks
 from specserve.backends.cpu.jit import kernel
 from specserve.backends.cpu.ops.linear import matrices
 from specserve.backends.cpu.packing import Matrix, project
@@ -40,6 +40,9 @@ class _Attention(NamedTuple):
     sin: int
     qk_norm: int  # the address of [2, padded head_dim], or 0
     eps: float
+    window: int
+    is_causal: int
+    only_caches: int  # If so, it attends only in a pass that needs logits.
 
 
 def lower_attention(program: Program, op: SelfAttention) -> None:
@@ -51,7 +54,10 @@ def lower_attention(program: Program, op: SelfAttention) -> None:
         cos, sin = (table.ctypes.data for table in program.constants[spec.rope])
     qk_norm, x = program.vector(*op.qk_norm) if op.qk_norm else 0, Value(program.values[op.x].tensor, ALWAYS)
     q, k, v = matrices(program, op.x, op.qkv, x, spec.head_dim)
-    params = _Attention(q, k, v, pages, queries, out.tensor, spec.num_heads, cos, sin, qk_norm, op.eps)
+    sight = spec.window or program.options.max_positions, spec.is_causal, out.rows == IF_LOGITS
+    params = _Attention(
+        q, k, v, pages, queries, out.tensor, spec.num_heads, cos, sin, qk_norm, op.eps, *sight
+    )
     program.run(project_head, params, x, Tasks(spec.num_heads + 2 * spec.num_kv_heads))
     program.run(attend, params, out, Tasks(per_group=spec.num_kv_heads))
 
@@ -60,6 +66,8 @@ def project_head(op: _Attention, step: Step, rows: int, head: int, thread: int) 
     """Projects one head of the queries, keys or values, rotates it, and puts it where attention reads."""
     pages, batch, head_dim = op.pages, step.batch, op.pages.head_dim
     kind, kv_head = divmod(head - op.num_heads, pages.num_kv_heads)
+    if kind < 0 and op.only_caches and not len(batch.logits_indices):
+        return
     matrix, own = (op.q, head) if kind < 0 else (op.k if kind == KEYS else op.v, kv_head)
     for panel in range(pages.head_panels):
         project(step, matrix, rows, own * pages.head_panels + panel, panel * PANEL, thread)
@@ -89,31 +97,34 @@ def attend(op: _Attention, step: Step, rows: int, task: int, thread: int) -> Non
     pages, batch, scores, sums = op.pages, step.batch, step.scores[thread], step.sums[thread]
     group, kv_head = task % len(step.groups), task // len(step.groups)
     first, count, shared = step.groups[group, 0], step.groups[group, 1], op.num_heads // pages.num_kv_heads
-    num_queries, num_slots = count * shared, batch.slots[first + count - 1] + 1
+    num_queries = count * shared
+    num_slots = batch.slots[first + count - 1] + 1 if op.is_causal else batch.ends[first]
+    first_block = _first_seen(batch, first, count, op.window) // BLOCK_SIZE
+    first_slot = first_block * BLOCK_SIZE
     blocks, last_block = batch.block_tables[batch.segments[first]], (num_slots - 1) // BLOCK_SIZE
     start, stride = rows_of(step, op.queries)
     queries, line = (start + (kv_head * rows + first) * shared * stride, stride), PANEL * pages.item_bytes
 
-    for slot in range(0, num_slots, PANEL):
+    for slot in range(first_slot, num_slots, PANEL):
         block, within = slot // BLOCK_SIZE, slot % BLOCK_SIZE * pages.head_panels * line
         keys = page(pages, blocks[block], kv_head, KEYS)
-        following = blocks[block + 1] if block < last_block else blocks[0]
+        following = blocks[block + 1] if block < last_block else blocks[first_block]
         ahead = page(pages, following, kv_head, KEYS if block < last_block else VALUES) - keys
         out = address(scores[0]) + 4 * slot, scores.strides[0]
         multiply_panel(pages.tile, queries, num_queries, keys + within, ahead, pages.head_dim, out, 0)
 
     for query in range(num_queries):
-        _mask(scores[query], batch, first + query // shared, num_slots)
-        _softmax(scores[query], num_slots)
+        _mask(scores[query], batch, first + query // shared, first_slot, num_slots, op.window, op.is_causal)
+        _softmax(scores[query, first_slot:], num_slots - first_slot)
 
-    for block in range(last_block + 1):
+    for block in range(first_block, last_block + 1):
         weights = address(scores[0]) + 4 * block * BLOCK_SIZE, scores.strides[0]
         values = page(pages, blocks[block], kv_head, VALUES)
         size = min(BLOCK_SIZE, num_slots - block * BLOCK_SIZE)
         ahead = page(pages, blocks[min(block + 1, last_block)], kv_head, VALUES) - values
         for column in range(0, pages.head_panels * PANEL, PANEL):
             out = address(sums[0]) + 4 * column, sums.strides[0]
-            multiply_panel(pages.tile, weights, num_queries, values, ahead, size, out, block)
+            multiply_panel(pages.tile, weights, num_queries, values, ahead, size, out, block - first_block)
             values += BLOCK_SIZE * line
 
     for query in range(num_queries):
@@ -137,11 +148,23 @@ def _norm_head(features: Floats, weight: Floats, eps: float) -> None:
 
 
 @kernel
-def _mask(scores: Floats, batch: Batch, row: int, num_slots: int) -> None:
+def _first_seen(batch: Batch, first: int, count: int, window: int) -> int:
+    """No earlier slot is in the window of any of these rows, since no slot's position is above the slot."""
+    position = batch.positions[first]
+    for row in range(first + 1, first + count):
+        position = min(position, batch.positions[row])
+    return max(0, int(position) - window + 1)
+
+
+@kernel
+def _mask(scores: Floats, batch: Batch, row: int, start: int, stop: int, window: int, is_causal: int) -> None:
     """Hides the slots that `row` may not see, up to the end of the last vector."""
-    for slot in range(batch.context_lens[row], (num_slots + LANES - 1) // LANES * LANES):
-        node = slot - batch.context_lens[row]
-        if node >= batch.ancestors.shape[1] or not batch.ancestors[row, node]:
+    context_len = batch.context_lens[row] if is_causal else stop
+    for slot in range(start, min(batch.positions[row] - window + 1, context_len)):
+        scores[slot] = -np.inf
+    for slot in range(max(start, context_len), (stop + LANES - 1) // LANES * LANES):
+        node = slot - context_len
+        if node >= batch.ancestors.shape[1] or not 0 < batch.ancestors[row, node] <= window:
             scores[slot] = -np.inf
 
 

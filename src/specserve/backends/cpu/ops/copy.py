@@ -7,10 +7,11 @@ from specserve.backends.cpu.program import Program
 from specserve.backends.cpu.simd import PANEL, floats_at
 from specserve.backends.cpu.step import Step, row_address
 from specserve.core.arrays import Floats
-from specserve.models.graph import Concat, Op, Recurrent, Select, Stack, TargetState
+from specserve.models.graph import Concat, Either, Op, Recurrent, Select, Stack, TargetState
 
-# A task's row stands for its physical slot, its parent's slot, one of those that need logits, or itself.
-_SLOT, _PARENT, _SELECTED, _SAME = range(4)
+# A task's row stands for its physical slot, its parent's slot, one of those that need logits, itself if it
+# is a tree node, or itself.
+_SLOT, _PARENT, _SELECTED, _NODE, _SAME = range(5)
 
 
 class _Copy(NamedTuple):
@@ -33,6 +34,12 @@ def lower_recurrent(program: Program, op: Recurrent) -> None:
     out, first, carried = program.output(op), program.values[op.first], program.cache.states[:, -1]
     program.run(copy, _Copy(first.tensor, out.tensor, op.width), first)
     program.run(copy, _Copy(program.add(carried), out.tensor, op.width, x_row=_PARENT), out)
+
+
+def lower_either(program: Program, op: Either) -> None:
+    out, text, node = program.output(op), program.values[op.text], program.values[op.node]
+    program.run(copy, _Copy(text.tensor, out.tensor, op.width), text)
+    program.run(copy, _Copy(node.tensor, out.tensor, op.width, x_row=_NODE), node)
 
 
 def lower_concat(program: Program, op: Concat) -> None:
@@ -75,6 +82,8 @@ def copy(op: _Copy, step: Step, rows: int, row: int, thread: int) -> None:
 @kernel
 def _find_row(step: Step, kind: int, row: int) -> int:
     batch = step.batch
+    if kind == _NODE:
+        return -1 if batch.parent_slots[row] < 0 else row
     indices = batch.slot_mapping if kind == _SLOT else batch.parent_slots
     indices = batch.logits_indices if kind == _SELECTED else indices
     return row if kind == _SAME else int(indices[row])

@@ -6,6 +6,7 @@ and the next level starts from it.
 """
 
 import math
+import re
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
@@ -26,8 +27,9 @@ from specserve.models.vocabulary import Vocabulary
 
 _SHORT_LAG = 24  # So few tokens ride along with the first pass of a draft, and need no prefill.
 _GUESSES = 12  # So many of the model's best tokens are translated.
-_LIKELY = 0.25
+_LIKELY = 0.4
 _MOST_MERGES = 3
+_WORD = re.compile(rb" [A-Za-z]+")  # Such a token seldom turns out to start a longer one.
 
 Chances = dict[int, float]  # The keys are the target's tokens.
 
@@ -104,6 +106,7 @@ class TextDrafter(Drafter):
             for fork in forks
             for token, chance in fork.chances.items()
             if chance >= _LIKELY and token not in fork.settled
+            if not _WORD.fullmatch(self._target.spellings[token])
         ]
         self._read((fork.query.request, (*fork.branch, token)) for fork, token in likely)
         for fork, token in likely:

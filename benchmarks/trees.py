@@ -19,7 +19,6 @@ from matplotlib.figure import Figure
 from specserve import LLM, SamplingParams
 from specserve.bench.prompts import read_prompts
 from specserve.core.config import DEFAULT_DRAFT_MODEL
-from specserve.core.methods import HEADS
 from specserve.policy.acceptance import Acceptance
 
 FOLDER = Path(__file__).parents[1] / "heads/smollm2-135m"
@@ -82,7 +81,7 @@ def main() -> None:
     parser.add_argument("--plot", type=Path, required=True)
     options = parser.parse_args()
     prompts, outcomes = [each.text for each in read_prompts(options.prompts, options.ids)], {}
-    for method in HEADS:
+    for method in ("medusa", "eagle", "eagle3"):
         for name, shape in shapes(method).items():
             per_pass, outcomes[method] = run(method, shape, prompts)  # those of the largest tree are kept
             print(f"{method}, {name}: {per_pass:.2f}", flush=True)

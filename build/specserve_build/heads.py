@@ -82,7 +82,7 @@ def _lost_key(head: DraftHead, config: dict[str, Any]) -> str | None:
         "rope_theta": states_theta and rope["rope_theta"] != their_rope["rope_theta"],
         "rope_scaling": rope["rope_type"] != "default"
         and layer.attention.rope != target.spec.layers[0].attention.rope,
-        "sliding_window": head.spec.max_positions < target.spec.max_positions,
+        "sliding_window": head.spec.within_windows().max_positions < target.spec.max_positions,
     }
     return next((key for key, is_different in differs.items() if is_different), None)
 

@@ -17,6 +17,7 @@ from rich.progress import track
 from specserve.core.config import parse_config
 from specserve.core.errors import ConfigError, InvalidRequest, SpecserveError, did_you_mean
 from specserve.core.keys import ServerKeys
+from specserve.core.methods import name_methods
 from specserve.core.options import ChatOptions
 from specserve.engine.default_drafter import plan_with_default_drafter
 from specserve.engine.load import assemble, load_models
@@ -26,6 +27,7 @@ from specserve.frontend.frontend import Frontend
 from specserve.frontend.generation import Chunk, Ending, join
 from specserve.frontend.inputs import Inputs
 from specserve.frontend.params import DeclaredParams
+from specserve.models.drafts.recognise import method_of
 from specserve_client import errors as client_errors
 from specserve_client import messages
 from specserve_client.messages import Message, ToolCall
@@ -89,7 +91,7 @@ class LLM(AbstractContextManager["LLM"]):
     ) -> None:
         if model is not None:
             settings["model"] = fspath(model)
-        config = parse_config({**settings, "speculative_config": speculative_config})
+        config = parse_config(name_methods({**settings, "speculative_config": speculative_config}, method_of))
         if server_only := sorted(config.model_fields_set & ServerKeys.model_fields.keys()):
             raise ConfigError(f"{server_only[0]}: applies to `specserve serve`, not to LLM")
         if config.runtime != "native":

@@ -17,6 +17,7 @@ from specserve.core.draft import ROOT
 from specserve.core.runtime import Sampling
 from specserve.engine.load import load_engine
 from specserve.engine.plan import make_plan
+from specserve.models.drafts.recognise import method_of
 from support import (
     BACKENDS,
     EVERY_TOKEN,
@@ -301,9 +302,10 @@ def test_the_memory_plan_counts_heads_their_caches_and_the_states(deep, deep_hea
 
 @pytest.mark.parametrize("stored", [False, True])
 @pytest.mark.parametrize("method", ["medusa", "eagle", "eagle3"])
-def test_heads_in_a_models_place_are_refused_with_the_entry_to_write(tmp_path, deep, method, stored):
+def test_heads_are_recognised_as_a_drafter_and_refused_in_a_models_place(tmp_path, deep, method, stored):
     heads = RandomHeads(tmp_path / "heads", method, deep, stored)
-    for arguments in [deep, {"model": str(heads.folder)}], [heads.folder]:
+    assert method_of(str(heads.folder), None) == method
+    for arguments in [deep, drafted_by(heads.folder)], [heads.folder]:
         with pytest.raises(ConfigError, match="holds draft heads") as caught:
             LLM(*arguments)
         assert str(caught.value).endswith(json.dumps(heads.entry()))

@@ -5,6 +5,7 @@ import re
 from concurrent.futures import ThreadPoolExecutor
 from urllib.request import urlopen
 
+from make_drafters import FIXTURES
 from random_heads import METHODS, RandomHeads
 from support import EVERY_TOKEN, NGRAM, Served, assert_greedy_like_reference, drafted_by, wait_for, words
 from wire import generate
@@ -21,6 +22,7 @@ def test_all_heads_are_served_together(tmp_path, deep, monkeypatch):
         NGRAM,
         drafted_by(deep),
         *(each.entry(**tree) for each, tree in zip(heads, trees, strict=True)),
+        {"model": str(FIXTURES / "dspark-deepspec"), **trees[-1]},
     ]
     with Served(tmp_path, "--model", deep, "--speculative-config", json.dumps(entries)) as server:
 
@@ -30,17 +32,17 @@ def test_all_heads_are_served_together(tmp_path, deep, monkeypatch):
             )
 
         with ThreadPoolExecutor(5) as pool:
-            plain, auto, *answers = pool.map(ask, ["off", "auto", *METHODS])
+            plain, auto, *answers = pool.map(ask, ["off", "auto", *METHODS, "dspark"])
         assert_greedy_like_reference(deep, EVERY_TOKEN, plain["output_ids"])
         assert auto["output_ids"] == plain["output_ids"]
-        assert auto["draft_method"] == "ngram+draft_model+medusa+eagle+eagle3"
+        assert auto["draft_method"] == "ngram+draft_model+medusa+eagle+eagle3+dspark"
 
         def accepted(method):
             with urlopen(f"http://{server.metrics}/metrics") as response:
                 line = rf'num_accepted_tokens_total{{[^}}]*method="{method}"[^}}]*}} (\d+)'
                 return sum(map(int, re.findall(line, response.read().decode())))
 
-        for method, answer in zip(METHODS, answers, strict=True):
+        for method, answer in zip([*METHODS, "dspark"], answers, strict=True):
             assert (answer["output_ids"], answer["draft_method"]) == (plain["output_ids"], method)
             wait_for(lambda: accepted(method) >= answer["total_accepted_draft_tokens"] > 0)  # noqa: B023
 

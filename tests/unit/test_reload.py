@@ -1,5 +1,9 @@
+from argparse import Namespace
+
 import pytest
 
+from make_drafters import FIXTURES
+from specserve.cli import settings
 from specserve import ConfigError, Unavailable
 from specserve.core.files import load_config, read_settings
 from specserve.core.reload import Reloader, Source
@@ -48,6 +52,19 @@ def test_live_keys_change_and_the_launchers_decisions_stay(watched):
         ("ngram",),
     )
     assert config.drafters["draft_model"].disable_by_batch_size == 3
+
+
+def test_a_method_that_was_recognised_at_the_start_holds_through_edits(tmp_path, deep):
+    path, text = (
+        tmp_path / "server.yaml",
+        f"model: {deep}\nspeculative_config:\n  model: {FIXTURES}/dflash-zlab\n",
+    )
+    path.write_text(text, encoding="utf-8")
+    config, source, _ = settings.read(Namespace(config=path))
+    reloader = Reloader(source, config, (applied := []).append)
+    path.write_text(text + "  enabled: false\n", encoding="utf-8")
+    assert ([reloader.check() for _ in range(2)], reloader.error) == ([False, True], "")
+    assert {method: entry.enabled for method, entry in applied[0].drafters.items()} == {"dflash": False}
 
 
 def test_an_unlisted_drafter_is_disabled_and_may_come_back(watched):

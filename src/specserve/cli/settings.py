@@ -66,6 +66,8 @@ def add_settings(parser: ArgumentParser) -> None:
 
 
 def read(options: Namespace) -> Settings:
+    from specserve.models.drafts.recognise import method_of  # Every command imports this module.
+
     given = {key: value for key, value in vars(options).items() if value is not None}
     flags = {key: given[key] for key in Config.model_fields if key in given}
     if keys := {key: given[name] for key in AnyMethod.model_fields if (name := f"drafter.{key}") in given}:
@@ -77,8 +79,12 @@ def read(options: Namespace) -> Settings:
         flags["speculative_config"] = [entry]
     values = read_settings(options.config)[0] if options.config else {}
     idle = [key for key in _idle_keys(override(values, flags)) if flags.pop(key, None) is not None]
-    source = Source(path=options.config, values=values, flags=flags) if options.config else None
-    return Settings(load_config(options.config, flags), source, list(map(flag_of, idle)))
+    config = load_config(options.config, flags, method_of)
+    methods = {entry.model: method for method, entry in config.drafters.items() if entry.model}
+    source = (
+        Source(path=options.config, values=values, flags=flags, methods=methods) if options.config else None
+    )
+    return Settings(config, source, list(map(flag_of, idle)))
 
 
 def _idle_keys(values: dict[str, Any]) -> list[str]:

@@ -11,6 +11,7 @@ import yaml
 
 from specserve.core.config import Config, Location, override, parse_config
 from specserve.core.errors import ConfigError, one_line
+from specserve.core.methods import MethodOf, name_methods
 
 # A running server reads its file again after each edit, so no file may take long or much memory.
 _MAX_BYTES = 128 * 1024
@@ -48,10 +49,11 @@ def write_whole(path: Path, content: bytes) -> None:
     partial.replace(path)
 
 
-def load_config(path: Path | None, overrides: Mapping[str, Any]) -> Config:
+def load_config(path: Path | None, overrides: Mapping[str, Any], method_of: MethodOf | None = None) -> Config:
     values, origins = read_settings(path) if path else ({}, {})
     kept = {location: origin for location, origin in origins.items() if location[0] not in overrides}
-    return parse_config(override(values, overrides), kept)
+    values = override(values, overrides)
+    return parse_config(name_methods(values, method_of) if method_of else values, kept)
 
 
 def read_settings(path: Path) -> tuple[dict[str, Any], dict[Location, str]]:

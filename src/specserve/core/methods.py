@@ -1,5 +1,6 @@
 """The registry of drafting methods. Each is a class of settings that names its drafter."""
 
+from collections.abc import Callable, Mapping
 from typing import Annotated, Any, ClassVar, Literal, Self
 
 import pydantic
@@ -9,6 +10,7 @@ MAX_DRAFT_TOKENS = 64
 MAX_TREE_DEPTH = 10
 MAX_TREE_WIDTH = 10  # This bounds a node's children, and the nodes of a level that are expanded.
 DYNAMIC = -1  # As `num_speculative_tokens`, this has the length chosen anew at every step.
+_NO_MODEL = ("ngram", "[ngram]")  # As `model`, these are vLLM's names for prompt lookup.
 
 Positive = Annotated[int, Field(ge=1)]
 Name = Annotated[str, Field(min_length=1)]
@@ -134,6 +136,7 @@ class HeadConfig(DrafterConfig):
     """A method that drafts from the target's hidden states."""
 
     refused_keys: ClassVar[set[str]] = set()
+    deepest: ClassVar[int] = MAX_TREE_DEPTH
 
     @field_validator("medusa_choices", "eagle_choices", check_fields=False)
     @classmethod
@@ -155,8 +158,8 @@ class HeadConfig(DrafterConfig):
 
     @model_validator(mode="after")
     def _check_depth(self) -> Self:
-        if self.tree_depth > MAX_TREE_DEPTH:
-            raise ValueError(f"num_speculative_tokens is the tree's depth here, and at most {MAX_TREE_DEPTH}")
+        if self.tree_depth > self.deepest:
+            raise ValueError(f"num_speculative_tokens is the tree's depth here, and at most {self.deepest}")
         return self
 
 
@@ -182,6 +185,12 @@ class Eagle3Config(EagleConfig):
     native_keys: ClassVar = {"method"}
 
 
+class BlockConfig(HeadConfig):
+    drafter = "dflash:BlockDrafter"
+    needs_model = True
+    deepest = MAX_DRAFT_TOKENS  # The drafter's own block is the limit.
+
+
 METHODS: dict[str, type[DrafterConfig]] = {
     "off": OffConfig,
     "ngram": NgramConfig,
@@ -190,6 +199,8 @@ METHODS: dict[str, type[DrafterConfig]] = {
     "medusa": MedusaConfig,
     "eagle": EagleConfig,
     "eagle3": Eagle3Config,
+    "dflash": BlockConfig,
+    "dspark": BlockConfig,
 }
 HEADS = tuple(method for method, kind in METHODS.items() if issubclass(kind, HeadConfig))
 
@@ -199,10 +210,27 @@ _ALL_KEYS["method"] = (Literal[*METHODS], ...)
 AnyMethod = pydantic.create_model("AnyMethod", __base__=Section, **_ALL_KEYS)
 
 
+MethodOf = Callable[[str, str | None], str]  # It tells a drafter's method from its model and revision.
+
+
+def name_methods(values: Mapping[str, Any], method_of: MethodOf) -> dict[str, Any]:
+    """Gives a method to each drafter of a configuration that names only its model."""
+
+    def named(entry: Any) -> Any:
+        if isinstance(entry, list | tuple):
+            return list(map(named, entry))
+        if not isinstance(entry, Mapping) or "method" in entry or entry.get("model") in (None, *_NO_MODEL):
+            return entry
+        revision = entry.get("revision")
+        return {"method": method_of(str(entry["model"]), revision and str(revision)), **entry}
+
+    return {key: named(value) if key == "speculative_config" else value for key, value in values.items()}
+
+
 def parse_drafter(values: Any) -> DrafterConfig:
     if isinstance(values, DrafterConfig):
         return values
-    if isinstance(values, dict) and values.get("model") in ("ngram", "[ngram]"):  # vLLM's name for no model
+    if isinstance(values, dict) and values.get("model") in _NO_MODEL:
         values = {"method": "ngram", **values}
         if values["method"] == "ngram":
             del values["model"]

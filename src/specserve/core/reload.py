@@ -9,7 +9,7 @@ from pydantic import BaseModel
 from specserve.core.config import Config, Location, override, parse_config
 from specserve.core.errors import ConfigError
 from specserve.core.files import read_settings
-from specserve.core.methods import DrafterConfig, parse_drafter
+from specserve.core.methods import DrafterConfig, name_methods, parse_drafter
 
 LIVE_KEYS = {"speculation", "workloads", "health", "allow_request_override", "default_temperature"}
 LIVE_DRAFTER_KEYS = {"enabled", "num_speculative_tokens", "disable_by_batch_size", "max_temperature"}
@@ -22,6 +22,13 @@ class Source(BaseModel):
     values: dict[str, Any]  # The file held these at the start.
     flags: dict[str, Any] = {}  # The flags override the file.
     applied: dict[str, Any] | None = None  # The file held these at its last good edit.
+    methods: dict[str, str] = {}  # Each drafter's model was found to be for this method.
+
+    def parse(self, values: dict[str, Any], origins: dict[Location, str] | None = None) -> Config:
+        named = name_methods(
+            override(values, self.flags), lambda model, _: self.methods.get(model, "draft_model")
+        )
+        return parse_config(named, origins)
 
     def in_force(self, running: Config) -> Config:
         """Returns `running` with the last good edit, for a process that starts now."""
@@ -63,11 +70,11 @@ class Reloader:
 
 
 def _edited(source: Source, running: Config, values: dict[str, Any], origins: dict[Location, str]) -> Config:
-    started = parse_config(override(source.values, source.flags))
+    started = source.parse(source.values)
     for key in source.flags:
         if values.get(key) != source.values.get(key):
             raise ConfigError(f"{key}: is set by a flag, which overrides the file")
-    edited = parse_config(override(values, source.flags), origins)
+    edited = source.parse(values, origins)
     _check_unchanged(started, edited, {*LIVE_KEYS, "speculative_config"}, "")
     entries = []
     for method, entry in edited.drafters.items():

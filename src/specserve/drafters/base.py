@@ -10,6 +10,7 @@ from specserve.core.runtime import Request
 from specserve.core.sampling import Sampler
 from specserve.models.network import Network
 from specserve.models.tokenizer import Tokenizer
+from specserve.policy.cost import PassCost
 
 Branch = tuple[int, ...]  # the drafted tokens that lead from the committed text to a node
 
@@ -47,10 +48,11 @@ class LoadedModel(NamedTuple):
     model: Model
     network: Network
     max_positions: int
-    # The rest is for a model that reads a text of its own.
+    # The next three are for a model that reads a text of its own.
     num_blocks: int = 0
     caches_prefixes: bool = False
     target: tuple[Tokenizer, int] | None = None  # The number is that of its ids in use.
+    companion: Model | None = None  # This is `Network.companion`, loaded.
 
 
 class Drafter:
@@ -62,6 +64,7 @@ class Drafter:
 
     max_model_len = max_depth = sys.maxsize
     is_parallel = False  # Its first pass in a step does the work of all levels.
+    prefill_share = 1.0  # To prefill a token costs so much of what expanding a node does.
 
     @staticmethod
     def open(config: Any, target: Network, tokenizer: Tokenizer) -> Network | None:
@@ -75,6 +78,10 @@ class Drafter:
     def propose(self, queries: Sequence[Query]) -> Iterable[Sequence[Candidate] | None]:
         """Gives each branch's candidates, best first, or None if it has failed for that request."""
         raise NotImplementedError
+
+    def price(self, by_rows: PassCost) -> PassCost:
+        """What its pass costs by the number of nodes expanded, of which each is usually one row."""
+        return by_rows
 
     def start(self, request: DraftRequest, num_computed: int) -> None:
         """The request has got its blocks, perhaps not for the first time. It has filled so many slots."""

@@ -1,6 +1,7 @@
 """Turns a drafter's logits into candidates, under the request's own options and noise."""
 
 import math
+from collections.abc import Iterator
 
 import numpy as np
 
@@ -29,6 +30,17 @@ def candidates(
     except InvalidRequest:  # The options have a dead end here, which the target may not reach.
         return []
     return [Candidate(at if token_ids is None else int(token_ids[at]), chance) for at, chance in best]
+
+
+def candidates_by_depth(
+    logits: Floats, query: Query, token_ids: Ints | None
+) -> Iterator[list[Candidate] | None]:
+    """`logits` is [depths, vocabulary]. Only the request's options can tell a depth's branches apart."""
+    found: dict[int, list[Candidate] | None] = {}
+    for branch in query.branches:
+        if not found.get(len(branch)) or query.request.sampler.reads_history:
+            found[len(branch)] = candidates(logits[len(branch)], query, branch, token_ids)
+        yield found[len(branch)]
 
 
 def top_k(scores: Array, count: int, however_unlikely: bool) -> list[tuple[int, float]]:

@@ -6,7 +6,7 @@ from specserve.backends.base import Segment
 from specserve.core.arrays import Floats
 from specserve.core.methods import MedusaConfig
 from specserve.drafters.base import Candidate, Drafter, DraftRequest, LoadedModel, Query
-from specserve.drafters.logits import candidates
+from specserve.drafters.logits import candidates_by_depth
 from specserve.models.drafts.medusa import open_medusa
 from specserve.models.graph import Stack
 from specserve.models.network import Network
@@ -32,11 +32,7 @@ class MedusaDrafter(Drafter):
             logits = self._model.forward([Segment([0], r.num_computed - 1, r.block_table, 1) for r in new])
             self._logits |= dict(zip(new, logits.reshape(len(new), self.max_depth, -1), strict=True))
         for query in queries:
-            rows, found = self._logits[query.request], None
-            for branch in query.branches:  # Only the request's options can tell a level's branches apart.
-                if not found or query.request.sampler.reads_history:
-                    found = candidates(rows[len(branch)], query, branch, self._token_ids)
-                yield found
+            yield from candidates_by_depth(self._logits[query.request], query, self._token_ids)
 
     def commit(self, request: DraftRequest, tokens: Sequence[int]) -> None:
         self.finish(request)

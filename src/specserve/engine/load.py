@@ -10,7 +10,7 @@ from specserve.core.runtime import Capabilities
 from specserve.drafters.base import LoadedModel
 from specserve.engine.engine import Engine
 from specserve.engine.guides.pool import Guides
-from specserve.engine.plan import Plan, drafter_class, make_plan, tree_slots
+from specserve.engine.plan import COMPANION, Plan, drafter_class, make_plan, tree_slots
 from specserve.engine.runner import HostRunner
 from specserve.engine.scheduler import Scheduler
 from specserve.engine.speculator import Speculator
@@ -51,8 +51,11 @@ def assemble(config: Config, plan: Plan, models: Mapping[str, Model]) -> Engine:
     options = plan.target.options
     shared = options.num_blocks, config.enable_prefix_caching, (plan.tokenizer, options.vocab_size)
     loaded = {
-        name: LoadedModel(models[name], each.network, each.options.max_positions, *shared)
+        name: LoadedModel(
+            models[name], each.network, each.options.max_positions, *shared, models.get(name + COMPANION)
+        )
         for name, each in plan.models.items()
+        if not name.endswith(COMPANION)
     }
     drafters = {name: drafter_class(each)(each, loaded.get(name)) for name, each in config.drafters.items()}
     controller = Controller(config.policy, max_depths={name: d.max_depth for name, d in drafters.items()})

@@ -17,6 +17,7 @@ from specserve.models.graph import TargetState
 from specserve.models.network import Network, open_network
 from specserve.models.tokenizer import Tokenizer, usable_vocabulary
 
+COMPANION = " companion"  # This follows a method's name, in that of its second network.
 _OVERHEAD_BYTES = 3 * GIB // 4  # for Triton and Python, or CUDA's context, and a pass's buffers
 _SHORTEST_CONTEXT = 512  # A default context is cut to fit the cache, but not below this.
 
@@ -54,6 +55,9 @@ def make_plan(config: Config, check_memory: bool = True) -> Plan:
         if draft := drafter_class(entry).open(entry, target, tokenizer):
             networks[method], contexts[method] = draft, draft.spec.context(draft.name, entry.max_model_len)
             precisions[method] = backend.draft_precision(draft, precisions["target"], entry.quantization)
+            if draft.companion:
+                name = method + COMPANION
+                networks[name], contexts[name], precisions[name] = draft.companion, 1, precisions[method]
     read = {op.layer for network in networks.values() for op in network.graph.find(TargetState)}
     aux_layers = {name: tuple(sorted(read)) if name == "target" else () for name in networks}
 

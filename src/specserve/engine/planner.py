@@ -8,6 +8,7 @@ from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import cache
+from math import ceil
 from typing import NamedTuple
 
 from specserve.backends.base import BLOCK_SIZE
@@ -166,7 +167,8 @@ class Planner:
         plain_seconds = tokens * self._budget.cost(load) / max(1, max_requests)
         lag = self._drafters[method].lag(sequence)
         saving = plain_seconds * (1 - (_LEAST_GAIN if load == 1 else _LEAST_BATCH_GAIN) / gain)
-        return _Bid(limits.min_depth > 0, saving - (cost(lag) if lag else 0), method, lag, max_requests)
+        prefill = cost(ceil(lag * self._drafters[method].prefill_share)) if lag else 0
+        return _Bid(limits.min_depth > 0, saving - prefill, method, lag, max_requests)
 
     def _lookups_suffice(self, sequence: Sequence, lag: int) -> bool:
         is_sure = any(t.acceptance.expected > _SURE_LOOKUP for t in self.proposals[sequence].trees.values())

@@ -22,7 +22,7 @@ class Speculator:
     ) -> None:
         """`costs` has the passes of "target", and of each drafter that has weights."""
         self.drafters, self.controller, self.cost = dict(drafters), controller, costs["target"]
-        self._costs = {name: costs[name] for name in drafters if name in costs}
+        self._costs = {name: each.price(costs[name]) for name, each in drafters.items() if name in costs}
         # A parallel drafter's deeper levels only rank logits. Use corrects this first guess at their cost.
         self._deeper_costs = {
             name: PassCost({1: cost(1) / 8, 10: cost(1) / 4}) if drafters[name].is_parallel else cost

@@ -31,6 +31,7 @@ class Network:
     borrowed: Collection[str] = ()  # These weights of a draft head are its target's own.
     # If the vocabulary is trimmed, this has the target's id for each logit.
     token_ids: Ints | None = field(default=None, compare=False)
+    companion: "Network | None" = None  # A drafter may have a second network, for passes of another kind.
 
     @property
     def name(self) -> str:

@@ -1,57 +1,74 @@
 """What the config.json of an EAGLE or EAGLE-3 head says about its maths, in each trainer's spelling."""
 
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 from specserve.core.errors import ConfigError
 from specserve.models.checkpoint import Checkpoint
-from specserve.models.families import FAMILIES, family_class, refuse_keys, spec_from
-from specserve.models.network import Network
-from specserve.models.quantized import refuse_quantized
+from specserve.models.drafts.layout import head_spec, layer_keys, section
+from specserve.models.drafts.recognise import stated_method
+from specserve.models.families import FAMILIES, family_class, refuse_keys
+from specserve.models.network import Network, Weights
 from specserve.models.spec import ModelSpec
 
 _LAYER_IDS = "eagle_aux_hidden_state_layer_ids"
+_NORMS = ("fc_norm", "norm_before_fc", "norm_before_residual", "norm_output")
 # These keys change the authors' forward pass, unless they have these values.
 _VARIANTS: dict[str, tuple[Any, ...]] = {
-    **dict.fromkeys(["fc_norm", "norm_before_fc", "norm_before_residual", "norm_output"], (False,)),
     **dict.fromkeys(["parallel_drafting", "use_mtp_layernorm"], (False,)),
     "parallel_draft_step": (1,),
+    "target_layer_ids": (),
 }
 _ON_ONLY_IN_EAGLE3 = ("use_aux_hidden_state", "use_input_layernorm_in_first_layer", "use_last_layernorm")
 
 
+class Eagle3Form(NamedTuple):
+    """The flags have the names of their keys. EAGLE 3.1 sets `fc_norm` and `norm_output`."""
+
+    first_layer: str = "midlayer"
+    fc_norm: bool = False  # Each of the target's states is normed.
+    norm_before_fc: bool = False  # They are normed as one.
+    norm_before_residual: bool = False  # The residual stream starts from the normed state.
+    norm_output: bool = False  # The next depth reads the normed output.
+
+
+AUTHORS_FORM = Eagle3Form()
+
+
+def eagle3_form(source: Checkpoint, stored: Weights) -> Eagle3Form:
+    config, nested = _sections(source)
+    flags = {key: bool(nested.get(key, config.get(key))) for key in _NORMS}
+    has_layers = any(name.startswith("layers.0.") for name in stored)
+    return Eagle3Form("layers.0" if has_layers else "midlayer", **flags)
+
+
 def eagle_spec(method: str, source: Checkpoint, target: Network) -> ModelSpec:
-    config, is_third, spec = source.read_json("config.json"), method == "eagle3", target.spec
-    if "specserve" not in config and ("draft_vocab_size" in config) != is_third:
-        raise ConfigError(
-            f"{source.name!r} is no EAGLE-3 head, having no draft_vocab_size; try method eagle"
-            if is_third
-            else f"{source.name!r} is an EAGLE-3 head: use method eagle3, which only the native runtime has"
-        )
+    config, is_third = layer_keys(source), method == "eagle3"
+    if (stated := stated_method(source) or "eagle") != method:
+        hint = "try method eagle" if stated == "eagle" else f"use method {stated}"
+        raise ConfigError(f"{source.name!r} is no head for method {method}; {hint}")
     idle = _VARIANTS | dict.fromkeys(_ON_ONLY_IN_EAGLE3, (is_third,))
-    for section in _sections(source):
-        refuse_keys(source.name, section, idle if is_third else idle | {_LAYER_IDS: ([],)})
-    refuse_quantized(source, "EAGLE heads load only as floats")
-    # As in the authors' loader, the names do not matter.
-    own = spec_from(source, config | {"architectures": ["llama"], "model_type": "llama"})
+    if not is_third:
+        idle |= {_LAYER_IDS: ([],), **dict.fromkeys(_NORMS, (False,))}
+    for each in _sections(source):
+        refuse_keys(source.name, each, idle)
+    # Only speculators goes by the name. The authors' loader reads any head as a Llama.
+    is_qwen3 = config.get("model_type") == "qwen3" and "speculators_model_type" in config
+    own = head_spec(source, config, "qwen3" if is_qwen3 else "llama", target)
     width = (config.get("target_hidden_size") if is_third else None) or own.hidden_size
-    if (width, len(own.layers)) != (spec.hidden_size, 1):
+    if width != target.spec.hidden_size or (len(own.layers) > 1 and not is_third):
         raise ConfigError(
             f"{source.name!r} is no EAGLE head for {target.name!r}: it has {len(own.layers)} layers of width "
-            f"{width}, not one of width {spec.hidden_size}"
-        )
-    if own.vocab_size != spec.vocab_size:
-        raise ConfigError(
-            f"the heads {source.name!r} are for a vocabulary of {own.vocab_size}, "
-            f"and {target.name!r} has one of {spec.vocab_size}"
+            f"{width}, not one of width {target.spec.hidden_size}"
         )
     # The window is read as the named family reads it, and the authors' heads for Qwen2 state qkv_bias.
     named = family_class(str(config["model_type"]) if config.get("model_type") in FAMILIES else "llama")
-    (layer,), window = own.layers, named({"sliding_window": None} | config).window(0)
-    qkv_bias = bool(config.get("qkv_bias", layer.attention.qkv_bias))
-    layer = replace(layer, attention=replace(layer.attention, qkv_bias=qkv_bias, window=window))
-    # The authors' code goes on past max_position_embeddings, which they leave at 2,048.
-    return replace(own, layers=(layer,), max_position_embeddings=spec.max_positions)
+    family, layers = named({"sliding_window": None} | config), []
+    for number, layer in enumerate(own.layers):
+        qkv_bias = bool(config.get("qkv_bias", layer.attention.qkv_bias))
+        attention = replace(layer.attention, qkv_bias=qkv_bias, window=family.window(number))
+        layers.append(replace(layer, attention=attention))
+    return replace(own, layers=tuple(layers))
 
 
 def aux_layers(method: str, num_layers: int, source: Checkpoint | None = None) -> tuple[int, ...]:
@@ -90,8 +107,4 @@ def _stated_layers(source: Checkpoint, num_layers: int, usual: tuple[int, ...]) 
 
 def _sections(source: Checkpoint) -> tuple[dict[str, Any], dict[str, Any]]:
     """The top level, and eagle_config."""
-    config = source.read_json("config.json")
-    nested = config.get("eagle_config") or {}
-    if not isinstance(nested, dict):
-        raise ConfigError(f"model {source.name!r}: eagle_config should be a JSON object")
-    return config, nested
+    return source.read_json("config.json"), section(source, "eagle_config")

@@ -22,6 +22,8 @@ from specserve.models.spec import ModelSpec
 
 FORMAT_VERSION = 1
 EMBEDDING = "embed_tokens.weight"
+# The first two say which tokens are drafted, and speculators may save the others, which only training reads.
+_NOT_WEIGHTS = ("d2t", "t2d", "verifier_lm_head.weight", "verifier_norm.weight")
 _TARGETS_NAMES = {EMBEDDING: decoder.EMBEDDING, decoder.LM_HEAD: decoder.LM_HEAD}
 
 
@@ -44,7 +46,7 @@ class DraftHead:
         """The `optional` weights may be left to the target."""
         params = self.define(len(self.token_ids)).params
         own = [param for param in params if param.name in self.stored or param.name not in optional]
-        stored = {name: weight for name, weight in self.stored.items() if name not in ("d2t", "t2d")}
+        stored = {name: weight for name, weight in self.stored.items() if name not in _NOT_WEIGHTS}
         subject = f"the draft head {self.name!r} for {self.target.name!r}"
         return replace(self, stored=check_weights(subject, self.source, own, stored))
 

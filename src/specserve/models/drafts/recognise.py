@@ -1,15 +1,27 @@
-"""Tells draft heads from a whole model, so that heads in a model's place are refused as what they are."""
+"""Tells what kind of drafter a checkpoint is, and draft heads from a whole model."""
 
 import json
+from contextlib import suppress
 
 from specserve.core.errors import ConfigError
 from specserve.core.methods import HEADS
 from specserve.models.checkpoint import Checkpoint
+from specserve.models.gguf.find import is_gguf
 from specserve.models.loaders import open_weights
+
+_SPECULATORS = ("eagle3", "dflash", "dspark")
+
+
+def method_of(model: str, revision: str | None) -> str:
+    """A model that cannot be opened passes for a draft model, whose own checks then say why."""
+    with suppress(ConfigError):
+        if not is_gguf(model) and (method := _head_method(Checkpoint.open(model, revision))):
+            return method
+    return "draft_model"
 
 
 def refuse_heads(checkpoint: Checkpoint) -> None:
-    if method := _method(checkpoint):
+    if method := _head_method(checkpoint):
         entry = json.dumps({"method": method, "model": checkpoint.name}, ensure_ascii=False)
         raise ConfigError(
             f"model {checkpoint.name!r} holds draft heads, not a whole model; they go in speculative_config "
@@ -17,18 +29,34 @@ def refuse_heads(checkpoint: Checkpoint) -> None:
         )
 
 
-def _method(checkpoint: Checkpoint) -> str | None:
+def stated_method(checkpoint: Checkpoint) -> str | None:
+    """The method that config.json shows, if the checkpoint holds heads."""
     config = checkpoint.read_json("config.json")
     if isinstance(mark := config.get("specserve"), dict) and mark.get("method") in HEADS:
         return str(mark["method"])
-    if "draft_vocab_size" in config:
+    if kind := config.get("speculators_model_type"):
+        if kind not in _SPECULATORS:
+            raise ConfigError(
+                f"model {checkpoint.name!r}: speculators_model_type {kind!r:.40} is not supported; "
+                f"these are: {', '.join(_SPECULATORS)}"
+            )
+        return str(kind)
+    architectures = str(config.get("architectures")).lower()
+    if "dspark" in architectures:
+        return "dspark"
+    if "dflash" in architectures or "dflash_config" in config:
+        return "dflash"
+    if "eagle3" in architectures or "draft_vocab_size" in config:
         return "eagle3"
     # A whole model may have Medusa heads beside its own weights, and then it states its layers.
     is_medusa = "medusa_num_heads" in config or config.get("model_type") == "medusa"
-    if is_medusa and "num_attention_heads" not in config:
-        return "medusa"
+    return "medusa" if is_medusa and "num_attention_heads" not in config else None
+
+
+def _head_method(checkpoint: Checkpoint) -> str | None:
+    if method := stated_method(checkpoint):
+        return method
     # The authors' EAGLE calls itself a Llama of one layer, so only its tensors tell.
-    is_thin = config.get("num_hidden_layers") == 1
-    if is_thin and "fc.weight" in open_weights(checkpoint.name, checkpoint.weight_files()):
-        return "eagle"
-    return None
+    is_thin = checkpoint.read_json("config.json").get("num_hidden_layers") == 1
+    has_fc = is_thin and "fc.weight" in open_weights(checkpoint.name, checkpoint.weight_files())
+    return "eagle" if has_fc else None

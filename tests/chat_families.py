@@ -63,6 +63,8 @@ FAMILIES = {
         _turns("{{ m.content }}", f"You are named SmolLM, trained by Hugging Face{END}"),
         '<tool_call>[{"name": "NAME", "arguments": ARGUMENTS}]</tool_call>',
     ),
+    # Nor does this one.
+    "gemma": Family(_CHATML, [], _turns("<start_of_turn>{{ m.role }}{{ m.content }}"), _HERMES),
     "llama": Family(
         [END, "<|start_header_id|>", "<|end_header_id|>", "<|python_tag|>"],
         [],
@@ -87,6 +89,20 @@ FAMILIES = {
         "[TOOL_CALLS]NAME[ARGS]ARGUMENTS",
     ),
 }
+# Its arguments stand in tags, so it has tests of its own.
+TAGGED = Family(
+    _CHATML,
+    _TAGS,
+    _turns(
+        _each_call(
+            "<tool_call>\n<function={{ f.name }}>\n{% for key, value in f.arguments | items %}"
+            "<parameter={{ key }}>\n{{ value }}\n</parameter>\n{% endfor %}</function>\n</tool_call>"
+        ),
+        _TOOLS,
+        answer=_SWITCH,
+    ),
+    "",
+)
 PLAIN = Family(_CHATML, [], _turns("{{ m.content }}"), "")
 
 

@@ -4,7 +4,7 @@ from functools import cache
 import pytest
 from llguidance import LLTokenizer
 
-from chat_families import FAMILIES, PLAIN, save_family
+from chat_families import FAMILIES, PLAIN, TAGGED, save_family
 from specserve.core.config import parse_config
 from specserve.core.runtime import Capabilities, DraftCounts, StepEvent, cut_at_end
 from specserve.engine.guides.compiler import compile_answer
@@ -62,7 +62,11 @@ class Scripted:
 
 @pytest.fixture(scope="session")
 def folder_of(tmp_path_factory):
-    return cache(lambda name: save_family(tmp_path_factory.mktemp(name), FAMILIES.get(name, PLAIN)))
+    return cache(
+        lambda name: save_family(
+            tmp_path_factory.mktemp(name), (FAMILIES | {"tagged": TAGGED}).get(name, PLAIN)
+        )
+    )
 
 
 @pytest.fixture(scope="session")

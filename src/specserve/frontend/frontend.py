@@ -81,7 +81,7 @@ class Frontend:
             bad_words=(*words.bad_sequences(inputs, self._tokenizer), *self._banned_opening(inputs)),
             logit_bias=words.logit_bias(inputs, self._tokenizer),
             guide=inputs.guide,
-            tools=shape.calls.tools if shape.calls else (),
+            tools=shape.calls.schemas if shape.calls else (),
             frame=shape.frame(),
             thinking=None if inputs.thinking_token_budget is None else shape.thinking,
             prediction=self._predict(inputs),

@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 NAME, TOOLS = "NAME", "TOOLS"  # These stand for a tool's name, and for the tools as JSON.
@@ -27,6 +27,7 @@ class CallFormat:
     closing: str = ""
     is_bare: bool = False  # A call may also be the whole answer, with no opening.
     may_be_empty: bool = False  # The model says that it needs no tool by closing at once.
+    is_tagged: bool = False  # Each argument stands in tags of its own, as in `tagged.py`.
     # The rest is for a template that leaves out the tools or the calls.
     instructions: str = ""
     result: tuple[str, str] = ("", "")  # Each result stands between these, in a user's message.
@@ -44,20 +45,33 @@ class CallFormat:
 
 _HEAD = '{"name": "NAME", "arguments": '
 
+_HERMES = CallFormat(
+    "Qwen, SmolLM3 and Hermes",
+    # Early copies of SmolLM3's template show neither tools nor calls.
+    signature=r'<tool_call>\s*\{"name": [^,]+, "arguments"|Reasoning Mode: /(no_)?think',
+    opening="<tool_call>",
+    heads=(_HEAD,),
+    first="\n",
+    separator="\n</tool_call>\n<tool_call>\n",
+    closing="\n</tool_call>\n",
+    instructions="### Tools\n\nThese functions can help you answer:\n<tools>\nTOOLS\n</tools>\n\n"
+    "To call one, write its name and arguments as JSON:\n"
+    '<tool_call>\n{"name": <function-name>, "arguments": <args-json-object>}\n</tool_call>',
+    result=("<tool_response>\n", "\n</tool_response>"),
+)
+
 FORMATS = [
+    _HERMES,
     CallFormat(
-        "Qwen, SmolLM3 and Hermes",
-        # Early copies of SmolLM3's template show neither tools nor calls.
-        signature=r'<tool_call>\s*\{"name": [^,]+, "arguments"|Reasoning Mode: /(no_)?think',
+        "Qwen3.5 and Qwen3-Coder",
+        signature=r"<tool_call>\s*<function=probe>",
         opening="<tool_call>",
-        heads=(_HEAD,),
+        heads=("<function=NAME>",),
+        tail="",
         first="\n",
         separator="\n</tool_call>\n<tool_call>\n",
         closing="\n</tool_call>\n",
-        instructions="### Tools\n\nThese functions can help you answer:\n<tools>\nTOOLS\n</tools>\n\n"
-        "To call one, write its name and arguments as JSON:\n"
-        '<tool_call>\n{"name": <function-name>, "arguments": <args-json-object>}\n</tool_call>',
-        result=("<tool_response>\n", "\n</tool_response>"),
+        is_tagged=True,
     ),
     CallFormat(
         "SmolLM2",
@@ -99,5 +113,11 @@ FORMATS = [
         heads=("NAME[ARGS]",),
         tail="",
         separator="[TOOL_CALLS]",
+    ),
+    # Their templates show no calls, so they are told to write Hermes's.
+    replace(
+        _HERMES,
+        family="Gemma 3 and Phi",
+        signature=r"<start_of_turn>user|<\|im_sep\|>|<\|user\|>\s*\?<\|end\|>",
     ),
 ]

@@ -4,8 +4,11 @@ import json
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import cached_property
+from itertools import count
 
 from specserve.core.runtime import Thinking, ToolSchema
+from specserve.frontend.chat import tagged
 from specserve.frontend.chat.formats import NAME, CallFormat
 
 _TAG_OR_SPACE = re.compile(r"(<[^<>]+>|\[[A-Z_]+\]|\n)")
@@ -32,14 +35,30 @@ class Calls:
         tools = enumerate(self.tools)
         return {head.replace(NAME, tool.name): index for index, tool in tools for head in self.format.heads}
 
+    @cached_property
+    def parameters(self) -> list[list[tagged.Parameter]]:
+        """Each tool's, in a format with tags."""
+        return list(map(tagged.parameters_of, self.tools))
+
+    @property
+    def schemas(self) -> tuple[ToolSchema, ...]:
+        """The rules call these by their places."""
+        if not self.format.is_tagged:
+            return self.tools
+        return tuple(each.schema for listed in self.parameters for each in listed if each.schema)
+
     def rules(self, text: str) -> list[str]:
         """Returns the Lark for `answer`. `text` is the rule for an answer without calls."""
         form, spell = self.format, self._spell
-        call = " | ".join(f"{spell(head)} @tool_{index}" for head, index in self.heads.items())
+        arguments, numbers = [f"@tool_{index}" for index in range(len(self.tools))], count()
+        if form.is_tagged:
+            arguments = [tagged.rule(each, numbers) for each in self.parameters]
+        call = " | ".join(f"{spell(head)} {arguments[index]}" for head, index in self.heads.items())
         more = f"({spell(form.separator)} call)*" if form.separator and self.is_parallel else ""
         rules = [
             f"call: ({call}) {spell(form.tail)}",
             f"calls: {spell(form.first)} call {more} {spell(form.closing)}",
+            *[tagged.TEXT_RULE] * form.is_tagged,
         ]
         opening = spell(form.opening) if self.opening_id is not None or not form.is_bare else ""
         if self.is_required:

@@ -1,0 +1,103 @@
+"""Qwen3.5 writes each argument in tags, and clients get JSON that fits their schema."""
+
+import json
+
+import jsonschema
+import pytest
+
+from chat_families import tool
+from specserve import InvalidRequest
+
+TEXT, NULL = {"type": "string"}, {"type": "null"}
+POINT = {"type": "object", "properties": {"x": {"type": "integer"}}, "required": ["x"]}
+DEFINED = {"$defs": {"Point": POINT, "Unit": {"type": "string", "enum": ["c", "f"]}}}
+
+
+def call(name="f", **values):
+    arguments = "".join(f"<parameter={key}>\n{text}\n</parameter>\n" for key, text in values.items())
+    return f"<tool_call>\n<function={name}>\n{arguments}</function>\n</tool_call>"
+
+
+def with_one(schema):
+    declared = tool("f", a=schema)
+    declared["function"]["parameters"] |= DEFINED
+    return [declared]
+
+
+@pytest.mark.parametrize(
+    ("schema", "text", "value"),
+    [
+        *(
+            (TEXT, text, text)
+            for text in ('Zürich "}\\ 東京', "a\n\n</param\n<b>\n", "", "12", "null", " x ")
+        ),
+        ({"type": "integer"}, "-3", -3),
+        ({"type": "number"}, "2.5", 2.5),
+        *(({"type": "boolean"}, text, True) for text in ("true", "True")),
+        ({"type": "array", "items": TEXT}, '["a", "b\\n"]', ["a", "b\n"]),
+        ({"$ref": "#/$defs/Point"}, '{"x": 1}', {"x": 1}),
+        ({"type": "array", "items": {"$ref": "#/$defs/Point"}}, '[{"x": 1}]', [{"x": 1}]),
+        ({"$ref": "#/$defs/Unit"}, "f", "f"),
+        *(
+            ({"anyOf": [TEXT, NULL]}, *pair)
+            for pair in (("None", None), ("null", None), ("7", "7"), ("a", "a"))
+        ),
+        *(({"enum": ["1", 2]}, *pair) for pair in (("1", "1"), ("2", 2))),
+        ({"anyOf": [{"$ref": "#/$defs/Unit"}, NULL]}, "None", None),
+        *(({}, *pair) for pair in (("[1]", [1]), ("NaN", "NaN"), ("plain", "plain"))),
+    ],
+)
+def test_a_value_is_read_as_its_schema_says(scripted, schema, text, value):
+    tools = with_one(schema)
+    (found,) = scripted("tagged").answer(call(a=text), tools=tools).tool_calls
+    assert (found.name, json.loads(found.arguments)) == ("f", {"a": value})
+    jsonschema.validate(json.loads(found.arguments), tools[0]["function"]["parameters"])
+
+
+def test_reasoning_text_and_several_calls_and_a_string_streams(scripted):
+    tools = [tool("now"), tool("add", a={"type": "integer"}, note=TEXT, b={"type": "boolean"})]
+    tools[1]["function"]["parameters"]["required"] = ["a"]
+    calls = call("add", a=1, note="long"), call("now"), call("add", a=2, b="false")
+    script = "<think>Hm.</think>\n\nSo.\n\n" + "\n".join(calls)
+    answer = scripted("tagged").answer(script, tools=tools)
+    assert (answer.reasoning, answer.text, answer.finish_reason) == ("Hm.", "So.", "tool_calls")
+    found = [(each.name, json.loads(each.arguments)) for each in answer.tool_calls]
+    assert found == [("add", {"a": 1, "note": "long"}), ("now", {}), ("add", {"a": 2, "b": False})]
+    pieces = [
+        piece.arguments
+        for chunk in scripted("tagged").stream(script, tools=tools)
+        for piece in chunk.tool_calls
+    ]
+    assert "|l|o|n|g|" in "|".join(pieces)
+
+
+@pytest.mark.parametrize(
+    ("schema", "script"),
+    [
+        (TEXT, call()),
+        (TEXT, call(a="x", b="y")),
+        (TEXT, call("g", a="x")),
+        ({"type": "integer"}, call(a="1.5")),
+        ({"$ref": "#/$defs/Point"}, call(a="{}")),
+        ({"$ref": "#/$defs/Unit"}, call(a="k")),
+    ],
+)
+def test_what_no_call_can_be(scripted, schema, script):
+    with pytest.raises(PermissionError):
+        scripted("tagged").answer(script, tools=with_one(schema))
+
+
+@pytest.mark.parametrize(
+    ("parameters", "cause"),
+    [
+        ({"anyOf": [POINT]}, "a plain list of properties"),
+        ({"properties": {"a": {"$ref": "#"}}}, "references only to"),
+        ({"properties": {"a>": TEXT}}, "cannot have the name"),
+        ({"properties": {"a": TEXT | {"maxLength": 3}}}, "cannot limit the string 'a'"),
+        ({"properties": {"a": {"$ref": "#/$defs/b"}}, "$defs": {"b": {"$ref": "#/$defs/b"}}}, "alternatives"),
+    ],
+)
+def test_a_schema_that_tags_cannot_follow_is_refused(scripted, parameters, cause):
+    tools = [{"type": "function", "function": {"name": "f", "parameters": parameters, "strict": True}}]
+    with pytest.raises(InvalidRequest, match=cause):
+        scripted("tagged").answer("", tools=tools)

@@ -16,6 +16,7 @@ import numpy as np
 import sentencepiece
 import torch
 
+from families import add_mtp, save_family
 from support import ROOT, edit_json, save_tiny
 
 FOLDER = Path(__file__).parent / "gguf_fixtures"
@@ -30,10 +31,47 @@ CONVERTED = {
     "qwen3": ("Q3_K_M", {"num_hidden_layers": 1, "head_dim": 64, "tie_word_embeddings": True}),
     "smollm3": ("Q4_0", {"no_rope_layers": [0, 1], "pad_token_id": None}),
 }
+_SMALL = {"vocab_size": 380, "hidden_size": 32, "num_attention_heads": 4, "intermediate_size": 32}
+_SQUARE = {"head_dim": 16, "linear_key_head_dim": 16, "linear_value_head_dim": 16}
+_EXPERTS = {"num_experts": 5, "moe_intermediate_size": 32}
+_LONGROPE = {
+    "rope_type": "longrope",
+    "partial_rotary_factor": 0.75,
+    "short_factor": [1, 1.2, 2],
+    "long_factor": [2, 5, 9],
+}
+# These are converted to BF16. Their changes keep to what a GGUF file can say.
+LOSSLESS = {
+    "gemma3": {"query_pre_attn_scalar": 20, "num_hidden_layers": 6, "layer_types": None},
+    "phi3": {
+        "original_max_position_embeddings": 48,
+        "partial_rotary_factor": 0.75,
+        "rope_parameters": _LONGROPE,
+    },
+    "ministral3": {},
+    "qwen3_moe": _EXPERTS,
+    "qwen3_5": _SQUARE,
+    "qwen3_5_moe": _SQUARE | _EXPERTS,
+}
+# The converter knows a byte-level tokenizer only by its hash, so it is given the tests' SentencePiece.
+_WITH_PIECES = (
+    "import convert_hf_to_gguf; from conversion.base import TextModel as T; "
+    "T._set_vocab_gpt2 = T._set_vocab_sentencepiece; convert_hf_to_gguf.main()"
+)
+
+
+def save_lossless(folder, family):
+    save_family(folder, family, torch.bfloat16, eos_token_id=2, **_SMALL | LOSSLESS[family])
+    if family.startswith("qwen3_5"):
+        add_mtp(folder)
+    for path in folder.glob("tokenizer*"):
+        path.unlink()
+    shutil.copy(PIECES, folder)
+    return folder
 
 
 def converted(family):
-    return min(FOLDER.glob(f"{family}-*.gguf"))
+    return min(FOLDER.glob(f"{family}-Q*.gguf"))
 
 
 def save_original(folder, family):
@@ -101,6 +139,14 @@ def _convert(llama_cpp, work):
             shutil.copy(quantized, FOLDER)
 
 
+def _convert_lossless(llama_cpp, work):
+    for family, kind in [*((family, "BF16") for family in LOSSLESS), ("qwen3_5_moe", "Q8_0")]:
+        flags = "--outtype", kind.lower(), "--outfile", FOLDER / f"{family}-{kind}.gguf"
+        original = save_lossless(work / f"{family}-{kind}", family)
+        subprocess.run([sys.executable, "-c", _WITH_PIECES, original, *flags], check=True, cwd=llama_cpp)
+
+
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as scratch:
         _convert(Path(sys.argv[1]), Path(scratch))
+        _convert_lossless(Path(sys.argv[1]), Path(scratch))

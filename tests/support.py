@@ -94,7 +94,7 @@ def save_tiny(folder, dtype=torch.float32, noise=0.0, vocabulary=None, save=None
             values = torch.randn(weight.shape, generator=base) + noise * torch.randn(
                 weight.shape, generator=extra
             )
-            weight.copy_(0.15 * values + ("norm" in name))
+            weight.copy_(0.15 * values + ("norm" in name) - 3 * ("A_log" in name))  # A state lasts.
     model.to(dtype).save_pretrained(folder, **save or {})
     tokenizer = Tokenizer(models.WordLevel(vocabulary or {f"t{n}": n for n in range(VOCAB)}, unk_token="t0"))
     tokenizer.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
@@ -129,7 +129,9 @@ def load_network(
     network, backend, dtype="float32", cache="float32", packed="", threads=2, aux=(), target=None
 ):
     """A backend's model, with no engine around it."""
-    options = LoadOptions(Precision(dtype, cache, packed), network.spec.vocab_size, 512, 16, aux)
+    options = LoadOptions(
+        Precision(dtype, cache, packed), network.spec.vocab_size, 512, 16, aux, num_states=4
+    )
     return choose_backend(parse_config(settings_for(backend, threads))).load(network, options, target)
 
 
@@ -140,7 +142,9 @@ def open_model(name, *arguments, **options):
 @cache
 def reference(name):
     """Plain transformers in fp32, never this project's engine."""
-    return transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
+    return transformers.AutoModelForCausalLM.from_pretrained(
+        name, dtype=torch.float32, experts_implementation="eager"
+    )
 
 
 def reference_logits(name, ids):

@@ -134,6 +134,12 @@ def _check_limits(recipe: Recipe, source: Source) -> None:
         raise ConfigError(
             f"model {name!r} is a {spec.family}, and engines are built only for Llama; use `runtime: native`"
         )
+    rope = rope_settings(source.checkpoint.read_json("config.json"))["rope_type"]
+    if source.checkpoint.has_adapter or rope in ("yarn", "longrope"):
+        feature = "an adapter" if source.checkpoint.has_adapter else f"rope scaling {rope}"
+        raise ConfigError(
+            f"model {name!r} has {feature}, for which no engine is built; use `runtime: native`"
+        )
     if mlp.bias or (attention.qkv_bias and recipe.name in HEADS):
         key = "mlp_bias" if mlp.bias else "attention_bias"
         raise ConfigError(

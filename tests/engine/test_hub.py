@@ -8,15 +8,18 @@ import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from types import SimpleNamespace
 
+import numpy as np
 import pytest
 from huggingface_hub import constants
 from huggingface_hub.utils import _http
 
+from families import save_adapter
 from gguf_files import FOLDER, write_gguf
 from random_heads import RandomHeads
 from specserve import LLM, ConfigError, SamplingParams
+from specserve.backends.base import Segment
 from specserve.models.checkpoint import Checkpoint
-from support import edit_json, save_tiny
+from support import EVERY_TOKEN, edit_json, open_model, save_tiny
 
 NAME, OLD, NEW = "someone/tiny", "a" * 40, "b" * 40
 
@@ -137,14 +140,13 @@ def test_a_revision_that_cannot_be_had(tiny, mirror):
             Checkpoint.open(str(path), "v1")
 
 
-def test_an_adapter_is_refused_as_one(tmp_path, tiny, mirror):
-    (folder := tmp_path / "lora").mkdir()
-    (folder / "adapter_config.json").write_bytes(b"{}")
-    mirror.folders["someone/lora", OLD] = folder
-    for name in str(folder), "someone/lora":
-        for arguments in [name], [tiny, {"model": name}]:
-            with pytest.raises(ConfigError, match=r"holds an adapter .* merge it"):
-                LLM(*arguments)
+def test_an_adapter_on_the_hub_brings_its_base(tmp_path, tiny, mirror):
+    expected = save_adapter(tmp_path / "lora", tiny, target_modules=["v_proj"])
+    edit_json(tmp_path / "lora/adapter_config.json", base_model_name_or_path="someone/base")
+    mirror.folders |= {("someone/lora", OLD): tmp_path / "lora", ("someone/base", OLD): tiny}
+    for _ in range(2):
+        logits = open_model("someone/lora", "numba").forward([Segment(EVERY_TOKEN, 0, [0], 1)])
+        np.testing.assert_allclose(logits[0], expected[-1], atol=5e-4)
 
 
 @pytest.mark.parametrize("failure", [500, 429, "hangs up"])

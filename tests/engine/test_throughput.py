@@ -54,8 +54,7 @@ class Simulated:
     def move_slots(self, *_):
         pass
 
-    def release_cache(self, kept):
-        pass
+    advance = release_cache = move_slots
 
 
 class Server:

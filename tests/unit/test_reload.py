@@ -3,8 +3,8 @@ from argparse import Namespace
 import pytest
 
 from make_drafters import FIXTURES
-from specserve.cli import settings
 from specserve import ConfigError, Unavailable
+from specserve.cli import settings
 from specserve.core.files import load_config, read_settings
 from specserve.core.reload import Reloader, Source
 from specserve.core.runtime import Request

@@ -10,13 +10,15 @@ from specserve.core import host
 from specserve.core.arrays import Floats
 from specserve.core.config import GIB, Config
 from specserve.models.decoder import LM_HEAD
-from specserve.models.graph import Param
+from specserve.models.graph import Experts, Param
 from specserve.models.network import Network
 from specserve.models.weight import FLOAT_BYTES, Weight
 
 BLOCK_SIZE = 64  # slots in a KV cache block
 INTEGER_BITS = {"int8": 8, "int5": 5, "int4": 4}  # by `Precision.weight_format`
 _SENSITIVE = {LM_HEAD: "int8", "v_proj.weight": "int5", "down_proj.weight": "int5"}
+# These matrices are small, and decide which experts run or what a state keeps.
+_NEVER_ROUNDED = ("mlp.gate.weight", "shared_expert_gate.weight", "in_proj_a.weight", "in_proj_b.weight")
 
 
 @dataclass(frozen=True)
@@ -33,6 +35,7 @@ class Segment:
     block_table: Sequence[int]
     num_logits: int  # how many of the last rows need logits
     tree: Sequence[int] = ()  # each node's parent: an earlier node, or -1 for the text's last slot
+    state: int = 0  # If the model has recurrent layers, this one of its states holds the text before `start`.
 
     @property
     def end(self) -> int:
@@ -46,6 +49,8 @@ class Precision(NamedTuple):
 
     def format_of(self, matrix: Param) -> str:
         """As in llama.cpp's mixtures, the matrices that suffer most from 4 bits get more."""
+        if matrix.name.endswith(_NEVER_ROUNDED):
+            return ""
         if self.weight_format != "int4":
             return self.weight_format
         return next((more for ending, more in _SENSITIVE.items() if matrix.name.endswith(ending)), "int4")
@@ -58,6 +63,7 @@ class LoadOptions:
     max_positions: int
     num_blocks: int
     aux_layers: tuple[int, ...] = ()  # Each slot keeps these of `Graph.hidden_states`, for draft heads.
+    num_states: int = 1
 
 
 class Model(Protocol):
@@ -72,8 +78,13 @@ class Model(Protocol):
     def move_slots(self, block_table: Sequence[int], sources: Sequence[int], start: int) -> None:
         """Copies the slots `sources` to `start` and after, which makes an accepted path part of the text."""
 
+    def advance(self, paths: Sequence[Sequence[int]]) -> None:
+        """Adds to the states the accepted nodes of the last pass, which has a path for each segment."""
+
+    def copy_state(self, source: int, target: int) -> None: ...
+
     def release_cache(self, kept: Collection[int]) -> None:
-        """The memory of all other blocks may go back to the system."""
+        """The memory of all other blocks may go back to the system. If none is kept, so may the states'."""
 
 
 class Backend(ABC):
@@ -103,6 +114,10 @@ class Backend(ABC):
         states = sum(op.width for op in network.graph.kept_states(aux_layers))
         cached = 2 * prod(network.graph.kv_shape) * FLOAT_BYTES[precision.cache_dtype]
         return cached + states * FLOAT_BYTES[precision.dtype if self.config.uses_torch else "float32"]
+
+    def prefill_rows(self, target: Network) -> int:
+        """Each expert gets only a few of a pass's rows, so a mixture needs more to be at full speed."""
+        return max(self.prefill_budget, 512 * bool(target.graph.find(Experts)))
 
     def widening(self, weight: Weight, precision: Precision) -> str:
         """The float type in which a quantised matrix is held, or "" if the backend has a kernel for it."""

@@ -19,6 +19,8 @@ class Batch(NamedTuple):
     slots: Ints  # the row's slot within its request
     context_lens: Ints  # The row sees every slot below this.
     ends: Ints  # The row's segment ends before this slot.
+    previous_rows: Ints  # the row before it in its text, which is one below the segment for its first row
+    states: Ints
     # [rows, largest tree]. The row also sees slot `context_len + i` if i is set, to 1 for its own slot,
     # 2 for its parent's, and so on.
     ancestors: NDArray[np.int16]
@@ -28,8 +30,10 @@ class Batch(NamedTuple):
 
 def flatten(segments: Sequence[Segment]) -> Batch:
     """The columns are gathered as lists, since numpy's calls would cost a small pass more."""
-    columns: list[list[int]] = [[] for _ in range(8)]
-    token_ids, positions, slot_mapping, parent_slots, owners, slots, context_lens, ends = columns
+    columns: list[list[int]] = [[] for _ in range(10)]
+    token_ids, positions, slot_mapping, parent_slots, owners, slots, context_lens, ends, previous, states = (
+        columns
+    )
     ancestors = np.zeros((sum(len(s.tokens) for s in segments), max(len(s.tree) for s in segments)), np.int16)
     block_tables = np.zeros((len(segments), blocks_for(max(each.end for each in segments))), np.int64)
     logits_indices: list[int] = []
@@ -38,6 +42,9 @@ def flatten(segments: Sequence[Segment]) -> Batch:
         block_tables[index, : blocks_for(own.stop)] = table[: blocks_for(own.stop)]
         first_node = own.stop - len(tree)
         parents = tree[max(0, own.start - first_node) :]  # An earlier pass may have cached the first nodes.
+        previous += range(len(slots) - 1, len(slots) - 1 + len(own) - len(parents))
+        previous += [len(slots) + first_node + parent - own.start for parent in parents]
+        states += [segment.state] * len(own)
         token_ids += segment.tokens
         positions += own
         slot_mapping += [physical_slot(table, slot) for slot in own]
@@ -49,7 +56,7 @@ def flatten(segments: Sequence[Segment]) -> Batch:
         ends += [own.stop] * len(own)
         logits_indices += range(len(slots) - segment.num_logits, len(slots))
         if tuple(tree) != tuple(range(-1, len(tree) - 1)):  # A chain attends just as more text would.
-            nodes, lineage = slice(len(slots) - len(parents), len(slots)), _lineage(tree)[-len(parents) :]
+            nodes, lineage = slice(len(slots) - len(parents), len(slots)), lineage_of(tree)[-len(parents) :]
             context_lens[nodes] = [first_node] * len(parents)
             positions[nodes] = (first_node + lineage.max(axis=1).astype(int) - 1).tolist()
             ancestors[nodes, : len(tree)] = lineage
@@ -57,7 +64,20 @@ def flatten(segments: Sequence[Segment]) -> Batch:
     return Batch._make(arrays)
 
 
-def _lineage(parents: Sequence[int]) -> NDArray[np.int16]:
+def accepted_rows(
+    segments: Sequence[Segment], paths: Sequence[Sequence[int]]
+) -> list[tuple[Segment, list[int]]]:
+    """For each path that has nodes: those as more text of their segment, and their rows in its pass."""
+    found, stop = [], 0
+    for segment, path in zip(segments, paths, strict=True):
+        stop, nodes = stop + len(segment.tokens), len(segment.tree)
+        if path:
+            text = Segment([0] * len(path), segment.end - nodes, segment.block_table, 0, state=segment.state)
+            found.append((text, [stop - nodes + node for node in path]))
+    return found
+
+
+def lineage_of(parents: Sequence[int]) -> NDArray[np.int16]:
     """[nodes, nodes], as `Batch.ancestors`."""
     lineage = np.eye(len(parents), dtype=np.int16)
     for node, parent in enumerate(parents):

@@ -52,6 +52,10 @@ class BlockPool:
         self._ref_counts.update(blocks)
         return blocks, len(found)
 
+    def count_cached(self, hashes: Iterable[bytes]) -> int:
+        """How many of the first are held."""
+        return sum(1 for _ in takewhile(self._by_hash.__contains__, hashes))
+
     def free(self, blocks: Sequence[int]) -> None:
         for block in reversed(blocks):  # The end of a text is then evicted before its start.
             self._ref_counts[block] -= 1

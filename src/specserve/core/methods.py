@@ -185,6 +185,11 @@ class Eagle3Config(EagleConfig):
     native_keys: ClassVar = {"method"}
 
 
+class MtpConfig(HeadConfig):
+    drafter = "eagle:EagleDrafter"
+    refused_keys: ClassVar = {"model", "revision"}
+
+
 class BlockConfig(HeadConfig):
     drafter = "dflash:BlockDrafter"
     needs_model = True
@@ -199,6 +204,7 @@ METHODS: dict[str, type[DrafterConfig]] = {
     "medusa": MedusaConfig,
     "eagle": EagleConfig,
     "eagle3": Eagle3Config,
+    "mtp": MtpConfig,
     "dflash": BlockConfig,
     "dspark": BlockConfig,
 }
@@ -234,6 +240,8 @@ def parse_drafter(values: Any) -> DrafterConfig:
         values = {"method": "ngram", **values}
         if values["method"] == "ngram":
             del values["model"]
+    if isinstance(values, dict) and values.get("method") in ("qwen3_5_mtp", "qwen3_next_mtp"):
+        values = values | {"method": "mtp"}  # Qwen's model cards give these names of vLLM's.
     if isinstance(values, dict) and "model" in values:
         values = {"method": "draft_model", **values}
     AnyMethod.model_validate(values)

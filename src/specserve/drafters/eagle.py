@@ -1,4 +1,4 @@
-"""Drafts with an EAGLE or EAGLE-3 head: a one-layer model that reads the target's hidden states."""
+"""Drafts with an EAGLE, EAGLE-3 or MTP head: a one-layer model that reads the target's hidden states."""
 
 from collections.abc import Iterator, Sequence
 
@@ -6,6 +6,7 @@ from specserve.core.methods import DrafterConfig
 from specserve.drafters.base import Branch, Candidate, DraftRequest, Query
 from specserve.drafters.draft_model import ModelDrafter
 from specserve.models.drafts.eagle import open_eagle
+from specserve.models.drafts.mtp import open_mtp
 from specserve.models.network import Network
 from specserve.models.tokenizer import Tokenizer, usable_vocabulary
 
@@ -16,6 +17,8 @@ class EagleDrafter(ModelDrafter):
 
     @staticmethod
     def open(config: DrafterConfig, target: Network, tokenizer: Tokenizer) -> Network:
+        if config.method == "mtp":
+            return open_mtp(target)
         head = open_eagle(config.method, str(config.model), target, config.revision)
         return head.network(usable_vocabulary(tokenizer, target.spec))
 

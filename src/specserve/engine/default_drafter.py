@@ -1,4 +1,4 @@
-"""Gives a large target the small draft model, where the configuration lists no drafters."""
+"""Where no drafters are listed, gives a target its MTP head, or a large one the small draft model."""
 
 import logging
 from math import prod
@@ -19,23 +19,34 @@ log = logging.getLogger(__name__)
 
 
 def plan_with_default_drafter(config: Config) -> tuple[Config, Plan]:
-    """The draft model never costs the target any context, and never stops a start."""
+    """The drafter never costs the target any context, and never stops a start."""
     plan = make_plan(config)
+    if "speculative_config" in config.model_fields_set:
+        return config, plan
     target, options = plan.target
-    if "speculative_config" in config.model_fields_set or _count_weights(target) < LARGE:
-        return config, plan
-    try:
-        checkpoint = Checkpoint.open(DEFAULT_DRAFT_MODEL)
-        differs = first_difference(plan.tokenizer, Tokenizer(checkpoint), options.vocab_size) is not None
-        entry = parse_drafter({"model": DEFAULT_DRAFT_MODEL, "use_heterogeneous_vocab": differs})
-        changes = {"speculative_config": (*config.speculative_config, entry)}
-        drafted = config.model_copy(update=changes | {"max_model_len": options.max_positions})
-        drafted_plan = make_plan(drafted)
-        checkpoint.weight_files()
-    except ConfigError as error:
-        log.warning("Starting without the draft model %s: %s", DEFAULT_DRAFT_MODEL, error)
-        return config, plan
-    return drafted, drafted_plan
+    choices = [("its MTP head", _mtp)] if target.spec.num_mtp_layers else []
+    if _count_weights(target) >= LARGE:
+        choices.append((f"the draft model {DEFAULT_DRAFT_MODEL}", _draft_model))
+    for name, choose in choices:
+        try:
+            entries = (*config.speculative_config, parse_drafter(choose(plan)))
+            changes = {"speculative_config": entries, "max_model_len": options.max_positions}
+            drafted_plan = make_plan(drafted := config.model_copy(update=changes))
+            drafted_plan.models[entries[-1].method].network.checkpoint.weight_files()
+            return drafted, drafted_plan
+        except ConfigError as error:
+            log.warning("Starting without %s: %s", name, error)
+    return config, plan
+
+
+def _mtp(plan: Plan) -> dict[str, object]:
+    return {"method": "mtp"}
+
+
+def _draft_model(plan: Plan) -> dict[str, object]:
+    own = Tokenizer(Checkpoint.open(DEFAULT_DRAFT_MODEL))
+    differs = first_difference(plan.tokenizer, own, plan.target.options.vocab_size) is not None
+    return {"model": DEFAULT_DRAFT_MODEL, "use_heterogeneous_vocab": differs}
 
 
 def _count_weights(network: Network) -> int:

@@ -95,8 +95,8 @@ class Engine:
     def release_cache(self, prefixes_too: bool) -> None:
         assert self.is_idle
         pool = self._scheduler.pool
-        if prefixes_too:
-            pool.evict_all()
+        if prefixes_too or not pool.kept:
+            self._scheduler.forget_prefixes()
         self._runner.release_cache(pool.kept)
         for drafter in self._speculator.drafters.values():
             drafter.release_cache(pool.kept)
@@ -203,5 +203,5 @@ def _input(sequence: Sequence, rows: int, draft: Draft) -> RunnerInput:
     scored = sequence.tokens[len(sequence.prompt_log_probs) + 1 : stop + 1] if sequence.is_scoring else []
     num_logits = len(scored) + (1 + len(draft) if stop == len(sequence.tokens) else 0)
     tokens = [*sequence.tokens[start:stop], *draft.tokens]
-    segment = Segment(tokens, start, sequence.block_table, num_logits, draft.parents)
+    segment = Segment(tokens, start, sequence.block_table, num_logits, draft.parents, sequence.state)
     return RunnerInput(sequence.request, segment, draft, sequence.sampler, scored)

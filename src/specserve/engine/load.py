@@ -14,6 +14,7 @@ from specserve.engine.plan import COMPANION, Plan, drafter_class, make_plan, tre
 from specserve.engine.runner import HostRunner
 from specserve.engine.scheduler import Scheduler
 from specserve.engine.speculator import Speculator
+from specserve.engine.states import States
 from specserve.engine.timing import time_passes
 from specserve.models.network import Network
 from specserve.models.weight import FLOAT_BYTES
@@ -65,9 +66,12 @@ def assemble(config: Config, plan: Plan, models: Mapping[str, Model]) -> Engine:
         Scheduler(
             options.num_blocks,
             config.max_num_seqs,
-            config.max_num_batched_tokens or plan.backend.prefill_budget,
+            config.max_num_batched_tokens or plan.backend.prefill_rows(plan.target.network),
             tree_slots(config),
             config.enable_prefix_caching,
+            States(options.num_states, models["target"].copy_state)
+            if plan.target.network.graph.state_size
+            else None,
         ),
         Guides(plan.tokenizer.for_grammars, config.max_num_seqs),
         Capabilities(options.max_positions, options.vocab_size),

@@ -19,6 +19,7 @@ from specserve.models.tokenizer import Tokenizer, usable_vocabulary
 
 COMPANION = " companion"  # This follows a method's name, in that of its second network.
 _OVERHEAD_BYTES = 3 * GIB // 4  # for Triton and Python, or CUDA's context, and a pass's buffers
+_STATES_EACH = 4  # A request has a recurrent state, and leaves up to three checkpoints.
 _SHORTEST_CONTEXT = 512  # A default context is cut to fit the cache, but not below this.
 
 log = logging.getLogger(__name__)
@@ -63,12 +64,16 @@ def make_plan(config: Config, check_memory: bool = True) -> Plan:
 
     sizes = [backend.slot_bytes(each, precisions[name], aux_layers[name]) for name, each in networks.items()]
     block_bytes, budget = BLOCK_SIZE * sum(sizes), int(config.kv_cache_memory_bytes or 0)
+    tokens = config.max_model_len or min(contexts["target"], _SHORTEST_CONTEXT)
+    least, state_bytes = blocks_for(tokens) * block_bytes, 4 * target.graph.state_size
     if check_memory or not budget:
         weight_bytes = sum(backend.weight_bytes(each, precisions[name]) for name, each in networks.items())
-        tokens = config.max_model_len or min(contexts["target"], _SHORTEST_CONTEXT)
-        budget = _cache_budget(config, backend, weight_bytes, block_bytes, tokens)
+        budget = _cache_budget(config, backend, weight_bytes, least + state_bytes, tokens)
     most_blocks = config.max_num_seqs * blocks_for(contexts["target"] + tree_slots(config))
-    num_blocks = min(budget // block_bytes, most_blocks)
+    # Recurrent states may take half of the budget, and what the blocks have no use for.
+    spare = budget - max(least, min(budget // 2, most_blocks * block_bytes))
+    num_states = max(1, min(spare // max(state_bytes, 1), _STATES_EACH * config.max_num_seqs))
+    num_blocks = min((budget - num_states * state_bytes) // block_bytes, most_blocks)
     if (context := min(contexts["target"], num_blocks * BLOCK_SIZE)) < contexts["target"]:
         log.warning(
             "The context is cut to the %d tokens that the KV cache holds (kv_cache_memory_bytes).", context
@@ -79,9 +84,9 @@ def make_plan(config: Config, check_memory: bool = True) -> Plan:
         positions = min(contexts[name], context)
         is_foreign = name in config.drafters and config.drafters[name].reads_text
         width = network.spec.vocab_size if is_foreign else vocab_size
-        options = LoadOptions(precisions[name], width, positions, num_blocks, aux_layers[name])
+        options = LoadOptions(precisions[name], width, positions, num_blocks, aux_layers[name], num_states)
         models[name] = ModelPlan(network, options)
-    return Plan(models, num_blocks * block_bytes, tokenizer, backend)
+    return Plan(models, num_blocks * block_bytes + num_states * state_bytes, tokenizer, backend)
 
 
 def choose_backend(config: Config) -> Backend:
@@ -100,9 +105,9 @@ def tree_slots(config: Config) -> int:
     return MAX_DRAFT_TOKENS if is_dictated else 0
 
 
-def _cache_budget(config: Config, backend: Backend, weight_bytes: int, block_bytes: int, tokens: int) -> int:
-    """Bytes for the KV cache, which must hold one request of `tokens` tokens."""
-    least, asked = blocks_for(tokens) * block_bytes, config.kv_cache_memory_bytes
+def _cache_budget(config: Config, backend: Backend, weight_bytes: int, least: int, tokens: int) -> int:
+    """Bytes for the KV cache, which must hold the `least` of one request of `tokens` tokens."""
+    asked = config.kv_cache_memory_bytes
     if asked is not None and asked < least:
         raise ConfigError(
             f"kv_cache_memory_bytes is {asked}, but one request of {tokens} tokens takes {least}; "

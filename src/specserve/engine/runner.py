@@ -46,29 +46,32 @@ class HostRunner:
     def execute(self, batch: Sequence[RunnerInput]) -> list[RunnerOutput | SpecserveError]:
         logits = self._model.forward([each.segment for each in batch])
         outputs: list[RunnerOutput | SpecserveError] = []
+        paths: list[list[int]] = []
         for each in batch:
             own, logits = logits[: each.segment.num_logits], logits[each.segment.num_logits :]
-            prompts, own = own[: len(each.scored)], own[len(each.scored) :]
+            prompts, own, path = own[: len(each.scored)], own[len(each.scored) :], list[int]()
             try:
-                output = self._verify(each, own) if len(own) else RunnerOutput()
+                output, path = self._verify(each, own) if len(own) else (RunnerOutput(), path)
                 outputs.append(output._replace(prompt_log_probs=_score(each, prompts)))
             except SpecserveError as error:
                 outputs.append(error)
+            paths.append(path)
+        self._model.advance(paths)
         return outputs
 
     def release_cache(self, kept: Collection[int]) -> None:
         self._model.release_cache(kept)
 
-    def _verify(self, job: RunnerInput, logits: Floats) -> RunnerOutput:
+    def _verify(self, job: RunnerInput, logits: Floats) -> tuple[RunnerOutput, list[int]]:
         (tokens, path), request = verify(logits, job.draft, job.sampler), job.request
         if path != list(range(len(path))):
             start = job.segment.end - len(job.draft)
             self._model.move_slots(job.segment.block_table, [start + node for node in path], start)
         if not request.return_log_probs:
-            return RunnerOutput(tokens, len(path))
+            return RunnerOutput(tokens, len(path)), path
         rows = [logits[0], *(logits[node + 1] for node in path)][: len(tokens)]
         top = tuple(top_log_probs(row, request.top_log_probs) for row in rows if request.top_log_probs)
-        return RunnerOutput(tokens, len(path), tuple(map(log_prob, rows, tokens)), top)
+        return RunnerOutput(tokens, len(path), tuple(map(log_prob, rows, tokens)), top), path
 
 
 def _score(job: RunnerInput, logits: Floats) -> tuple[TopLogProbs, ...]:

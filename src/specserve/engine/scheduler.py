@@ -5,6 +5,7 @@ from collections import deque
 from specserve.backends.base import BLOCK_SIZE, blocks_for
 from specserve.backends.blocks import BlockPool, extend_hashes
 from specserve.engine.sequence import Sequence
+from specserve.engine.states import States
 
 _TURN = 8  # After so many admissions, a waiting background request goes ahead if none is running.
 _FIRST_TOKENS = 256  # A request is admitted with blocks for so many tokens of its answer.
@@ -29,9 +30,10 @@ class Scheduler:
         prefill_budget: int,
         tree_slots: int = 0,
         enable_prefix_caching: bool = False,
+        states: States | None = None,
     ) -> None:
         """A request gets `tree_slots` beyond its longest text, so that a tree stays whole up to the end."""
-        self._tree_slots = tree_slots
+        self._tree_slots, self._states = tree_slots, states
         self.foreground: list[Sequence] = []
         self.background: list[Sequence] = []
         self.pool = BlockPool(num_blocks)
@@ -80,7 +82,7 @@ class Scheduler:
             prefill = min(prefill, self.chunk)
         rows = len(sequences) + prefill if most_rows is None else most_rows
         for sequence in sequences:
-            unread = len(sequence.tokens) - sequence.num_computed
+            unread = [*sequence.checkpoints, len(sequence.tokens)][0] - sequence.num_computed
             count = min(rows, 1 if sequence.is_decoding else prefill, unread)
             if sequence.is_scoring:
                 count = min(count, scored)
@@ -94,6 +96,8 @@ class Scheduler:
     def remove(self, sequence: Sequence) -> None:
         waiting = self._waiting[sequence.request.is_background]
         (self._group(sequence) if sequence.block_table else waiting).remove(sequence)
+        if self._states and sequence.block_table:
+            self._states.pool.free([sequence.state])
         self.pool.free(sequence.block_table)
         sequence.block_table = []
 
@@ -108,16 +112,30 @@ class Scheduler:
         for index in range(sequence.num_cached_blocks, filled):
             self.pool.cache(sequence.block_table[index], sequence.block_hashes[index])
         sequence.num_cached_blocks = filled
+        if self._states:
+            self._states.save(sequence)
+
+    def forget_prefixes(self) -> None:
+        self.pool.evict_all()
+        if self._states:
+            self._states.pool.evict_all()
 
     def _allocate(self, sequence: Sequence) -> bool:
         hashes = self._hashes(sequence)
         if sequence.is_scoring:  # The cache holds no logits.
             hashes = hashes[: len(sequence.prompt_log_probs) // BLOCK_SIZE]
+        num_shared = self.pool.count_cached(hashes)
+        if self._states:
+            if not self._states.pool.num_free:
+                return False
+            hashes = self._states.resumable(hashes[:num_shared])
         if claimed := self.pool.allocate(self._needed(sequence, _FIRST_TOKENS), hashes):
             sequence.block_table, sequence.num_cached_blocks = claimed
             sequence.num_computed = sequence.num_cached_blocks * BLOCK_SIZE
             if sequence.num_cached_tokens is None:
                 sequence.num_cached_tokens = sequence.num_computed
+            if self._states:
+                self._states.start(sequence, num_shared)
         return bool(claimed)
 
     def _hashes(self, sequence: Sequence) -> list[bytes]:

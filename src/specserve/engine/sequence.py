@@ -24,6 +24,8 @@ class Sequence:
     block_hashes: list[bytes] = field(default_factory=list)  # see `blocks.extend_hashes`
     num_cached_blocks: int = 0  # leading blocks that have been offered to the prefix cache
     drafted_blocks: dict[str, int] = field(default_factory=dict)  # Each drafter has filled so many of those.
+    state: int = 0  # as in `Segment`
+    checkpoints: list[int] = field(default_factory=list)  # Its state is to be saved after so many tokens.
     counts: DraftCounts = field(default_factory=DraftCounts)
     gate_reason: str = ""
     failed_methods: set[str] = field(default_factory=set)

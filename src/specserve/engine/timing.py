@@ -31,5 +31,7 @@ def _time_pass(loaded: LoadedModel, rows: int) -> float:
     """It writes in block 0, so no request may be running."""
     longest, started = min(BLOCK_SIZE, loaded.max_positions), time.perf_counter()
     counts = [min(longest, rows - start) for start in range(0, rows, longest)]
-    loaded.model.forward([Segment([0] * count, 0, [0], num_logits=count) for count in counts])
+    # Equal tokens would all wake the same experts of a mixture.
+    texts = ([7 * at % loaded.network.spec.vocab_size for at in range(count)] for count in counts)
+    loaded.model.forward([Segment(text, 0, [0], num_logits=len(text)) for text in texts])
     return time.perf_counter() - started

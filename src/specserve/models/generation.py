@@ -84,7 +84,9 @@ def _optional(checkpoint: "Checkpoint", file: str) -> dict[str, Any]:
 
 
 def _configured_eos_ids(checkpoint: "Checkpoint", file: str) -> Iterator[int]:
-    stated = _optional(checkpoint, file).get("eos_token_id")
+    values = _optional(checkpoint, file)
+    nested = values["text_config"] if isinstance(values.get("text_config"), dict) else {}
+    stated = nested.get("eos_token_id") if values.get("eos_token_id") is None else values["eos_token_id"]
     for token in stated if isinstance(stated, list) else [stated]:
         if type(token) is int:
             yield token

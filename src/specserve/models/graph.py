@@ -10,9 +10,10 @@ from graphlib import TopologicalSorter
 from math import prod
 from typing import Any, TypeVar, dataclass_transform
 
-from specserve.models.spec import Attention
+from specserve.models.spec import Attention, GatedDelta, Routing
 
 Kind = TypeVar("Kind")
+ACTIVATIONS = ("", "silu", "gelu", "sigmoid")  # GELU is the approximation by tanh.
 
 
 @dataclass(frozen=True)
@@ -67,9 +68,10 @@ class Op(_Fields):
 
 
 class Embedding(Op):
-    """The table's row for each token."""
+    """The table's row for each token, times `scale`."""
 
     table: Param
+    scale: float = 1
 
 
 class TargetState(Op):
@@ -95,23 +97,42 @@ class RMSNorm(Op):
     x: Op
     weight: Param
     eps: float
+    residual: Op | None = None  # It is added to the result.
 
 
 class MatMul(Op):
-    """linear(x), then SiLU if it is asked for, plus the residual if there is one."""
+    """activation(linear(x)) * factor + residual, without those that it lacks."""
 
     x: Op
     linear: Linear
     residual: Op | None = None
-    silu: bool = False
+    activation: str = ""
+    factor: Op | None = None
 
 
 class GatedMatMul(Op):
-    """silu(gate(x)) * up(x)."""
+    """activation(gate(x)) * up(x)."""
 
     x: Op
     gate: Linear
     up: Linear
+    activation: str = "silu"
+
+
+class Experts(Op):
+    """The gated MLPs that `scores` choose for each row, weighted and added to `residual`.
+
+    Each of the three matrices holds all experts, one after another. `shared` is added too, times its gate.
+    """
+
+    x: Op
+    scores: Op
+    residual: Op
+    spec: Routing
+    gate: Linear
+    up: Linear
+    down: Linear
+    shared: tuple[Op, ...] = ()  # an output, and its gate of width 1
 
 
 class SelfAttention(Op):
@@ -122,6 +143,25 @@ class SelfAttention(Op):
     layer: int  # the index of its layer in the KV cache
     qkv: tuple[Linear, ...]
     qk_norm: tuple[Param, ...]  # for the queries and for the keys, or none
+    eps: float
+
+
+class DeltaRule(Op):
+    """A causal convolution, the gated delta rule, and a gated norm of each head.
+
+    A request's state holds its text alone. Tree nodes leave it as it is, until `Model.advance`.
+    """
+
+    qkv: Op
+    beta: Op  # For each value head, the sigmoid of this is how much of a correction is written.
+    decay: Op  # The state shrinks by exp(rate * softplus(decay + decay_bias)).
+    gate: Op
+    spec: GatedDelta
+    layer: int  # the index of its layer in the state
+    conv: Param
+    rate: Param
+    decay_bias: Param
+    norm: Param
     eps: float
 
 
@@ -162,6 +202,14 @@ class Graph(_Fields):
         layers = [(op.spec.num_kv_heads, op.spec.head_dim) for op in self.find(SelfAttention)]
         (shape,) = set(layers) or {(0, 0)}
         return len(layers), *shape
+
+    @property
+    def state_size(self) -> int:
+        """The floats of a request's recurrent state, but for any padding."""
+        layers = [op.spec for op in self.find(DeltaRule)]
+        return sum(
+            n.num_value_heads * n.key_dim * n.value_dim + (n.conv_taps - 1) * n.channels for n in layers
+        )
 
     def find(self, kind: type[Kind]) -> list[Kind]:
         return [op for op in self.ops if isinstance(op, kind)]

@@ -6,15 +6,18 @@ from functools import cache
 
 from specserve.core.arrays import Ints
 from specserve.core.errors import ConfigError
+from specserve.models.adapter import apply_adapter, check_adapter
 from specserve.models.checkpoint import Checkpoint
 from specserve.models.decoder import EMBEDDING, LM_HEAD
 from specserve.models.families import family_class, read_spec
-from specserve.models.graph import Graph, Param
+from specserve.models.graph import Embedding, Experts, Graph, Param
 from specserve.models.loaders import open_weights
 from specserve.models.quantized import merge_quantized
+from specserve.models.sources import expert_sources, is_vision, text_name
 from specserve.models.spec import ModelSpec
 from specserve.models.weight import Weight
 
+MTP_PREFIX = "mtp."
 MEDUSA_PREFIXES = ("medusa_head.", "medusa_heads.")  # These name heads that share a file with their model.
 # Older libraries stored these tables, which follow from config.json.
 _DERIVED = ("rotary_emb.inv_freq", "rotary_emb.cos_cached", "rotary_emb.sin_cached")
@@ -41,11 +44,15 @@ class Network:
 def open_network(checkpoint: Checkpoint, dtype: str = "auto") -> Network:
     """Reads only config.json. With `dtype` "auto", each weight keeps the format that it is stored in."""
     spec = read_spec(checkpoint)
+    if checkpoint.has_adapter:
+        check_adapter(checkpoint)
     graph = family_class(spec.family).graph(spec)
 
     @cache
     def weights() -> Weights:
-        stored = _read_weights(checkpoint, spec, graph)
+        heads = (*MEDUSA_PREFIXES, MTP_PREFIX) if family_class(spec.family).has_mtp else MEDUSA_PREFIXES
+        own = {name: each for name, each in stored_weights(checkpoint).items() if not name.startswith(heads)}
+        stored = arrange_weights(checkpoint, spec, graph, own, dtype=dtype)
         return stored if dtype == "auto" else {name: weight.cast(dtype) for name, weight in stored.items()}
 
     return Network(checkpoint, spec, graph, weights)
@@ -72,12 +79,34 @@ def check_weights(subject: str, source: Checkpoint, params: Iterable[Param], sto
     return {name: stored[name] for name in shapes}
 
 
-def _read_weights(checkpoint: Checkpoint, spec: ModelSpec, graph: Graph) -> Weights:
-    """As in transformers, either of a tied pair stands in for the other, unless the two differ."""
+def stored_weights(checkpoint: Checkpoint) -> Weights:
+    """Of a model that also sees images, only the text model's tensors are kept."""
     stored = open_weights(checkpoint.name, checkpoint.weight_files())
-    stored = {name: weight for name, weight in stored.items() if not name.startswith(MEDUSA_PREFIXES)}
-    stored = merge_quantized(checkpoint, graph, stored)
-    pair = [stored[name] for name in (EMBEDDING, LM_HEAD) if name in stored and spec.tied_embeddings]
+    if "text_config" not in checkpoint.read_json("config.json"):
+        return stored
+    return {text_name(name): weight for name, weight in stored.items() if not is_vision(name)}
+
+
+def arrange_weights(
+    checkpoint: Checkpoint,
+    spec: ModelSpec,
+    graph: Graph,
+    stored: Weights,
+    borrowed: Collection[str] = (),
+    dtype: str = "auto",
+) -> Weights:
+    """The graph's weights, but for the `borrowed` ones, from all that are `stored`."""
+    family, wanted = family_class(spec.family), [each for each in graph.params if each.name not in borrowed]
+    sources = {param.name: family.source(spec, param) for param in wanted}
+    for op in graph.find(Experts):
+        sources |= expert_sources(op, stored)
+    params = list(dict.fromkeys(param for source in sources.values() for param in source.params))
+    found = merge_quantized(checkpoint, params, [op.table for op in graph.find(Embedding)], stored)
+    # As in transformers, either of a tied pair stands in for the other, unless the two differ.
+    pair = [found[name] for name in (EMBEDDING, LM_HEAD) if name in found and spec.tied_embeddings]
     if len(pair) == 1 or (pair and pair[0].has_same_data(pair[1])):
-        stored[EMBEDDING] = stored[LM_HEAD] = pair[0]
-    return check_weights(f"model {checkpoint.name!r}", checkpoint, graph.params, stored)
+        found[EMBEDDING] = found[LM_HEAD] = pair[0]
+    checked = check_weights(f"model {checkpoint.name!r}", checkpoint, params, found)
+    if checkpoint.has_adapter and not borrowed:
+        checked = apply_adapter(checkpoint, checked, dtype)
+    return {param.name: sources[param.name].derive(param, checked) for param in wanted}

@@ -93,6 +93,8 @@ def train(options: Options, show: Show) -> dict[str, Any]:
     target = writer.target
     if options.joint:
         refuse_quantized(target.checkpoint, "--joint tunes only floats; use the 16-bit original")
+        if target.checkpoint.has_adapter:
+            raise ConfigError("--joint tunes a whole model, so merge the adapter first")
     aux_layers(options.method, len(target.spec.layers))  # This refuses a model with too few layers.
     eagle = open_eagle("eagle", options.from_eagle, target.network) if options.from_eagle else None
     if eagle:

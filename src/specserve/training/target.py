@@ -1,6 +1,7 @@
 """The model that heads are trained for, run over rectangular batches."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 
 import numpy as np
 import torch
@@ -16,6 +17,8 @@ from specserve.models.drafts.head import fingerprint
 from specserve.models.graph import Embedding, SelfAttention
 from specserve.models.network import open_network
 from specserve.models.tokenizer import Tokenizer, usable_vocabulary
+
+_TRAINABLE = ("llama", "mistral", "qwen2", "qwen3", "smollm3")  # A head copies their keys and names.
 
 # This takes a layer's query, key and value, each [batch, heads, length, head_dim], and attends.
 Attend = Callable[[int, Tensor, Tensor, Tensor], Tensor]
@@ -64,7 +67,12 @@ class Target:
         self.name, self.device = name, device
         self.checkpoint = Checkpoint.open(name)
         self.network = open_network(self.checkpoint)
-        self.spec = self.network.spec.within_windows()
+        spec = self.network.spec.within_windows()
+        if spec.family not in _TRAINABLE:
+            raise ConfigError(
+                f"model {name!r} is a {spec.family}; heads are trained for {', '.join(_TRAINABLE)}"
+            )
+        self.spec = replace(spec, max_positions=spec.context(name, None))
         self.tokenizer = Tokenizer(self.checkpoint, chat_template)
         self.vocab_size = usable_vocabulary(self.tokenizer, self.spec)
         self.eos_ids = self.checkpoint.eos_ids(chat_template)

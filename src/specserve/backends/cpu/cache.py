@@ -16,7 +16,7 @@ from specserve.backends.cpu.simd import PANEL, floats_at, store_half
 from specserve.backends.cpu.step import padded
 from specserve.backends.cpu.tile import compile_tile
 from specserve.core.arrays import Array, Floats
-from specserve.models.graph import Graph
+from specserve.models.graph import DeltaRule, Graph
 
 KEYS, VALUES = 0, 1
 
@@ -39,6 +39,7 @@ class KVCache:
     A page of keys is [BLOCK_SIZE / PANEL, head, PANEL], so a panel's columns are slots.
     A page of values is [head / PANEL, BLOCK_SIZE, PANEL], so a panel's columns are features.
     After the pages come `Graph.kept_states`.
+    The recurrent states are [states, layers, floats], in memory of their own.
     """
 
     def __init__(self, graph: Graph, options: LoadOptions) -> None:
@@ -55,6 +56,14 @@ class KVCache:
         keys, values = (BLOCK_SIZE // PANEL, head, PANEL), (head // PANEL, BLOCK_SIZE, PANEL)
         self._keys: Array = np.ndarray((*outer, *keys), self._dtype, self._memory)[:, :, :, KEYS]
         self._values: Array = np.ndarray((*outer, *values), self._dtype, self._memory)[:, :, :, VALUES]
+        deltas = [op.spec for op in graph.find(DeltaRule)]
+        sizes = (
+            (n.conv_taps - 1) * padded(n.channels) + n.num_value_heads * n.key_dim * padded(n.value_dim)
+            for n in deltas
+        )
+        shape = options.num_states, len(deltas), max(sizes, default=0)
+        self._recurrent_memory = mmap.mmap(-1, max(1, 4 * prod(shape)), flags=mmap.MAP_PRIVATE)
+        self.recurrent: Floats = np.ndarray(shape, np.float32, self._recurrent_memory)
 
     def pages(self, layer: int) -> Pages:
         own, tile = (
@@ -75,6 +84,8 @@ class KVCache:
             self.states[target] = self.states[source]
 
     def release(self, kept: Collection[int]) -> None:
+        if not kept:
+            self._recurrent_memory.madvise(mmap.MADV_DONTNEED)
         for offset, size in (0, self._pages_bytes), (self._pages_bytes, self.states.nbytes):
             each = size // self._num_blocks
             for before, after in pairwise([-1, *sorted(kept), self._num_blocks]):

@@ -30,6 +30,11 @@ def kernel(function: Function) -> Function:
     return cast(Function, dispatcher)
 
 
+def inlined(function: Function) -> Function:
+    """For a helper that returns a view, which a `kernel` cannot. Its body takes the place of each call."""
+    return cast(Function, numba.njit(inline="always", **_OPTIONS)(function))
+
+
 def cacheable(function: Callable[..., Any], variant: str = "", **names: Any) -> Callable[..., Any]:
     """A copy that sees `names` as globals, and is named after its variant and all the kernels' sources.
 

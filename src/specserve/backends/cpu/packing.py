@@ -7,7 +7,7 @@ import numpy as np
 from specserve.backends.cpu.formats.base import Format
 from specserve.backends.cpu.jit import kernel
 from specserve.backends.cpu.simd import LANES, PANEL, address, floats_at, load, store
-from specserve.backends.cpu.step import Step, rows_of
+from specserve.backends.cpu.step import Step, row_address, rows_of
 from specserve.backends.cpu.tile import compile_tile, multiply_panel
 from specserve.core.arrays import Array
 from specserve.models.weight import Weight
@@ -53,9 +53,9 @@ class PendingMatrix:
 
 
 @kernel
-def project(step: Step, matrix: Matrix, rows: int, panel: int, column: int, thread: int) -> None:
-    """Multiplies by one panel, into the thread's `sums` from `column` on."""
-    left, sums = rows_of(step, matrix.x), step.sums[thread]
+def project(step: Step, matrix: Matrix, first: int, rows: int, panel: int, column: int, thread: int) -> None:
+    """Multiplies some rows from `first` on by one panel, into the thread's `sums` from `column` on."""
+    left, sums = (row_address(step, matrix.x, first), rows_of(step, matrix.x)[1]), step.sums[thread]
     weights, scales = matrix.planes + panel * matrix.panel_stride, matrix.scales + panel * matrix.scale_stride
     out = address(sums[0]) + 4 * column, sums.strides[0]
     multiply_panel(matrix.tile, left, rows, weights, matrix.plane_stride, matrix.turns, out, scales)

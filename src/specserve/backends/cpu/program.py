@@ -18,7 +18,7 @@ from specserve.backends.cpu.packing import PendingMatrix
 from specserve.backends.cpu.simd import index
 from specserve.backends.cpu.step import Buffer, Scratch, Workspace, padded
 from specserve.core.arrays import Array, Floats
-from specserve.models.graph import Either, Op, Param, Recurrent, Select, SelfAttention, schedule
+from specserve.models.graph import DeltaRule, Either, Op, Param, Recurrent, Select, SelfAttention, schedule
 from specserve.models.network import Network
 
 LOGITS = 0  # This tensor is made anew for each pass.
@@ -34,20 +34,26 @@ class Value(NamedTuple):
 
 
 class Program:
-    def __init__(self, network: Network, options: LoadOptions, target_states: Mapping[int, Floats]) -> None:
+    def __init__(
+        self, network: Network, options: LoadOptions, target_states: Mapping[int, Floats], threads: int
+    ) -> None:
         self.graph = graph = network.graph
+        self.threads = threads
         self.options, self.cache, self.target_states = options, KVCache(graph, options), target_states
         self.tensors: list[Buffer | Floats] = [np.empty((0, 0), np.float32)]
         self.values: dict[Op, Value] = {}
         self.constants: dict[Any, Any] = {}  # The table holds their addresses, so they must live with it.
         self.weights = network.weights()
         self._phases: list[tuple[Callable[..., None], Any, tuple[int, int, Tasks]]] = []
+        self.recurrent_phases: list[int] = []
+        # These values outlast their pass, so that its accepted rows can be added to the states.
+        self.lasting = [each for op in graph.find(DeltaRule) for each in (op.qkv, op.beta, op.decay)]
         self._free: dict[Buffer, list[int]] = defaultdict(list)
         self._borrowed: list[int] = []
         self._readers = Counter(each for op in graph.ops for each in op.inputs)
         # The middle of a prompt needs only what is cached, and a tree's level nothing of the target's.
         cached, forks = [op.x for op in graph.find(SelfAttention)], graph.find(Either)
-        kept = [graph.hidden_states[layer] for layer in options.aux_layers]
+        kept = [*graph.find(DeltaRule), *(graph.hidden_states[layer] for layer in options.aux_layers)]
         self._always = set(schedule(cached + kept, known=[op.node for op in forks]))
         self._if_text = set(
             schedule([*(op.first for op in graph.find(Recurrent)), *(op.text for op in forks)])
@@ -61,7 +67,7 @@ class Program:
         else:
             rows = IF_TEXT if op in self._if_text else ALWAYS if op in self._always else IF_LOGITS
         repeat *= inputs[0].repeat if inputs else 1
-        buffer = Buffer(padded(op.width), repeat)
+        buffer, reusable = Buffer(padded(op.width), repeat), reusable and op not in self.lasting
         self._readers[op] += not reusable
         tensor = LOGITS if op is self.graph.logits else self.take(buffer) if reusable else self.add(buffer)
         self.values[op] = Value(tensor, rows, repeat)
@@ -95,11 +101,19 @@ class Program:
         array[:, : params[0].size] = [self.weights[param.name].dequantize() for param in params]
         return array.ctypes.data
 
-    def run(self, function: Callable[..., None], params: Any, on: Value, tasks: Tasks = _PER_ROW) -> None:
+    def run(
+        self,
+        function: Callable[..., None],
+        params: Any,
+        on: Value,
+        tasks: Tasks = _PER_ROW,
+        is_recurrent: bool = False,
+    ) -> None:
         """Adds a phase: `function(params, step, rows, task, thread)`. `params` is a NamedTuple of numbers."""
+        self.recurrent_phases += [len(self._phases)] * is_recurrent
         self._phases.append((function, params, (on.rows, on.repeat, tasks)))
 
-    def link(self, threads: int) -> tuple[Array, Scratch]:
+    def link(self) -> tuple[Array, Scratch]:
         """The table, whose addresses are good for as long as this object lives, and what its phases need."""
         fields = (each for _, params, _ in self._phases for each in params)
         matrices = dict.fromkeys(each for each in fields if isinstance(each, PendingMatrix))
@@ -107,7 +121,7 @@ class Program:
         for matrix in [each for each in matrices if each.weight.shape[0] >= self.graph.logits.width]:
             matrix.pack()
             del matrices[matrix]
-        with ThreadPoolExecutor(min(threads, 4)) as pool:
+        with ThreadPoolExecutor(min(self.threads, 4)) as pool:
             list(pool.map(PendingMatrix.pack, matrices))
         phases = []
         for number, (function, params, counts) in enumerate(self._phases):
@@ -115,7 +129,7 @@ class Program:
             record = self.constants[number] = np.array(values, _dtype(type(params)))
             phases.append((_compile(function, record.dtype).address, record.ctypes.data, *counts))
         repeat = max(value.repeat for value in self.values.values())
-        return np.array(phases, _dtype(Phase)), Scratch(threads, repeat)
+        return np.array(phases, _dtype(Phase)), Scratch(self.threads, repeat)
 
 
 def _dtype(kind: Any) -> np.dtype[Any]:

@@ -12,12 +12,13 @@ from torch.nn import functional
 
 from specserve.backends.base import BLOCK_SIZE, LoadOptions, Segment, blocks_for
 from specserve.backends.batch import Batch, flatten
+from specserve.backends.torch.delta import RecurrentStates
 from specserve.backends.torch.ops import Net, Tokens
 from specserve.backends.torch.parameters import Parameters
 from specserve.core.arrays import Array, Floats
 from specserve.core.config import Config
 from specserve.core.errors import ConfigError, one_line
-from specserve.models.graph import Op, Recurrent, Select, SelfAttention, TargetState
+from specserve.models.graph import DeltaRule, Experts, Op, Recurrent, Select, SelfAttention, TargetState
 from specserve.models.network import Network
 from specserve.models.spec import Attention
 
@@ -36,6 +37,7 @@ class TorchModel:
         if target and network.borrowed:
             self.parameters.held = target.parameters.held
         self._net = Net(self.parameters, options.max_positions)
+        self._states = RecurrentStates(graph, self.parameters, options.num_states)
         layers, *head = graph.kv_shape
         slots = options.num_blocks * BLOCK_SIZE + 1  # The last is for the rows that pad a CUDA graph.
         self._cache = torch.empty((layers, slots, 2, *head), dtype=cache_dtype, device=device)
@@ -48,7 +50,8 @@ class TorchModel:
         self._recurrent, (self._select,) = graph.find(Recurrent), graph.find(Select)
         self._run: Callable[[Batch, Array], Tensor] = self._run_eagerly
         self.forward([Segment([0], 0, [0], 1)])  # A weight loads at its first use.
-        if device.type == "cuda" and layers and not config.enforce_eager:
+        is_static = not (graph.find(Experts) or graph.find(DeltaRule))  # These launch kernels by their data.
+        if device.type == "cuda" and layers and is_static and not config.enforce_eager:
             try:
                 with self._on_device():
                     self._run = self._capture(blocks_for(options.max_positions))
@@ -60,6 +63,7 @@ class TorchModel:
 
     def forward(self, segments: Sequence[Segment]) -> Floats:
         batch = flatten(segments)
+        self._states.begin(segments)
         inputs = np.column_stack([batch.token_ids, batch.positions, batch.slot_mapping, batch.parent_slots])
         with self._on_device():
             indices = self._put(batch.logits_indices)  # A later copy would wait for the pass.
@@ -74,6 +78,12 @@ class TorchModel:
         for states in self._kept.values():
             states[new] = states[old]
 
+    def advance(self, paths: Sequence[Sequence[int]]) -> None:
+        self._states.advance(paths)
+
+    def copy_state(self, source: int, target: int) -> None:
+        self._states.copy(source, target)
+
     def release_cache(self, kept: Collection[int]) -> None:
         """Keeps it all: on a GPU, memory that is given back may not be there for the next request."""
 
@@ -86,7 +96,7 @@ class TorchModel:
             cache[slot_mapping] = heads[:, count:].view(-1, *cache.shape[1:]).to(cache.dtype)
             return paged_attention(op.spec, heads[:, :count], cache)
 
-        tokens = Tokens(token_ids, positions, attend, parent_slots)
+        tokens = Tokens(token_ids, positions, attend, parent_slots, self._states.run)
         known: dict[Op, Tensor] = {op: states[slot_mapping] for op, states in self._target_states.items()}
         for op in self._recurrent:  # Both sources are read for every row, so one CUDA graph serves any mix.
             carried = [*self._kept.values()][-1][parent_slots.clamp(min=0)]

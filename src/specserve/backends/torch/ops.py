@@ -12,11 +12,19 @@ from torch.nn import functional
 
 from specserve.backends.torch.parameters import Parameters
 from specserve.models import graph
-from specserve.models.graph import Op, SelfAttention, schedule
-from specserve.models.rope import rope_table
+from specserve.models.graph import DeltaRule, Experts, Op, SelfAttention, schedule
+from specserve.models.rope import Rope, rope_table
+from specserve.models.spec import Attention
 
 # This takes an op and its rotated heads, [..., queries + keys + values, head_dim], and attends.
 Attend = Callable[[SelfAttention, Tensor], Tensor]
+
+_ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
+    "": lambda x: x,
+    "silu": functional.silu,
+    "gelu": partial(functional.gelu, approximate="tanh"),
+    "sigmoid": torch.sigmoid,
+}
 
 
 @dataclass(frozen=True)
@@ -27,6 +35,8 @@ class Tokens:
     positions: Tensor
     attend: Attend
     parent_slots: Tensor | None = None  # as in `Batch`
+    # This takes an op, its queries, keys and values, their betas and their log decays, and gives its heads.
+    recur: Callable[[DeltaRule, Tensor, Tensor, Tensor], Tensor] | None = None
     rotations: dict[Any, Tensor] = field(default_factory=dict)  # Layers with one RoPE share a lookup.
 
 
@@ -37,6 +47,7 @@ class Net:
         self._parameters = parameters
         self._plan, self._rope_table = cache(_plan), cache(partial(_load_rope, parameters, max_positions))
         self._qk_norm = cache(partial(_load_norms, parameters))
+        self._query_scales = cache(partial(_load_scales, parameters, max_positions))
 
     def run(self, outputs: Sequence[Op], known: Mapping[Op, Tensor], tokens: Any = None) -> list[Tensor]:
         """`tokens` is a `Tokens`, if any op needs one."""
@@ -51,15 +62,27 @@ class Net:
         tensor, linear = self._parameters.tensor, self._parameters.linear
         match op, inputs:
             case graph.Embedding(), ():
-                return functional.embedding(tokens.ids, tensor(op.table))
-            case graph.RMSNorm(), (x,):
-                return functional.rms_norm(x, op.weight.shape, tensor(op.weight).to(x.dtype), op.eps)
-            case graph.MatMul(), (x, *residual):
-                result = functional.silu(linear(x, op.linear)) if op.silu else linear(x, op.linear)
+                found = functional.embedding(tokens.ids, tensor(op.table))
+                return found if op.scale == 1 else found * op.scale
+            case graph.RMSNorm(), (x, *residual):
+                result = functional.rms_norm(x, op.weight.shape, tensor(op.weight).to(x.dtype), op.eps)
                 return residual[0] + result if residual else result
+            case graph.MatMul(), (x, *others):
+                result = _ACTIVATIONS[op.activation](linear(x, op.linear))
+                result = result * others[-1] if op.factor else result
+                return others[0] + result if op.residual else result
             case graph.GatedMatMul(), (x,):
                 gate, up = linear(x, op.gate, op.up).chunk(2, dim=-1)
-                return functional.silu(gate) * up
+                return _ACTIVATIONS[op.activation](gate) * up
+            case Experts(), (x, scores, base, *shared):
+                return self._mix(op, x, scores) + (torch.addcmul(base, *shared) if shared else base)
+            case DeltaRule(), (qkv, beta, decay, gate) if tokens.recur:
+                rate, bias = (tensor(each).float() for each in (op.rate, op.decay_bias))
+                heads = tokens.recur(
+                    op, qkv, beta.float().sigmoid(), rate * functional.softplus(decay + bias)
+                )
+                normed = functional.rms_norm(heads, op.norm.shape, tensor(op.norm).float(), op.eps)
+                return normed.flatten(-2).to(gate.dtype) * functional.silu(gate)
             case SelfAttention(), (x,):
                 heads = torch.unflatten(linear(x, *op.qkv), -1, (-1, op.spec.head_dim))
                 return tokens.attend(op, self._rotate(op, heads, tokens))
@@ -71,20 +94,44 @@ class Net:
                 return torch.stack(parts, dim=-2).flatten(-3, -2)
         raise NotImplementedError(f"{type(op).__name__} has no definition in torch, and no value was given")
 
+    def _mix(self, op: Experts, x: Tensor, scores: Tensor) -> Tensor:
+        """`x` is [rows, width]. Only the experts that some row has chosen are read."""
+        weights, chosen = scores.float().softmax(-1).topk(op.spec.top_k)
+        weights = (weights / weights.sum(-1, keepdim=True) if op.spec.renormalize else weights).to(x.dtype)
+        gates, ups, downs = (
+            self._parameters.tensor(n.weight).chunk(op.spec.num_experts) for n in (op.gate, op.up, op.down)
+        )
+        total = torch.zeros_like(x)
+        for expert in set(chosen.flatten().tolist()):
+            rows, ranks = torch.where(chosen == expert)
+            hidden = functional.silu(x[rows] @ gates[expert].T) * (x[rows] @ ups[expert].T)
+            total.index_add_(0, rows, hidden @ downs[expert].T * weights[rows, ranks, None])
+        return total
+
     def _rotate(self, op: SelfAttention, heads: Tensor, tokens: Tokens) -> Tensor:
-        """Applies the norms and RoPE to the queries and the keys."""
-        rope, num_values = op.spec.rope, op.spec.num_kv_heads
-        rotated = heads[..., :-num_values, :]
+        """Applies the norms and RoPE to the queries and the keys, and any unusual scale to the queries."""
+        spec, rope = op.spec, op.spec.rope
+        rotated, values = heads[..., : -spec.num_kv_heads, :], heads[..., -spec.num_kv_heads :, :]
+        turned, is_scaled = 2 * len(rope.frequencies) if rope else 0, spec.query_divisor or spec.query_growth
         # Without gradients this works in place, which spares a GPU a kernel in each layer.
-        into = rotated if rope and not heads.requires_grad else None
+        into = rotated if turned == spec.head_dim and not (heads.requires_grad or is_scaled) else None
         if op.qk_norm:
-            rotated = functional.rms_norm(rotated, [op.spec.head_dim], eps=op.eps) * self._qk_norm(op)
+            rotated = functional.rms_norm(rotated, [spec.head_dim], eps=op.eps) * self._qk_norm(op)
         if rope:
             if rope not in tokens.rotations:
                 tokens.rotations[rope] = self._rope_table(rope)[:, tokens.positions]
-            cos, sin = tokens.rotations[rope]
-            rotated = torch.addcmul(rotated * cos, rotated.roll(len(rope), -1), sin, out=into)
-        return heads if into is not None else torch.cat([rotated, heads[..., -num_values:, :]], dim=-2)
+            (cos, sin), part, rest = tokens.rotations[rope], rotated[..., :turned], rotated[..., turned:]
+            part = torch.addcmul(part * cos, part.roll(turned // 2, -1), sin, out=into)
+            rotated = part if turned == spec.head_dim else torch.cat([part, rest], dim=-1)
+        if is_scaled:
+            queries = rotated[..., : spec.num_heads, :] * self._query_scales(spec)[tokens.positions]
+            rotated = torch.cat([queries, rotated[..., spec.num_heads :, :]], dim=-2)
+        return heads if into is not None else torch.cat([rotated, values], dim=-2)
+
+
+def _load_scales(parameters: Parameters, length: int, spec: Attention) -> Tensor:
+    """[positions, 1, 1]. The attention itself divides by the root of `head_dim`."""
+    return parameters.put(spec.query_scales(length)[:, None, None] * spec.head_dim**0.5)
 
 
 def _load_norms(parameters: Parameters, op: SelfAttention) -> Tensor:
@@ -92,9 +139,9 @@ def _load_norms(parameters: Parameters, op: SelfAttention) -> Tensor:
     return torch.cat([parameters.tensor(param).expand(count, -1) for param, count in counts])
 
 
-def _load_rope(parameters: Parameters, length: int, frequencies: tuple[float, ...]) -> Tensor:
-    """[2, positions, 1, head_dim]: the factors of a head, and of the head with its halves swapped."""
-    cos, sin = rope_table(frequencies, length)
+def _load_rope(parameters: Parameters, length: int, rope: Rope) -> Tensor:
+    """[2, positions, 1, turned]: the factors of the features, and of those with their halves swapped."""
+    cos, sin = rope_table(rope, length)
     return parameters.put(np.stack([np.hstack([cos, cos]), np.hstack([-sin, sin])])[:, :, None])
 
 

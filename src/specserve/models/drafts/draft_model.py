@@ -20,7 +20,7 @@ def open_draft_model(entry: DrafterConfig, target: Tokenizer, size: int) -> Netw
             "runtime, `use_heterogeneous_vocab: true` in its entry lets it draft through text. Or use "
             "a method that needs no draft model: prompt lookup (ngram), EAGLE or Medusa"
         )
-    network = open_network(checkpoint)
+    network = _open_network(checkpoint)
     if (rows := network.spec.vocab_size) < size:
         raise ConfigError(f"draft model {name!r} has a vocabulary of {rows} rows, and the target uses {size}")
     return network
@@ -30,11 +30,23 @@ def open_foreign_model(entry: DrafterConfig, target: Tokenizer) -> Network:
     checkpoint = _open_checkpoint(entry)
     for tokenizer in (target, Tokenizer(checkpoint)):
         Vocabulary(tokenizer, 0)  # It refuses a tokenizer whose bytes are unknown.
-    return open_network(checkpoint)
+    return _open_network(checkpoint)
 
 
 def first_difference(target: Tokenizer, draft: Tokenizer, size: int) -> int | None:
     return next((index for index in range(size) if target.tokens.get(index) != draft.tokens.get(index)), None)
+
+
+def _open_network(checkpoint: Checkpoint) -> Network:
+    network = open_network(checkpoint)
+    if any(
+        layer.delta for layer in network.spec.layers
+    ):  # Its state cannot follow a tree over several passes.
+        raise ConfigError(
+            f"draft model {checkpoint.name!r} has gated delta layers, which only a target may have; "
+            "Qwen3.5 drafts with method mtp"
+        )
+    return network
 
 
 def _open_checkpoint(entry: DrafterConfig) -> Checkpoint:

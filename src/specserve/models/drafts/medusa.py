@@ -21,7 +21,7 @@ def medusa(target: ModelSpec, num_heads: int, num_layers: int, has_outputs: bool
     heads: list[Op] = [Select(hidden, TargetState(hidden, len(target.layers)))] * num_heads
     for layer in range(num_layers):
         blocks = [Linear(f"{head}.{layer}.linear", hidden, hidden, True) for head in range(num_heads)]
-        heads = [MatMul(hidden, x, block, x, silu=True) for x, block in zip(heads, blocks, strict=True)]
+        heads = [MatMul(hidden, x, block, x, "silu") for x, block in zip(heads, blocks, strict=True)]
     if has_outputs:
         heads = [linear(f"{head}.{num_layers}", x, vocab_size) for head, x in enumerate(heads)]
         return Graph(Stack(vocab_size, tuple(heads)))

@@ -14,11 +14,24 @@ from specserve.models.spec import ModelSpec
 
 # A family's class, by config.json's model_type, which is also the name of its module here.
 FAMILIES = {
+    "gemma3_text": "Gemma3",
     "llama": "Llama",
+    "ministral3": "Ministral3",
     "mistral": "Mistral",
+    "phi3": "Phi3",
     "qwen2": "Qwen2",
     "qwen3": "Qwen3",
+    "qwen3_5_text": "Qwen3_5",
+    "qwen3_5_moe_text": "Qwen3_5Moe",
+    "qwen3_moe": "Qwen3Moe",
     "smollm3": "SmolLM3",
+}
+# These models also see images. Each has the usual family of its text_config, and whether it is usually tied.
+_MULTIMODAL = {
+    "gemma3": ("gemma3_text", True),
+    "mistral3": ("mistral", True),
+    "qwen3_5": ("qwen3_5_text", False),
+    "qwen3_5_moe": ("qwen3_5_moe_text", False),
 }
 # transformers, vLLM or TensorRT-LLM change the layers by these keys, unless they have these values.
 UNSUPPORTED_KEYS: dict[str, tuple[Any, ...]] = {
@@ -28,6 +41,7 @@ UNSUPPORTED_KEYS: dict[str, tuple[Any, ...]] = {
     **dict.fromkeys(["num_experts", "num_local_experts", "parallel_attn_mlp_res", "rope_interleaved"], (0,)),
     **dict.fromkeys(["no_rope_layers", "per_layer_config"], ([], {})),
     "is_causal": (True,),
+    "use_bidirectional_attention": (False,),
     "transformers_weights": ("model.safetensors", "model.safetensors.index.json"),
 }
 
@@ -45,6 +59,7 @@ def read_spec(checkpoint: Checkpoint) -> ModelSpec:
 
 def spec_from(checkpoint: Checkpoint, config: dict[str, Any]) -> ModelSpec:
     try:
+        config = _text_config(config)
         model_type = _model_type(config)
         family = family_class(model_type)(config | {"model_type": model_type})
         spec = family.spec()
@@ -63,6 +78,19 @@ def refuse_keys(model: str, config: Mapping[str, Any], idle_values: Mapping[str,
     for key, idle in idle_values.items():
         if config.get(key) not in (None, *idle):
             raise ConfigError(f"model {model!r}: {key} {config[key]!r:.60} is not supported")
+
+
+def _text_config(config: dict[str, Any]) -> dict[str, Any]:
+    if config.get("model_type") not in _MULTIMODAL:
+        return config
+    model_type, is_tied = _MULTIMODAL[config["model_type"]]
+    own = config.get("text_config") or config | {"model_type": model_type}
+    outer = {
+        key: config[key]
+        for key in ("dtype", "torch_dtype", "tie_word_embeddings")
+        if config.get(key) is not None
+    }
+    return {"model_type": model_type, "tie_word_embeddings": is_tied, **own, **outer, "architectures": None}
 
 
 def _model_type(config: dict[str, Any]) -> str:

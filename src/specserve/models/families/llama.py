@@ -3,8 +3,10 @@
 from typing import Any, ClassVar
 
 from specserve.models.decoder import decoder
-from specserve.models.rope import rope_frequencies
-from specserve.models.spec import Attention, GatedMLP, LayerSpec, ModelSpec
+from specserve.models.graph import Graph, Param
+from specserve.models.rope import Rope, read_rope
+from specserve.models.sources import Source
+from specserve.models.spec import Attention, GatedDelta, GatedMLP, LayerSpec, ModelSpec
 from specserve.models.weight import FLOAT_BYTES
 
 
@@ -13,13 +15,22 @@ class Llama:
 
     # These are transformers' values for absent keys. Listing one of UNSUPPORTED_KEYS says that it is read.
     defaults: ClassVar[dict[str, Any]] = {}
-    # This turns the spec into ops, and names their tensors.
-    graph = staticmethod(decoder)
     # Without this, transformers drops keys outside a stated window but masks none, so the context ends there.
     has_windows = False
+    has_mtp = False  # If so, a checkpoint may hold a head for multi-token prediction.
 
     def __init__(self, config: dict[str, Any]) -> None:
         self.config = {key: value for key, value in (self.defaults | config).items() if value is not None}
+
+    @staticmethod
+    def graph(spec: ModelSpec) -> Graph:
+        """Turns the spec into ops, and names their tensors."""
+        return decoder(spec)
+
+    @staticmethod
+    def source(spec: ModelSpec, param: Param) -> Source:
+        """How the checkpoint stores one of the graph's tensors."""
+        return Source((param,))
 
     def spec(self) -> ModelSpec:
         config = self.config
@@ -27,15 +38,19 @@ class Llama:
             raise ValueError(f"dtype {dtype} is not supported")
         if not 1 <= (num_layers := int(config["num_hidden_layers"])) <= 1024:
             raise ValueError(f"num_hidden_layers should be 1 to 1024, not {num_layers}")
+        layers = tuple(LayerSpec(self.attention(n), self.mlp(n), self.delta(n)) for n in range(num_layers))
+        reaches = [layer.attention.rope.length for layer in layers if layer.attention.rope]
         spec = ModelSpec(
             family=config["model_type"],
             vocab_size=int(config["vocab_size"]),
             hidden_size=int(config["hidden_size"]),
-            layers=tuple(LayerSpec(self.attention(layer), self.mlp(layer)) for layer in range(num_layers)),
-            max_positions=int(config.get("max_position_embeddings", 2048)),
+            layers=layers,
+            max_positions=max([int(config.get("max_position_embeddings", 2048)), *reaches]),
             norm_eps=float(config.get("rms_norm_eps", 1e-6)),
             tied_embeddings=bool(config.get("tie_word_embeddings", False)),
             dtype=dtype,
+            is_gguf=bool(config.get("is_gguf")),
+            num_mtp_layers=int(config.get("mtp_num_hidden_layers", 0)) if self.has_mtp else 0,
         )
         return spec if self.has_windows else spec.within_windows()
 
@@ -46,9 +61,15 @@ class Llama:
         if num_heads % num_kv_heads:
             raise ValueError("num_attention_heads is not a multiple of num_key_value_heads")
         head_dim = int(config.get("head_dim", int(config["hidden_size"]) // num_heads))
-        rope, bias = rope_frequencies(config, head_dim), bool(config.get("attention_bias"))
+        rope, bias = self.rope(layer, head_dim), bool(config.get("attention_bias"))
         window = self.window(layer)
         return Attention(num_heads, num_kv_heads, head_dim, rope, window, qkv_bias=bias, output_bias=bias)
+
+    def rope(self, layer: int, head_dim: int) -> Rope:
+        return read_rope(self.config, head_dim)
+
+    def delta(self, layer: int) -> GatedDelta | None:
+        return None
 
     def mlp(self, layer: int) -> GatedMLP:
         if self.config.get("hidden_act", "silu") != "silu":

@@ -6,7 +6,11 @@ from specserve.models.families.llama import Llama
 
 
 class Mistral(Llama):
-    defaults: ClassVar = {"num_key_value_heads": 8, "max_position_embeddings": 131072, "sliding_window": 4096}
+    defaults: ClassVar[dict[str, Any]] = {
+        "num_key_value_heads": 8,
+        "max_position_embeddings": 131072,
+        "sliding_window": 4096,
+    }
     has_windows = True
 
     def __init__(self, config: dict[str, Any]) -> None:

@@ -22,7 +22,7 @@ class SmolLM3(Llama):
 
     def attention(self, layer: int) -> Attention:
         attention = super().attention(layer)
-        return attention if self._has_rope(layer) else replace(attention, rope=())
+        return attention if self._has_rope(layer) else replace(attention, rope=None)
 
     def _has_rope(self, layer: int) -> bool:
         if "no_rope_layers" not in self.config:

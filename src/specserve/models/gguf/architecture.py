@@ -1,28 +1,20 @@
-"""From GGUF's keys and tensors to transformers' config.json and names."""
+"""From GGUF's keys to transformers' config.json."""
 
-import re
 from collections import Counter
 from math import prod
 from typing import Any
 
-import numpy as np
-from gguf import GGML_QUANT_SIZES, dequantize
-
 from specserve.models.ggml import CODINGS
 from specserve.models.gguf.header import Metadata, Tensor
+from specserve.models.gguf.keys import Keys
+from specserve.models.gguf.rope import rope_keys
+from specserve.models.gguf.tensors import FLOATS
 
-# By architecture, which is also the model_type: whether the converter interleaves the rows of Q and K.
-_INTERLEAVES = {"llama": True, "qwen2": False, "qwen3": False, "smollm3": True}
-_FLOATS = {"BF16": "bfloat16", "F16": "float16", "F32": "float32"}
-_ROPE_DIVISORS = "rope_freqs.weight"
-_OUTER = {"token_embd": "model.embed_tokens", "output_norm": "model.norm", "output": "lm_head"}
-_IN_LAYER = {
-    "attn_norm": "input_layernorm",
-    "ffn_norm": "post_attention_layernorm",
-    "attn_output": "self_attn.o_proj",
-    **{f"attn_{part}": f"self_attn.{part}_proj" for part in "qkv"},
-    **{f"attn_{part}_norm": f"self_attn.{part}_norm" for part in "qk"},
-    **{f"ffn_{part}": f"mlp.{part}_proj" for part in ("gate", "up", "down")},
+# Each of GGUF's architectures is this model_type.
+_FAMILIES = {
+    **{name: name for name in ("llama", "phi3", "qwen2", "qwen3", "smollm3")},
+    **{"gemma3": "gemma3_text", "mistral3": "ministral3", "qwen3moe": "qwen3_moe"},
+    **{"qwen35": "qwen3_5_text", "qwen35moe": "qwen3_5_moe_text"},
 }
 # With these values, these keys change nothing.
 _IDLE = {
@@ -32,71 +24,94 @@ _IDLE = {
     "attention.causal": True,
     "rope.scaling.attn_factor": 1,
 }
+_GEMMA_27B_LAYERS = 62
 
 
 def read_config(metadata: Metadata, tensors: dict[str, Tensor]) -> dict[str, Any]:
-    family = _family(metadata)
-
-    def size(key: str, *default: int) -> int:
-        if not 0 < (value := int(metadata.read(f"{family}.{key}", int, *default))) < 2**31:
-            raise ValueError(f"{family}.{key} should be a positive size, not {value}")
-        return value
-
-    layers, width, heads = size("block_count"), size("embedding_length"), size("attention.head_count")
-    head_dim = size("attention.key_length", width // heads)
-    for key in ("attention.value_length", "rope.dimension_count"):
-        if size(key, head_dim) != head_dim:
-            raise ValueError(f"{family}.{key} differs from a head's size, {head_dim}, which is not supported")
-    for name in ("token_embd.weight", "blk.0.attn_q.weight"):
-        if name not in tensors or len(tensors[name].shape) != 2:
-            raise ValueError(f"it lacks the matrix {name}")
-    if head_dim % 2 or heads * head_dim != tensors["blk.0.attn_q.weight"].shape[0]:
-        raise ValueError(f"blk.0.attn_q.weight does not hold {heads} heads of an even size, {head_dim}")
+    keys = Keys(metadata, _family(metadata))
+    family, width, heads = (
+        _FAMILIES[keys.architecture],
+        keys.size("embedding_length"),
+        keys.size("attention.head_count"),
+    )
+    head_dim, is_mixture = keys.size("attention.key_length", width // heads), "moe" in family
+    if keys.size("attention.value_length", head_dim) != head_dim:
+        raise ValueError(
+            f"{keys.architecture}.attention.value_length differs from a key's, which is not supported"
+        )
+    if "token_embd.weight" not in tensors or len(tensors["token_embd.weight"].shape) != 2:
+        raise ValueError("it lacks the matrix token_embd.weight")
+    if head_dim % 2 or head_dim > max(max(each.shape) for each in tensors.values()):
+        raise ValueError(f"its matrices do not hold heads of an even size, {head_dim}")
     config = {
         "model_type": family,
+        "is_gguf": True,
         "vocab_size": tensors["token_embd.weight"].shape[0],
         "hidden_size": width,
-        "intermediate_size": size("feed_forward_length"),
-        "num_hidden_layers": layers,
+        "intermediate_size": keys.size("feed_forward_length", *[1] * is_mixture),
+        "num_hidden_layers": keys.size("block_count"),
         "num_attention_heads": heads,
-        "num_key_value_heads": size("attention.head_count_kv", heads),
+        "num_key_value_heads": keys.size("attention.head_count_kv", heads),
         "head_dim": head_dim,
-        "max_position_embeddings": size("context_length"),
-        "rms_norm_eps": _positive(metadata, f"{family}.attention.layer_norm_rms_epsilon"),
-        "rope_theta": _positive(metadata, f"{family}.rope.freq_base", 10000.0),
-        "rope_scaling": _rope_scaling(metadata, family, tensors.get(_ROPE_DIVISORS), head_dim),
+        "max_position_embeddings": keys.size("context_length"),
+        "rms_norm_eps": keys.positive("attention.layer_norm_rms_epsilon"),
         "tie_word_embeddings": "output.weight" not in tensors,
-        "attention_bias": "blk.0.attn_q.bias" in tensors,
+        "attention_bias": any(name.endswith("attn_q.bias") for name in tensors),
         "mlp_bias": "blk.0.ffn_up.bias" in tensors,
+        **rope_keys(keys, tensors, head_dim),
         **_precision(tensors),
     }
-    if window := metadata.read(f"{family}.attention.sliding_window", int, 0):
-        # The file does not say which layers have the window, so the context ends with it.
-        config["max_position_embeddings"] = min(window, config["max_position_embeddings"])
-    if family == "smollm3" and (key := f"{family}.attention.rope_pattern") in metadata:
-        config["no_rope_layers"] = list(map(int, metadata.read_list(key, bool, layers)))
-    metadata.refuse_unread(f"{family}.", _IDLE)
+    config |= _window_keys(keys, config)
+    config |= _expert_keys(keys) if is_mixture else {}
+    config |= _delta_keys(keys, config["num_hidden_layers"]) if family.startswith("qwen3_5") else {}
+    if family == "smollm3" and (key := "smollm3.attention.rope_pattern") in metadata:
+        config["no_rope_layers"] = list(map(int, metadata.read_list(key, bool, config["num_hidden_layers"])))
+    metadata.refuse_unread(f"{keys.architecture}.", _IDLE)
     return config
 
 
-def index_tensors(config: dict[str, Any], tensors: dict[str, Tensor]) -> dict[str, dict[str, Any]]:
-    """Where and how each weight is stored, by transformers' name for it."""
-    entries = {}
-    for name, tensor in tensors.items():
-        if name == _ROPE_DIVISORS:
-            continue
-        is_interleaved = _INTERLEAVES[config["model_type"]] and re.search(r"\.attn_[qk]\.", name)
-        if is_interleaved and tensor.shape[0] % config["head_dim"]:
-            raise ValueError(f"the tensor {name} does not hold whole heads")
-        entries[_rename(name)] = {
-            "offset": tensor.offset,
-            "size": tensor.size,
-            "format": _format(name, tensor),
-            "shape": tensor.shape,
-            "head_dim": config["head_dim"] if is_interleaved else 0,
-            "file": str(tensor.path),
-        }
-    return entries
+def _window_keys(keys: Keys, config: dict[str, Any]) -> dict[str, Any]:
+    window = keys.read("attention.sliding_window", int, 0) or None
+    if keys.architecture == "gemma3":
+        # The file lacks this scalar. As in llama.cpp, the 27B is known by its layers.
+        is_27b = config["num_hidden_layers"] == _GEMMA_27B_LAYERS
+        scalar = config["hidden_size"] // config["num_attention_heads"] if is_27b else config["head_dim"]
+        local = keys.positive("rope.freq_base_swa", 10000.0)
+        return {"sliding_window": window, "rope_local_base_freq": local, "query_pre_attn_scalar": scalar}
+    if keys.architecture == "phi3":
+        return {"sliding_window": window}
+    # The file does not say which layers have the window, so the context ends with it.
+    return {"max_position_embeddings": min(window, config["max_position_embeddings"])} if window else {}
+
+
+def _expert_keys(keys: Keys) -> dict[str, Any]:
+    """As in llama.cpp, the chosen experts' weights always add up to 1."""
+    names = {
+        "num_experts": "count",
+        "num_experts_per_tok": "used_count",
+        "moe_intermediate_size": "feed_forward_length",
+    }
+    if keys.architecture == "qwen35moe":
+        names["shared_expert_intermediate_size"] = "shared_feed_forward_length"
+    return {"norm_topk_prob": True, **{ours: keys.size(f"expert_{key}") for ours, key in names.items()}}
+
+
+def _delta_keys(keys: Keys, blocks: int) -> dict[str, Any]:
+    """An MTP head is the file's last block."""
+    heads, num_mtp = keys.size("ssm.time_step_rank"), keys.read("nextn_predict_layers", int, 0)
+    keys.read("rope.dimension_sections", list, [])  # They matter only to images.
+    flags = keys.read("attention.recurrent_layers", list, [])
+    return {
+        "num_hidden_layers": blocks - num_mtp,
+        "mtp_num_hidden_layers": num_mtp,
+        "full_attention_interval": keys.size("full_attention_interval", 4),
+        "layer_types": ["linear_attention" if flag else "full_attention" for flag in flags],
+        "linear_conv_kernel_dim": keys.size("ssm.conv_kernel"),
+        "linear_num_key_heads": keys.size("ssm.group_count"),
+        "linear_key_head_dim": keys.size("ssm.state_size"),
+        "linear_num_value_heads": heads,
+        "linear_value_head_dim": keys.size("ssm.inner_size") // heads,
+    }
 
 
 def _family(metadata: Metadata) -> str:
@@ -105,62 +120,19 @@ def _family(metadata: Metadata) -> str:
     if kind != "model":
         known = {"mmproj": "a multimodal projector (mmproj)", "adapter": "a LoRA adapter"}
         raise ValueError(f"it holds {known.get(kind, f'{kind!r:.60}')}, not a language model")
-    if family not in _INTERLEAVES:
-        raise ValueError(
-            f"architecture {family!r:.60} is not supported; these are: {', '.join(_INTERLEAVES)}"
-        )
+    if family not in _FAMILIES:
+        raise ValueError(f"architecture {family!r:.60} is not supported; these are: {', '.join(_FAMILIES)}")
     return family
-
-
-def _positive(metadata: Metadata, key: str, *default: float) -> float:
-    if not 0 < (value := float(metadata.read(key, float, *default))) < np.inf:
-        raise ValueError(f"{key} should be a positive number, not {value}")
-    return value
-
-
-def _rope_scaling(metadata: Metadata, family: str, stored: Tensor | None, head_dim: int) -> dict[str, Any]:
-    """As in llama.cpp, a factor without a type is linear, and a factor of 0 is none."""
-    kind = metadata.read(f"{family}.rope.scaling.type", str, "linear")
-    if kind not in ("none", "linear"):
-        raise ValueError(f"{family}.rope.scaling.type {kind!r:.60} is not supported; only linear is")
-    keys = [f"{family}.rope.{key}" for key in ("scaling.factor", "scale_linear")]
-    factors = [_positive(metadata, key) for key in keys if metadata.read(key, float, 0) and kind == "linear"]
-    divisors = np.full(head_dim // 2, [*factors, 1.0][0])
-    if stored:
-        if (stored.type.name, stored.shape) != ("F32", divisors.shape):
-            raise ValueError(f"{_ROPE_DIVISORS} should hold {len(divisors)} values of type F32")
-        divisors *= np.fromfile(stored.path, np.float32, len(divisors), offset=stored.offset)
-        if not (divisors > 0).all():
-            raise ValueError(f"{_ROPE_DIVISORS} should hold positive numbers")
-    return {"rope_type": "divided", "divisors": divisors.tolist()}
 
 
 def _precision(tensors: dict[str, Tensor]) -> dict[str, Any]:
     """Beside quantised weights, the dtype is bfloat16, in whose range every family's activations stay."""
-    matrices = [tensor for tensor in tensors.values() if len(tensor.shape) == 2]
+    matrices = [tensor for tensor in tensors.values() if len(tensor.shape) >= 2]
     counts = Counter[str]()
     for matrix in matrices:
         counts[matrix.type.name] += prod(matrix.shape)
-    if counts.keys() <= _FLOATS.keys():
-        return {"dtype": _FLOATS[counts.most_common()[0][0]]}
-    kept = CODINGS.keys() | _FLOATS.keys()  # The other types are widened to float32.
+    if counts.keys() <= FLOATS.keys():
+        return {"dtype": FLOATS[counts.most_common()[0][0]]}
+    kept = CODINGS.keys() | FLOATS.keys()  # The other types are widened to float32.
     held = sum(each.size if each.type.name in kept else 4 * prod(each.shape) for each in matrices)
     return {"dtype": "bfloat16", "gguf_bits": 8 * held / counts.total()}
-
-
-def _rename(name: str) -> str:
-    if found := re.fullmatch(r"(?:blk\.(\d+)\.)?(\w+)\.(weight|bias)", name):
-        layer, part, kind = found.groups()
-        if own := (_IN_LAYER if layer else _OUTER).get(part):
-            return f"model.layers.{layer}.{own}.{kind}" if layer else f"{own}.{kind}"
-    raise ValueError(f"the tensor {name!r:.80} is not supported")
-
-
-def _format(name: str, tensor: Tensor) -> str:
-    try:
-        dequantize(np.zeros(GGML_QUANT_SIZES[tensor.type][1], np.uint8), tensor.type)
-    except NotImplementedError:
-        raise ValueError(
-            f"the tensor {name!r:.80} is of type {tensor.type.name}, which the gguf package cannot decode"
-        ) from None
-    return _FLOATS.get(tensor.type.name, tensor.type.name)

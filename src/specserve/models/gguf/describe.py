@@ -8,8 +8,9 @@ from typing import Any
 
 from specserve.core.errors import ConfigError, one_line
 from specserve.core.files import write_whole
-from specserve.models.gguf.architecture import index_tensors, read_config
+from specserve.models.gguf.architecture import read_config
 from specserve.models.gguf.header import Metadata, Tensor, read_header
+from specserve.models.gguf.tensors import index_tensors
 from specserve.models.gguf.vocabulary import Vocabulary
 from specserve.models.loaders.gguf import INDEX, identity
 

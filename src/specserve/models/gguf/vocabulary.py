@@ -17,6 +17,7 @@ _ROLES = {"bos": "bos", "eos": "eos", "unk": "unknown", "pad": "padding"}  # tra
 _SENTENCEPIECE_IDS = {"unknown": 0, "bos": 1, "eos": 2}  # As in llama.cpp, these hold if the file is silent.
 # The converter keeps one of a model's EOS ids. These are the others, at which llama.cpp stops too.
 _ENDS = ("<|endoftext|>", "<|end_of_text|>", "<|eom_id|>")
+_UNSTRIPPED = ("<unk>", "<s>", "<|endoftext|>")
 _OPTIONAL_IDS = ("seperator", "mask", "cls", "prefix", "suffix", "middle")
 # With these values, these keys change no text's ids. "seperator" is GGUF's spelling.
 _IDLE = {
@@ -72,11 +73,18 @@ class Vocabulary:
             tokenizer, adds_bos = self._byte_level(SPLITS[name]), SPLITS[name].adds_bos
         else:
             raise ValueError(f"{_KEY}model {model!r:.60} is not supported; only gpt2 and llama are")
+        # The file does not say so, but Phi-3's own tokenizer drops white space after most special tokens.
+        is_phi3 = model == "llama" and self._metadata["general.architecture"] == "phi3"
         added = {token: self._types[index] for token, index in self._ids.items()}
+        listed = (token for token, kind in added.items() if kind in (*_SPECIAL, TokenType.USER_DEFINED))
         tokenizer.add_tokens([
-            AddedToken(token, special=kind in _SPECIAL, normalized=False)
-            for token, kind in added.items()
-            if kind in (*_SPECIAL, TokenType.USER_DEFINED)
+            AddedToken(
+                token,
+                special=added[token] in _SPECIAL,
+                normalized=False,
+                rstrip=is_phi3 and token not in _UNSTRIPPED,
+            )
+            for token in listed
         ])  # fmt: skip
         first = self._id_of("bos") if self._read("add_bos_token", bool, adds_bos) else []
         last = self._id_of("eos") if self._read("add_eos_token", bool, False) else []

@@ -2,12 +2,12 @@
 
 import logging
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from specserve.core.errors import ConfigError
 from specserve.models.checkpoint import QUANTIZATION_FILES, Checkpoint
-from specserve.models.graph import Embedding, Graph
+from specserve.models.graph import Param
 from specserve.models.quantized.awq import Awq
 from specserve.models.quantized.base import Layer, Method
 from specserve.models.quantized.compressed_tensors import CompressedTensors
@@ -49,13 +49,15 @@ def refuse_quantized(checkpoint: Checkpoint, cause: str) -> None:
         raise ConfigError(f"model {checkpoint.name!r} is quantised ({found[0]}), and {cause}")
 
 
-def merge_quantized(checkpoint: Checkpoint, graph: Graph, stored: Mapping[str, Weight]) -> dict[str, Weight]:
+def merge_quantized(
+    checkpoint: Checkpoint, params: Sequence[Param], tables: Sequence[Param], stored: Mapping[str, Weight]
+) -> dict[str, Weight]:
     """Puts one weight in place of each quantised layer's tensors. Tensors that have no use are left over."""
     weights = dict(stored)
     if not (method := read_method(checkpoint)):
         return weights
-    tables, needed = [op.table for op in graph.find(Embedding)], {param.name for param in graph.params}
-    for param in graph.params:
+    needed = {param.name for param in params}
+    for param in params:
         if len(param.shape) != 2:
             continue
         kind = "Embedding" if param in tables else "Linear"

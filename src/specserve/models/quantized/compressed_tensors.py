@@ -20,6 +20,7 @@ from specserve.models.quantized.base import (
 )
 from specserve.models.quantized.fp8 import FLOAT8_BITS, float8_weight
 from specserve.models.quantized.integers import count_words, held_bits, integer_weight, split_words
+from specserve.models.sources import text_name
 from specserve.models.weight import FLOAT_BYTES, Weight
 
 _FORMATS = ("pack-quantized", "int-quantized", "float-quantized", "naive-quantized", "mixed-precision")
@@ -79,7 +80,7 @@ class CompressedTensors(Method):
 
 
 def _pattern(target: str) -> re.Pattern[str]:
-    return re.compile(target[3:] if target.startswith("re:") else re.escape(target) + "$")
+    return re.compile(target[3:] if target.startswith("re:") else re.escape(text_name(target)) + "$")
 
 
 def _names_class(pattern: re.Pattern[str], layer: Layer) -> bool:

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
-from specserve.backends.cpu.ops import attention, copy, matmul, norm
+from specserve.backends.cpu.ops import attention, copy, delta, experts, matmul, norm
 from specserve.backends.cpu.program import Program
 from specserve.models import graph
 
@@ -19,4 +19,6 @@ LOWER: dict[type[graph.Op], Callable[[Program, Any], object]] = {
     graph.MatMul: matmul.lower_matmul,
     graph.GatedMatMul: matmul.lower_gated,
     graph.SelfAttention: attention.lower_attention,
+    graph.DeltaRule: delta.lower_delta,
+    graph.Experts: experts.lower_experts,
 }

@@ -36,8 +36,10 @@ class _Attention(NamedTuple):
     queries: int  # [kv_heads * rows * heads per kv head, head_dim]
     out: int
     num_heads: int
-    cos: int  # the address of [positions, head_dim / 2], or 0 without RoPE
+    cos: int  # the address of [positions, turned]
     sin: int
+    turned: int  # RoPE turns twice so many features.
+    scales: int  # the address of `Attention.query_scales`
     qk_norm: int  # the address of [2, padded head_dim], or 0
     eps: float
     window: int
@@ -47,17 +49,19 @@ class _Attention(NamedTuple):
 
 def lower_attention(program: Program, op: SelfAttention) -> None:
     spec, pages, out = op.spec, program.cache.pages(op.layer), program.output(op)
-    queries, cos, sin = program.borrow(Buffer(spec.head_dim, spec.num_heads)), 0, 0
+    queries, length = program.borrow(Buffer(spec.head_dim, spec.num_heads)), program.options.max_positions
+    if spec not in program.constants:
+        program.constants[spec] = spec.query_scales(length)
+    rope = 0, 0, 0, program.constants[spec].ctypes.data
     if spec.rope:
         if spec.rope not in program.constants:
-            program.constants[spec.rope] = rope_table(spec.rope, program.options.max_positions)
-        cos, sin = (table.ctypes.data for table in program.constants[spec.rope])
+            program.constants[spec.rope] = rope_table(spec.rope, length)
+        cos, sin = program.constants[spec.rope]
+        rope = cos.ctypes.data, sin.ctypes.data, cos.shape[1], rope[-1]
     qk_norm, x = program.vector(*op.qk_norm) if op.qk_norm else 0, Value(program.values[op.x].tensor, ALWAYS)
-    q, k, v = matrices(program, op.x, op.qkv, x, spec.head_dim)
-    sight = spec.window or program.options.max_positions, spec.is_causal, out.rows == IF_LOGITS
-    params = _Attention(
-        q, k, v, pages, queries, out.tensor, spec.num_heads, cos, sin, qk_norm, op.eps, *sight
-    )
+    q, k, v = matrices(program, x.tensor, op.qkv, x, spec.head_dim)
+    sight = spec.window or length, spec.is_causal, out.rows == IF_LOGITS
+    params = _Attention(q, k, v, pages, queries, out.tensor, spec.num_heads, *rope, qk_norm, op.eps, *sight)
     program.run(project_head, params, x, Tasks(spec.num_heads + 2 * spec.num_kv_heads))
     program.run(attend, params, out, Tasks(per_group=spec.num_kv_heads))
 
@@ -70,14 +74,14 @@ def project_head(op: _Attention, step: Step, rows: int, head: int, thread: int) 
         return
     matrix, own = (op.q, head) if kind < 0 else (op.k if kind == KEYS else op.v, kv_head)
     for panel in range(pages.head_panels):
-        project(step, matrix, rows, own * pages.head_panels + panel, panel * PANEL, thread)
-    shared, half, scale = op.num_heads // pages.num_kv_heads, head_dim // 2, np.float32(1 / np.sqrt(head_dim))
+        project(step, matrix, 0, rows, own * pages.head_panels + panel, panel * PANEL, thread)
+    shared, half = op.num_heads // pages.num_kv_heads, op.turned
     for row in range(rows):
         features = step.sums[thread, row]
         if kind != VALUES and op.qk_norm:
             weight = op.qk_norm + 4 * PANEL * pages.head_panels * (kind == KEYS)
             _norm_head(features, floats_at(weight, head_dim), op.eps)
-        if kind != VALUES and op.cos:
+        if kind != VALUES and half:
             cos = floats_at(op.cos + 4 * half * batch.positions[row], half)
             sin = floats_at(op.sin + 4 * half * batch.positions[row], half)
             for at in range(half):
@@ -87,6 +91,7 @@ def project_head(op: _Attention, step: Step, rows: int, head: int, thread: int) 
         if head < op.num_heads:
             index = (head // shared * rows + row) * shared + head % shared
             query = floats_at(row_address(step, op.queries, index), head_dim)
+            scale = floats_at(op.scales + 4 * batch.positions[row], 1)[0]
             for at in range(head_dim):
                 query[at] = features[at] * scale
         else:

@@ -16,7 +16,7 @@ from specserve.backends.cpu.simd import floats_at, index, primitive
 from specserve.backends.cpu.step import Buffer, Step, padded, row_address
 from specserve.backends.cpu.tile import tile_around
 from specserve.core.arrays import Ints
-from specserve.models.graph import Linear, Op
+from specserve.models.graph import Linear
 
 
 class _Round(NamedTuple):
@@ -26,6 +26,7 @@ class _Round(NamedTuple):
     span_bytes: int
     record_bytes: int
     is_interleaved: int
+    runs: int
 
 
 class _Reorder(NamedTuple):
@@ -35,23 +36,28 @@ class _Reorder(NamedTuple):
     width: int
 
 
-def matrices(program: Program, x: Op, parts: Sequence[Linear], on: Value, group: int = 0) -> list[Any]:
-    """A matrix for each of `parts`, for the next phase, which must run `on` the same rows."""
+def matrices(
+    program: Program, x: int, parts: Sequence[Linear], on: Value, group: int = 0, runs: int = -1
+) -> list[Any]:
+    """A matrix for each of `parts`, for the next phase, which must run `on` the same rows of the tensor `x`.
+
+    If that phase multiplies runs of rows apart, the tensor `runs` has each row's first row and count.
+    """
     prepared: dict[tuple[Rounding | None, bytes], int] = {}
-    found, own = [], program.values[x].tensor
+    found = []
     for part in parts:
         asked = program.options.precision.format_of(part.weight)
         weight, format = choose_format(program.weights[part.weight.name], asked)
         order = weight.coding.order if weight.coding else None
         if (key := (format.rounding, b"" if order is None else order.tobytes())) not in prepared:
-            prepared[key] = _prepare(program, own, x.width, format.rounding, order, on)
+            prepared[key] = _prepare(program, x, part.inputs, format.rounding, order, on, runs)
         bias = program.weights[part.bias.name] if part.bias else None
         found.append(PendingMatrix(prepared[key], weight, bias, format, group))
     return found
 
 
 def _prepare(
-    program: Program, x: int, width: int, rounding: Rounding | None, order: Ints | None, on: Value
+    program: Program, x: int, width: int, rounding: Rounding | None, order: Ints | None, on: Value, runs: int
 ) -> int:
     if order is not None:
         out, indices = program.borrow(Buffer(padded(width), on.repeat)), order.astype(np.float32)
@@ -62,7 +68,7 @@ def _prepare(
         return x
     spans = -(-width // rounding.span)
     out = program.borrow(Buffer(spans * rounding.size // 4, on.repeat))
-    params = _Round(x, out, spans, 4 * rounding.span, rounding.size, rounding.is_interleaved)
+    params = _Round(x, out, spans, 4 * rounding.span, rounding.size, rounding.is_interleaved, runs)
     program.run(_rounding_kernel(rounding), params, on)
     return out
 
@@ -75,7 +81,10 @@ def reorder(op: _Reorder, step: Step, rows: int, row: int, thread: int) -> None:
 
 
 def _round_row(op: _Round, step: Step, rows: int, row: int, thread: int) -> None:
-    first, count = tile_around(row, rows) if op.is_interleaved else (row, 1)
+    run = floats_at(row_address(step, max(op.runs, 0), row), 2)
+    start, length = (int(run[0]), int(run[1])) if op.runs >= 0 else (0, rows)
+    first, count = tile_around(row - start, length) if op.is_interleaved else (row - start, 1)
+    first += start
     source, target = row_address(step, op.x, row), row_address(step, op.out, first)
     for span in range(op.spans):
         record = target + (span * count + row - first) * op.record_bytes

@@ -14,11 +14,14 @@ class _Norm(NamedTuple):
     width: int
     weight: int
     eps: float
+    residual: int
 
 
 def lower_norm(program: Program, op: RMSNorm) -> None:
-    out = program.output(op)
-    params = _Norm(program.values[op.x].tensor, out.tensor, op.width, program.vector(op.weight), op.eps)
+    out, residual = program.output(op), program.values[op.residual].tensor if op.residual else -1
+    params = _Norm(
+        program.values[op.x].tensor, out.tensor, op.width, program.vector(op.weight), op.eps, residual
+    )
     program.run(rms_norm, params, out)
 
 
@@ -31,3 +34,6 @@ def rms_norm(op: _Norm, step: Step, rows: int, row: int, thread: int) -> None:
     scale = splat(1 / np.sqrt(lane_sum(squares) / op.width + op.eps))
     for at in range(0, width, LANES):
         store(target, at, load(source, at) * scale * load(weight, at))
+    residual = floats_at(row_address(step, max(op.residual, 0), row), width)
+    for at in range(0, width if op.residual >= 0 else 0, LANES):
+        store(target, at, load(residual, at) + load(target, at))

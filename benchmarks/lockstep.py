@@ -42,6 +42,12 @@ class Share:
     def move_slots(self, blocks: Sequence[int], sources: Sequence[int], start: int) -> None:
         self._model.move_slots(self._own(blocks), sources, start)
 
+    def advance(self, paths: Sequence[Sequence[int]]) -> None:
+        """The arms cannot share recurrent states, so such a model is not for this benchmark."""
+
+    def copy_state(self, source: int, target: int) -> None:
+        raise NotImplementedError
+
     def release_cache(self, kept: Collection[int]) -> None:
         """The other arms are using it."""
 

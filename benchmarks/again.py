@@ -9,7 +9,7 @@ from functools import partial
 from specserve.bench.timing import timed
 from specserve_client import Client, Options
 from specserve_client.load.traffic import NEUTRAL
-from specserve_client.messages import Prompt
+from specserve_client.messages import Message, Prompt
 
 # Each is a request for a file, a name in it, and the name that it is to have the second time.
 FILES = [
@@ -28,13 +28,12 @@ def main() -> None:
             for kind in ("same chat", "new chat"):
                 scope: Options = {**CHAT, "cache_salt": uuid.uuid4().hex}
                 written = client.generate(request + CODE_ONLY, **scope).text
-                prompt: Prompt = request.replace(old, new) + CODE_ONLY
-                if kind == "same chat":
-                    turns = [request + CODE_ONLY, written, f"Write it again, with {old} named {new}."]
-                    roles = ("user", "assistant", "user")
-                    prompt = [
-                        {"role": role, "content": text} for role, text in zip(roles, turns, strict=True)
-                    ]
+                turns: list[Message] = [
+                    {"role": "user", "content": request + CODE_ONLY},
+                    {"role": "assistant", "content": written},
+                    {"role": "user", "content": f"Write it again, with {old} named {new}."},
+                ]
+                prompt: Prompt = turns if kind == "same chat" else request.replace(old, new) + CODE_ONLY
                 # `off` has a scope of its own, or `auto` could find this very answer.
                 arms: dict[str, Options] = {"off": {**CHAT, "speculation": "off"}, "auto": scope}
                 answers = set()

@@ -11,6 +11,7 @@ import uuid
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
+from typing import cast
 from urllib.request import Request, urlopen
 
 import numpy as np
@@ -19,6 +20,7 @@ from tool_calls import Case, read_cases
 from specserve.bench.timing import timed
 from specserve_client import Client, Options
 from specserve_client.load.traffic import NEUTRAL
+from specserve_client.messages import Prompt
 
 MAX_TOKENS = 256
 Decoded = tuple[int, float]  # the tokens after the first, and their seconds
@@ -32,13 +34,14 @@ def options_of(case: Case) -> Options:
 
 
 def ours(client: Client, answers: dict[str, object], method: str, case: Case) -> Decoded:
-    timing = timed(partial(client.stream, case.messages, **{**options_of(case), "speculation": method}))
+    options: Options = {**options_of(case), "speculation": method}
+    timing = timed(partial(client.stream, cast(Prompt, case.messages), **options))
     assert answers.setdefault(case.id, timing.answer.token_ids) == timing.answer.token_ids
     return timing.decode_tokens, timing.decode_seconds
 
 
 def llama(client: Client, url: str, case: Case) -> Decoded:
-    ids = client.tokenize(case.messages, **options_of(case)).ids
+    ids = client.tokenize(cast(Prompt, case.messages), **options_of(case)).ids
     body = {"prompt": ids, "n_predict": MAX_TOKENS, "temperature": 0, "top_k": 1, "cache_prompt": False}
     with urlopen(Request(f"{url}/completion", json.dumps(body).encode())) as response:
         timings = json.load(response)["timings"]

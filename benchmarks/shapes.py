@@ -49,7 +49,7 @@ CONVERT = (
 def make_file(shape: dict[str, Any], llama_cpp: Path, file: Path) -> None:
     with tempfile.TemporaryDirectory(dir=file.parent) as folder:
         config = transformers.AutoConfig.for_model(**shape)
-        transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).save_pretrained(folder)  # type: ignore[no-untyped-call]
+        transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).save_pretrained(folder)
         shutil.copy(PIECES, folder)
         floats, flags = Path(folder, "floats.gguf"), ["--no-mtp"] * ("qwen3_5" in shape["model_type"])
         command = [sys.executable, "-c", CONVERT, folder, "--outtype=bf16", f"--outfile={floats}", *flags]

@@ -27,7 +27,7 @@ from specserve.frontend.frontend import Frontend
 from specserve.frontend.generation import Chunk, Ending, join
 from specserve.frontend.inputs import Inputs
 from specserve.frontend.params import DeclaredParams
-from specserve.models.drafts.recognise import method_of
+from specserve.models.drafts.recognise import recognising
 from specserve_client import errors as client_errors
 from specserve_client import messages
 from specserve_client.messages import Message, ToolCall
@@ -91,7 +91,8 @@ class LLM(AbstractContextManager["LLM"]):
     ) -> None:
         if model is not None:
             settings["model"] = fspath(model)
-        config = parse_config(name_methods({**settings, "speculative_config": speculative_config}, method_of))
+        values = {**settings, "speculative_config": speculative_config}
+        config = recognising(lambda method_of: parse_config(name_methods(values, method_of)))
         if server_only := sorted(config.model_fields_set & ServerKeys.model_fields.keys()):
             raise ConfigError(f"{server_only[0]}: applies to `specserve serve`, not to LLM")
         if config.runtime != "native":

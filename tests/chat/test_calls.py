@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from chat_families import FAMILIES, tool, written
+from chat_families import FAMILIES, save_family, tool, written
 from specserve import InvalidRequest
 
 TEXT, NUMBER = {"type": "string"}, {"type": "integer"}
@@ -190,3 +190,11 @@ def test_a_model_of_no_known_format_refuses_tools(scripted):
     with pytest.raises(InvalidRequest, match=r"tools: .* has no known format for tool calls; .*Llama 3"):
         scripted("plain").answer("", tools=TOOLS)
     assert scripted("plain").answer("Hello.", tools=[]).text == "Hello."
+
+
+def test_html_that_is_an_added_token_as_in_gemma_may_be_written_beside_tools(tmp_path, scripted):
+    path = save_family(tmp_path, FAMILIES["gemma"]._replace(added=["<b>"])) / "tokenizer.json"
+    stored = json.loads(path.read_bytes())
+    stored["model"]["vocab"] |= {each["content"]: each["id"] for each in stored["added_tokens"]}
+    path.write_text(json.dumps(stored), encoding="utf-8")
+    assert type(scripted("gemma"))(tmp_path).answer("a <b>c", tools=[tool("now")]).text == "a <b>c"

@@ -44,7 +44,11 @@ def with_one(schema):
         ),
         *(({"enum": ["1", 2]}, *pair) for pair in (("1", "1"), ("2", 2))),
         ({"anyOf": [{"$ref": "#/$defs/Unit"}, NULL]}, "None", None),
-        *(({}, *pair) for pair in (("[1]", [1]), ("NaN", "NaN"), ("plain", "plain"))),
+        *(({}, *pair) for pair in (("[1]", [1]), ("NaN", "NaN"), ("[NaN]", "[NaN]"), ("plain", "plain"))),
+        ({"allOf": [{"$ref": "#/$defs/Point"}, {"maxProperties": 1}]}, '{"x": 1}', {"x": 1}),
+        ({"anyOf": [{"const": f"w{number}"} for number in range(130)]}, "w129", "w129"),
+        ({"type": "string", "oneOf": [{"const": "a\x7f"}, {"const": "b"}]}, "a\x7f", "a\x7f"),
+        ({"type": "number", "minimum": 2}, "3", 3),
     ],
 )
 def test_a_value_is_read_as_its_schema_says(scripted, schema, text, value):
@@ -52,6 +56,22 @@ def test_a_value_is_read_as_its_schema_says(scripted, schema, text, value):
     (found,) = scripted("tagged").answer(call(a=text), tools=tools).tool_calls
     assert (found.name, json.loads(found.arguments)) == ("f", {"a": value})
     jsonschema.validate(json.loads(found.arguments), tools[0]["function"]["parameters"])
+
+
+@pytest.mark.parametrize(
+    ("parameters", "values"),
+    [
+        ({"$ref": "#/$defs/Point", **DEFINED}, {"x": 1}),
+        ({"properties": {"a": POINT, "b": {"items": {"$ref": "#/properties/a"}}}}, {"b": [{"x": 1}]}),
+        ({"properties": {"a": {"items": {"$ref": "#"}}}}, {"a": [{"a": []}]}),
+        (POINT | {"required": [], "anyOf": [{"required": ["x"]}, {"required": ["y"]}]}, {"y": 2}),
+        ({"type": "object", "additionalProperties": {"type": "integer"}}, {"any name": 1, "b": 2}),
+    ],
+)
+def test_the_schemas_that_zod_and_mcp_servers_write(scripted, parameters, values):
+    tools = [{"type": "function", "function": {"name": "f", "parameters": parameters}}]
+    script = call(**{name: json.dumps(value) for name, value in values.items()})
+    assert json.loads(scripted("tagged").answer(script, tools=tools).tool_calls[0].arguments) == values
 
 
 def test_reasoning_text_and_several_calls_and_a_string_streams(scripted):
@@ -80,6 +100,12 @@ def test_reasoning_text_and_several_calls_and_a_string_streams(scripted):
         ({"type": "integer"}, call(a="1.5")),
         ({"$ref": "#/$defs/Point"}, call(a="{}")),
         ({"$ref": "#/$defs/Unit"}, call(a="k")),
+        ({"const": True}, call(a="False")),
+        ({"enum": [1]}, call(a="True")),
+        ({"anyOf": [{"type": "integer"}, NULL], "minimum": 5}, call(a="1")),
+        ({"type": "string", "anyOf": [{"const": "a"}, {"const": "b"}]}, call(a="c")),
+        ({"allOf": [POINT, {"maxProperties": 1}]}, call(a="text")),
+        ({"enum": ["x\n</parameter>y", 3]}, call(a="x\n</parameter>y")),
     ],
 )
 def test_what_no_call_can_be(scripted, schema, script):
@@ -90,11 +116,19 @@ def test_what_no_call_can_be(scripted, schema, script):
 @pytest.mark.parametrize(
     ("parameters", "cause"),
     [
-        ({"anyOf": [POINT]}, "a plain list of properties"),
-        ({"properties": {"a": {"$ref": "#"}}}, "references only to"),
+        ({"anyOf": [POINT, {}]}, "one list of properties"),
+        ({"properties": {"a": {"$ref": "other.json"}}}, "only to parts of themselves"),
         ({"properties": {"a>": TEXT}}, "cannot have the name"),
-        ({"properties": {"a": TEXT | {"maxLength": 3}}}, "cannot limit the string 'a'"),
-        ({"properties": {"a": {"$ref": "#/$defs/b"}}, "$defs": {"b": {"$ref": "#/$defs/b"}}}, "alternatives"),
+        ({"properties": {"a": TEXT | {"maxLength": 3}}}, "cannot limit 'a'"),
+        ({"properties": {"a": {"anyOf": [TEXT, {"items": TEXT}]}}}, "cannot limit 'a'"),
+        *(({"properties": {"a": TEXT | {"enum": odd}}}, "as enum") for odd in (None, "ab")),
+        ({"properties": {"a": {"$ref": "#/$defs/b"}}, "$defs": {"b": {"$ref": "#/$defs/b"}}}, "that loop"),
+        ({"properties": {"a": {"allOf": [{"anyOf": [{}, {}]}] * 40}}}, "too many"),
+        (
+            {"properties": {f"p{n}": {"items": {"$ref": "#/$defs/b"}} for n in range(99)}}
+            | {"$defs": {"b": {"const": "x" * 50_000}}},
+            "too many",
+        ),
     ],
 )
 def test_a_schema_that_tags_cannot_follow_is_refused(scripted, parameters, cause):

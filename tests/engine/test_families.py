@@ -70,10 +70,8 @@ def test_rounded_experts_stay_close_and_keep_their_bits_in_any_batch(tmp_path, p
 
 @pytest.mark.parametrize("family", NEWER)
 def test_no_batch_draft_preemption_or_prefix_changes_a_bit(tmp_path, tiny_draft, family):
-    folder, prompts = (
-        save_family(tmp_path, family),
-        [[*EVERY_TOKEN, *EVERY_TOKEN[:20], last] for last in range(3)],
-    )
+    folder = save_family(tmp_path, family)
+    prompts = [[*EVERY_TOKEN, *EVERY_TOKEN[:20], last] for last in range(3)]
     drafter = drafted_by(tiny_draft, num_speculative_tokens=2, max_tree_nodes=40)
     values = {"model": str(folder), "speculative_config": drafter, "num_threads": 1, "max_model_len": 192}
     engine = load_engine(parse_config(values | {"max_num_batched_tokens": 24}))

@@ -1,7 +1,10 @@
 """The newer families as they are published: beside a vision tower, in older spellings, and as GGUF."""
 
+import shutil
+
 import numpy as np
 import pytest
+import torch
 import transformers
 from safetensors.torch import load_file, save_file
 
@@ -9,8 +12,16 @@ from families import save_family
 from gguf_files import FOLDER, LOSSLESS, save_lossless
 from specserve import ConfigError
 from specserve.backends.base import Segment
+from specserve.backends.torch.parameters import Parameters
 from specserve.models.checkpoint import Checkpoint
 from specserve.models.drafts.mtp import open_mtp
+from specserve.models.gguf.header import Metadata
+from specserve.models.gguf.keys import Keys
+from specserve.models.gguf.rope import rope_keys
+from specserve.models.graph import Param
+from specserve.models.network import open_network
+from specserve.models.rope import read_rope
+from specserve.models.tokenizer import Tokenizer
 from support import EVERY_TOKEN, edit_json, load_network, network_of, reference_logits
 
 TEXT = EVERY_TOKEN * 2
@@ -45,6 +56,37 @@ def test_a_model_that_sees_images_serves_its_text_model(tmp_path, family):
     (tmp_path / "generation_config.json").unlink()
     np.testing.assert_allclose(logits(tmp_path), reference_logits(tmp_path / "text", TEXT), atol=3e-4)
     assert Checkpoint.open(str(tmp_path)).eos_ids() == (7,)
+    (tmp_path / "chat_template.json").write_text('{"chat_template": "t3 {{ messages[0].content }}"}')
+    for file in (tmp_path / "text").glob("tokenizer*"):
+        shutil.copy(file, tmp_path)
+    assert Tokenizer(Checkpoint.open(str(tmp_path))).encode_chat("t4") == [3, 4]
+    if family.startswith("qwen3_5"):  # A fine-tune of the text model keeps the longer names.
+        transformers.AutoModelForCausalLM.from_pretrained(tmp_path).save_pretrained(tmp_path / "tuned")
+        assert np.array_equal(logits(tmp_path / "tuned"), logits(tmp_path))
+
+
+@pytest.mark.parametrize("family", ["gemma3", "qwen3_5"])
+def test_weights_that_are_stored_less_one_are_not_rounded_again(tmp_path, family):
+    checkpoint = Checkpoint.open(str(save_family(tmp_path, family, torch.bfloat16)))
+    stored = load_file(tmp_path / "model.safetensors")["model.norm.weight"].float() + 1
+    network = open_network(checkpoint, "bfloat16")
+    parameters = Parameters(network.weights(), torch.device("cpu"), torch.bfloat16)
+    assert torch.equal(parameters.tensor(Param("model.norm.weight", (72,))), stored)
+    assert np.isfinite(
+        load_network(network, "torch", "bfloat16").forward([Segment(TEXT, 0, [3, 1], 1)])
+    ).all()
+
+
+@pytest.mark.parametrize(
+    ("stated", "factor"), [({"attn_factor": 0.87825}, 1), ({"attention_factor": 1.5}, 1.5)]
+)
+def test_yarns_factor_is_stated_whole_or_as_vllms_multiplier(stated, factor):
+    scaling = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 64} | stated
+    keys = {"type": "yarn", "factor": 4.0, "original_context_length": 64}
+    keys["yarn_attn_factor"] = max(stated.values())
+    converted = rope_keys(Keys(Metadata({f"qwen3.rope.scaling.{n}": keys[n] for n in keys}), "qwen3"), {}, 8)
+    for config in ({"rope_scaling": scaling}, converted):
+        assert read_rope(config, 8).factor == pytest.approx(factor, abs=1e-4)
 
 
 @pytest.mark.parametrize(

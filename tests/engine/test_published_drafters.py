@@ -17,6 +17,9 @@ from specserve.drafters.base import Query
 from specserve.engine.load import load_engine
 from specserve.engine.plan import make_plan
 from specserve.engine.sequence import Sequence
+from specserve.models.checkpoint import Checkpoint
+from specserve.models.drafts.dflash_config import read_block
+from specserve.models.drafts.eagle_config import eagle_spec
 from support import (
     BACKENDS,
     EVERY_TOKEN,
@@ -25,6 +28,7 @@ from support import (
     assert_greedy_like_reference,
     edit_json,
     fit_of_tokens_2_and_3,
+    network_of,
     settings_for,
     words,
 )
@@ -164,6 +168,41 @@ def test_what_would_be_ignored_is_refused_by_name(tmp_path, deep, name, changes,
     edit_json(folder / "config.json", **changes)
     with pytest.raises(ConfigError, match=cause):
         make_plan(parse_config({"model": str(deep), "speculative_config": entry(name, model=str(folder))}))
+
+
+def test_a_shallow_draft_is_the_start_of_a_deep_one(deep):
+    engine = engine_with(deep, entry("dflash-zlab"))
+    drafter, sequence, found = engine._speculator.drafters["dflash"], running(TEXT[:9], [1]), []
+    engine._runner._model.forward([Segment(TEXT[:8], 0, [1], 0)])
+    for depth in (1, BLOCK - 1):
+        drafter.start(sequence, 0)
+        found += drafter.propose([Query(sequence, [()], depth, VOCAB, True)])
+        drafter.finish(sequence)
+    assert [each[:2] for each in found[0]] == [each[:2] for each in found[1]]
+
+
+def test_a_projector_type_tells_dspark_and_a_masks_own_embedding_is_refused(tmp_path, deep):
+    folder = shutil.copytree(FIXTURES / "dspark-specforge", tmp_path / "copy")
+    own = json.loads((folder / "config.json").read_bytes())["dflash_config"] | {"projector_type": "dspark"}
+    edit_json(folder / "config.json", architectures=["DFlashDraftModel"], dflash_config=own)
+    assert read_block(Checkpoint.open(str(folder))).sample_from_anchor
+    (folder / "mask_embedding.pt").touch()
+    with pytest.raises(ConfigError, match=r"mask_embedding\.pt"):
+        LLM(deep, {"model": str(folder)})
+
+
+def test_a_drafter_that_cannot_be_opened_is_the_error_and_not_the_guess_at_its_method(deep):
+    with pytest.raises(ConfigError, match="is not a folder"):
+        LLM(deep, {"model": "./absent", "eagle_choices": [[0]]})
+
+
+@pytest.mark.parametrize("model_type", ["llama", "mistral", "qwen3", ["a"]])
+@pytest.mark.parametrize(("is_on", "window"), [(True, 8), (False, None)])
+def test_an_eagle_heads_window_is_a_llamas_whatever_it_is_called(tmp_path, deep, model_type, is_on, window):
+    folder = shutil.copytree(FIXTURES / "eagle3-specforge", tmp_path / "copy")
+    edit_json(folder / "config.json", model_type=model_type, sliding_window=8, use_sliding_window=is_on)
+    spec = eagle_spec("eagle3", Checkpoint.open(str(folder)), network_of(deep))
+    assert spec.layers[0].attention.window == window
 
 
 def test_a_broken_drafter_fails_no_request(tmp_path, deep):

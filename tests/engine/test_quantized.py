@@ -63,6 +63,15 @@ def test_the_kernels_give_its_logits_and_drafts_change_nothing(copy_of, case):
     assert (drafted.outputs, drafted.total_accepted_draft_tokens > 3) == (plain.outputs, True)
 
 
+def test_a_pattern_may_name_layers_as_a_model_with_a_vision_tower_stores_them(copy_of):
+    settings = json.loads((FOLDER / "ct_int/config.json").read_bytes())["quantization_config"]
+    (group,) = settings["config_groups"].values()
+    groups = {"own": group | {"targets": [r"re:model\.language_model\.layers\..*", "lm_head"]}}
+    folder = copy_of("ct_int", config_groups=groups, ignore=[])  # The output layer is stored as floats.
+    found = load_network(network_of(folder), "torch").forward(WHOLE)
+    np.testing.assert_allclose(found, expected("ct_int")["logits"], atol=1e-3)
+
+
 def test_rounding_that_is_not_applied_is_named(caplog):
     network_of(FOLDER / "ct_float").weights()
     assert "input_activations or kv_cache_scheme is not applied" in caplog.text

@@ -5,6 +5,7 @@ import pytest
 
 from families import save_family
 from specserve import LLM, ConfigError
+from specserve.backends.cpu.backend import CpuBackend
 from specserve.core.config import parse_config
 from specserve.engine.load import load_engine
 from specserve.engine.plan import make_plan
@@ -62,6 +63,13 @@ def test_the_states_come_out_of_the_caches_budget(values):
     assert (options.num_states > 1, plan.cache_bytes <= config["kv_cache_memory_bytes"]) == (True, True)
     with pytest.raises(ConfigError, match=f"one request of 128 tokens takes {state + 2 * block}"):
         make_plan(parse_config(config | {"kv_cache_memory_bytes": state}))
+
+
+def test_a_long_context_leaves_other_requests_their_states(values, monkeypatch, caplog):
+    monkeypatch.setattr(CpuBackend, "default_cache_bytes", lambda *_: 200_000)
+    options = make_plan(parse_config(values | {"max_model_len": 512})).target.options
+    assert (options.max_positions, options.num_states) == (512, 2)
+    assert "states for only 2 requests" in caplog.text
 
 
 def test_a_draft_model_with_a_state_is_refused(values, tiny):

@@ -88,7 +88,7 @@ class Recital:
     def start(self, prompt, salt=""):
         ids, own = self.target.encode(prompt), self.own.encode(prompt)
         request = Request(id="", prompt=ids, draft_prompt=own, max_tokens=999, cache_salt=salt)
-        sequence = Sequence(request, None, Sampler(request, len(self.target.tokens)), ids, 999)
+        sequence = Sequence(request, None, Sampler(request, len(self.target.tokens)), ids, 999, [0])
         self.drafter.start(sequence, 0)
         return sequence
 
@@ -142,6 +142,14 @@ def test_it_keeps_its_cache_across_steps_and_within_a_scope(target, draft):
     assert rows[0] <= 260 + 2 * 60 / 5
     assert rows == [rows[0], rows[0] - 128, rows[0], rows[0], rows[0]]
     assert recital.drafter._pool.num_free == 64
+
+
+def test_a_preempted_request_gives_up_its_blocks(target, draft):
+    recital = Recital(target, draft, text := distinct(200))
+    waiting, running = recital.start(text, None), recital.start(text[:9], None)
+    waiting.block_table = []
+    recital.drafter.prefill([running], 16)
+    assert recital.drafter._pool.num_free == 63
 
 
 def test_a_text_beyond_its_context_gives_it_a_window(target, draft):

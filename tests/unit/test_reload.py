@@ -55,16 +55,23 @@ def test_live_keys_change_and_the_launchers_decisions_stay(watched):
 
 
 def test_a_method_that_was_recognised_at_the_start_holds_through_edits(tmp_path, deep):
-    path, text = (
-        tmp_path / "server.yaml",
-        f"model: {deep}\nspeculative_config:\n  model: {FIXTURES}/dflash-zlab\n",
-    )
+    path = tmp_path / "server.yaml"
+    text = f"model: {deep}\nspeculative_config:\n  model: {FIXTURES}/dflash-zlab\n"
     path.write_text(text, encoding="utf-8")
     config, source, _ = settings.read(Namespace(config=path))
     reloader = Reloader(source, config, (applied := []).append)
     path.write_text(text + "  enabled: false\n", encoding="utf-8")
     assert ([reloader.check() for _ in range(2)], reloader.error) == ([False, True], "")
     assert {method: entry.enabled for method, entry in applied[0].drafters.items()} == {"dflash": False}
+
+
+def test_a_default_drafter_may_be_listed_and_tuned(tmp_path):
+    (path := tmp_path / "server.yaml").write_text(START, encoding="utf-8")
+    running, source = load_config(path, {}), Source(path=path, values={"model": "big"})
+    reloader = Reloader(source, running, (applied := []).append)
+    path.write_text(START + "    num_speculative_tokens: 3", encoding="utf-8")
+    assert ([reloader.check() for _ in range(2)], reloader.error) == ([False, True], "")
+    assert applied[0].drafters["draft_model"].length == 3
 
 
 def test_an_unlisted_drafter_is_disabled_and_may_come_back(watched):

@@ -31,9 +31,8 @@ class Batch(NamedTuple):
 def flatten(segments: Sequence[Segment]) -> Batch:
     """The columns are gathered as lists, since numpy's calls would cost a small pass more."""
     columns: list[list[int]] = [[] for _ in range(10)]
-    token_ids, positions, slot_mapping, parent_slots, owners, slots, context_lens, ends, previous, states = (
-        columns
-    )
+    token_ids, positions, slot_mapping, parent_slots, owners = columns[:5]
+    slots, context_lens, ends, previous, states = columns[5:]
     ancestors = np.zeros((sum(len(s.tokens) for s in segments), max(len(s.tree) for s in segments)), np.int16)
     block_tables = np.zeros((len(segments), blocks_for(max(each.end for each in segments))), np.int64)
     logits_indices: list[int] = []

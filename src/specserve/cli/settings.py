@@ -66,7 +66,7 @@ def add_settings(parser: ArgumentParser) -> None:
 
 
 def read(options: Namespace) -> Settings:
-    from specserve.models.drafts.recognise import method_of  # Every command imports this module.
+    from specserve.models.drafts.recognise import recognising  # Every command imports this module.
 
     given = {key: value for key, value in vars(options).items() if value is not None}
     flags = {key: given[key] for key in Config.model_fields if key in given}
@@ -79,7 +79,7 @@ def read(options: Namespace) -> Settings:
         flags["speculative_config"] = [entry]
     values = read_settings(options.config)[0] if options.config else {}
     idle = [key for key in _idle_keys(override(values, flags)) if flags.pop(key, None) is not None]
-    config = load_config(options.config, flags, method_of)
+    config = recognising(lambda method_of: load_config(options.config, flags, method_of))
     methods = {entry.model: method for method, entry in config.drafters.items() if entry.model}
     source = (
         Source(path=options.config, values=values, flags=flags, methods=methods) if options.config else None

@@ -78,11 +78,11 @@ def _edited(source: Source, running: Config, values: dict[str, Any], origins: di
     _check_unchanged(started, edited, {*LIVE_KEYS, "speculative_config"}, "")
     entries = []
     for method, entry in edited.drafters.items():
-        if method not in started.drafters:
-            if values.get("speculative_config") is None:  # It is only a default, which nobody has asked for.
-                continue
+        if method not in started.drafters and values.get("speculative_config") is None:
+            continue  # It is only a default, which nobody has asked for.
+        if not (before := started.drafters.get(method, running.drafters.get(method))):
             raise ConfigError(f"speculative_config: {method} is not loaded, and loading it needs a restart")
-        _check_unchanged(started.drafters[method], entry, LIVE_DRAFTER_KEYS, f"{method} ")
+        _check_unchanged(before, entry, LIVE_DRAFTER_KEYS, f"{method} ")
         live = {key: getattr(entry, key) for key in LIVE_DRAFTER_KEYS & entry.model_fields_set}
         kept = running.drafters[method].model_dump(exclude_unset=True, exclude=LIVE_DRAFTER_KEYS)
         entries.append(parse_drafter(kept | live))

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from specserve.backends.base import Segment
+from specserve.backends.base import BLOCK_SIZE, Segment
 from specserve.core.arrays import Floats
 from specserve.core.errors import ConfigError
 from specserve.core.methods import DrafterConfig
@@ -45,12 +45,14 @@ class BlockDrafter(ModelDrafter):
 
     def propose(self, queries: Sequence[Query]) -> Iterator[Sequence[Candidate] | None]:
         if new := [query for query in queries if query.request not in self._logits]:
-            logits = self._model.forward([self._segment(query) for query in new])
-            parts = np.split(logits, np.cumsum([query.max_depth for query in new[:-1]], dtype=int))
+            segments = [self._segment(query.request) for query in new]
+            ends = np.cumsum([segment.num_logits for segment in segments[:-1]], dtype=int)
+            parts = np.split(self._model.forward(segments), ends)
             self._logits |= {query.request: part for query, part in zip(new, parts, strict=True)}
         if not self._markov:
             for query in queries:
-                yield from candidates_by_depth(self._logits[query.request], query, self._token_ids)
+                logits = self._logits[query.request][: query.max_depth]
+                yield from candidates_by_depth(logits, query, self._token_ids)
         elif nodes := [(query, branch) for query in queries for branch in query.branches]:
             previous = [(branch or query.request.tokens)[-1] for query, branch in nodes]
             biases = self._markov.forward([Segment([token], 0, [0], 1) for token in previous])
@@ -68,10 +70,10 @@ class BlockDrafter(ModelDrafter):
     def _readable(self, request: DraftRequest) -> int:
         return min(super()._readable(request), request.num_computed)
 
-    def _segment(self, query: Query) -> Segment:
-        """As in vLLM, a shallower draft has a shorter block."""
-        request, block = query.request, self._block
-        text = self._read(request, len(request.tokens) - 1)
-        masks = [block.mask_token_id] * (query.max_depth - block.sample_from_anchor)
+    def _segment(self, request: DraftRequest) -> Segment:
+        """Its rows see each other, so even a shallow draft gets the whole block that it was trained on."""
+        text, block = self._read(request, len(request.tokens) - 1), self._block
+        room = min(len(request.block_table) * BLOCK_SIZE, self.max_model_len) - len(request.tokens)
+        masks = [block.mask_token_id] * min(block.block_size - 1, room)
         tokens, chain = [*text.tokens, request.tokens[-1], *masks], range(-1, len(masks))
-        return Segment(tokens, text.start, request.block_table, query.max_depth, chain)
+        return Segment(tokens, text.start, request.block_table, len(masks) + block.sample_from_anchor, chain)

@@ -82,7 +82,7 @@ class OwnText:
     def release(self) -> None:
         """Offers what it has read to later requests of its scope."""
         filled = self._block_table[: self._num_cached // BLOCK_SIZE]
-        for block, block_hash in zip(filled, self._hashes(), strict=False):
+        for block, block_hash in zip(filled, self._hashes() if filled else (), strict=False):
             self._pool.cache(block, block_hash)
         self._pool.free(self._block_table)
         self._block_table, self._num_cached = [], 0

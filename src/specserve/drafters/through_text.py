@@ -84,6 +84,9 @@ class TextDrafter(Drafter):
         return max(0, self._texts[request].num_unread - _SHORT_LAG)
 
     def prefill(self, requests: Sequence[DraftRequest], max_rows: int) -> None:
+        for request, text in self._texts.items():
+            if not request.block_table:  # It was preempted, and those that run may need its blocks.
+                text.release()
         segments = []
         # It must keep up with the target, for which the prompt may be fewer tokens.
         max_rows += max_rows // 2

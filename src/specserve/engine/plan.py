@@ -68,7 +68,7 @@ def make_plan(config: Config, check_memory: bool = True) -> Plan:
     least, state_bytes = blocks_for(tokens) * block_bytes, 4 * target.graph.state_size
     if check_memory or not budget:
         weight_bytes = sum(backend.weight_bytes(each, precisions[name]) for name, each in networks.items())
-        budget = _cache_budget(config, backend, weight_bytes, least + state_bytes, tokens)
+        budget = _cache_budget(config, backend, weight_bytes, least, state_bytes, tokens)
     most_blocks = config.max_num_seqs * blocks_for(contexts["target"] + tree_slots(config))
     # Recurrent states may take half of the budget, and what the blocks have no use for.
     spare = budget - max(least, min(budget // 2, most_blocks * block_bytes))
@@ -77,6 +77,10 @@ def make_plan(config: Config, check_memory: bool = True) -> Plan:
     if (context := min(contexts["target"], num_blocks * BLOCK_SIZE)) < contexts["target"]:
         log.warning(
             "The context is cut to the %d tokens that the KV cache holds (kv_cache_memory_bytes).", context
+        )
+    if state_bytes and num_states < config.max_num_seqs:
+        log.warning(
+            "The cache has recurrent states for only %d requests (kv_cache_memory_bytes).", num_states
         )
 
     models, vocab_size = {}, usable_vocabulary(tokenizer, target.spec)
@@ -105,16 +109,21 @@ def tree_slots(config: Config) -> int:
     return MAX_DRAFT_TOKENS if is_dictated else 0
 
 
-def _cache_budget(config: Config, backend: Backend, weight_bytes: int, least: int, tokens: int) -> int:
-    """Bytes for the KV cache, which must hold the `least` of one request of `tokens` tokens."""
-    asked = config.kv_cache_memory_bytes
+def _cache_budget(
+    config: Config, backend: Backend, weight_bytes: int, block_bytes: int, state_bytes: int, tokens: int
+) -> int:
+    """Bytes for the KV cache, which must hold the blocks and the state of one request of `tokens` tokens."""
+    asked, least = config.kv_cache_memory_bytes, block_bytes + state_bytes
     if asked is not None and asked < least:
         raise ConfigError(
             f"kv_cache_memory_bytes is {asked}, but one request of {tokens} tokens takes {least}; "
             "raise it, or lower max_model_len"
         )
     spare = _spare_memory(config, backend, weight_bytes, asked or least)
-    return asked or max(least, backend.default_cache_bytes(spare))
+    usual = backend.default_cache_bytes(spare)
+    # A long context must not take the other requests' states.
+    states = min(_STATES_EACH * config.max_num_seqs * state_bytes, usual // 2)
+    return asked or max(least, usual, min(block_bytes + states, spare))
 
 
 def _spare_memory(config: Config, backend: Backend, weight_bytes: int, cache_bytes: int) -> int:

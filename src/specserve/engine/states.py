@@ -26,9 +26,8 @@ class States:
     def start(self, sequence: Sequence, num_shared: int) -> None:
         """Its `num_cached_blocks` must be resumable, and a state must be free."""
         done, last = sequence.num_cached_blocks, len(sequence.block_hashes)
-        source = self._take(
-            sequence.block_hashes[done - 1 : done]
-        )  # This also counts as the checkpoint's use.
+        # This also counts as the checkpoint's use.
+        source = self._take(sequence.block_hashes[done - 1 : done])
         self.pool.free([source])
         sequence.state = self._take([])  # With no other to spare, it takes the checkpoint itself.
         if done and sequence.state != source:

@@ -38,42 +38,33 @@ def check_adapter(checkpoint: Checkpoint) -> None:
 
 def apply_adapter(checkpoint: Checkpoint, base: Mapping[str, Weight], dtype: str) -> dict[str, Weight]:
     """As in PEFT's merge, a sum is rounded to the type of its base, unless `dtype` names another."""
-    subject, config, weights = (
-        f"the adapter {checkpoint.name!r}",
-        checkpoint.read_json(MERGED_ADAPTER),
-        dict(base),
-    )
+    subject, config = f"the adapter {checkpoint.name!r}", checkpoint.read_json(MERGED_ADAPTER)
+    weights = dict(base)
     file = next(checkpoint.folder / name for name in ADAPTER_WEIGHTS if checkpoint.has(name))
     layers: dict[str, dict[str, Weight]] = {}
     for key, tensor in open_weights(checkpoint.name, [file]).items():
         if is_vision(name := key.removeprefix("base_model.model.")):
             continue
+        whole = text_name(name).replace(".base_layer.", ".")
         if found := _TENSOR.fullmatch(name):
             layers.setdefault(found["layer"], {})[found["part"]] = tensor
-        elif (name := text_name(name).replace(".base_layer.", ".")) in base and base[
-            name
-        ].shape == tensor.shape:
-            weights[name] = tensor  # It was trained whole, as one of modules_to_save.
+        elif whole in base and base[whole].shape == tensor.shape:
+            weights[whole] = tensor  # It was trained whole, as one of modules_to_save.
         else:
             raise ConfigError(
                 f"{subject} holds the tensor {key} of the shape {tensor.shape}, which its base lacks"
             )
     for layer, parts in layers.items():
         kind = "lora_embedding_" if "lora_embedding_A" in parts else "lora_"
-        own, down, up = (
-            weights.get(name := f"{text_name(layer)}.weight"),
-            parts.get(f"{kind}A"),
-            parts.get(f"{kind}B"),
-        )
+        name, down, up = f"{text_name(layer)}.weight", parts.get(f"{kind}A"), parts.get(f"{kind}B")
+        own = weights.get(name)
         is_table, magnitude = kind != "lora_", parts.get("lora_magnitude_vector")
         if not (own and down and up and (*up.shape, *down.shape) == _shapes(own, down.shape[0], is_table)):
             raise ConfigError(f"{subject} does not fit its base model at {layer}")
         if bool(magnitude) != bool(config.get("use_dora")) or (magnitude and magnitude.shape != up.shape[:1]):
             raise ConfigError(f"{subject}: the tensors of {layer} do not agree with use_dora")
-        format, scale = (
-            own.format if dtype == "auto" else dtype,
-            _scale(subject, config, layer, down.shape[0]),
-        )
+        format = own.format if dtype == "auto" else dtype
+        scale = _scale(subject, config, layer, down.shape[0])
         read = partial(_merge, own, down, up, magnitude, scale, is_table, format)
         weights[name] = Weight(f"{file}:{layer}", format, own.shape, read)
     return weights
@@ -89,9 +80,8 @@ def _scale(subject: str, config: dict[str, Any], layer: str, rank: int) -> float
     try:
         patterns = (config.get("alpha_pattern") or {}).items()
         alphas = [alpha for key, alpha in patterns if re.match(rf"(.*\.)?({key})$", layer)]
-        return float([*alphas, config.get("lora_alpha", 8)][0]) / float(
-            rank ** (0.5 if config.get("use_rslora") else 1)
-        )
+        alpha = [*alphas, config.get("lora_alpha", 8)][0]
+        return float(alpha / rank ** (0.5 if config.get("use_rslora") else 1))
     except (AttributeError, TypeError, ValueError, ZeroDivisionError, re.error):
         raise ConfigError(
             f"{subject}: lora_alpha and alpha_pattern should give each layer a number"

@@ -24,13 +24,11 @@ from specserve.models.hub import (
 from specserve.models.loaders.gguf import INDEX as GGUF_INDEX
 
 ADAPTER, ADAPTER_WEIGHTS = "adapter_config.json", ("adapter_model.safetensors", "adapter_model.bin")
-MERGED_ADAPTER, _BASE = (
-    "lora.json",
-    "base",
-)  # These are the adapter's configuration and its base, in our folder.
+# These are the adapter's configuration and its base, in our folder.
+MERGED_ADAPTER, _BASE = "lora.json", "base"
 _TOKENIZER_FILES = (
     *("tokenizer.json", "tokenizer.model", "tokenizer_config.json", "vocab.json", "merges.txt"),
-    *("special_tokens_map.json", "added_tokens.json", "chat_template.jinja"),
+    *("special_tokens_map.json", "added_tokens.json", "chat_template.jinja", "chat_template.json"),
 )
 WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")  # The first is preferred. Either may be sharded.
 # Where config.json has no quantization_config, one of these files may, and implies a method.

@@ -61,10 +61,8 @@ def gated_delta(spec: ModelSpec, layer: int, name: str, x: Op, residual: Op | No
     qkv, beta, decay, gate = (linear(f"{name}.in_proj_{part}", x, size) for part, size in sizes.items())
     shapes = {"conv1d.weight": (own.channels, own.conv_taps), "A": (heads,), "dt_bias": (heads,)}
     conv, rate, bias = (Param(f"{name}.{part}", shape) for part, shape in shapes.items())
-    index, norm = (
-        sum(bool(each.delta) for each in spec.layers[:layer]),
-        Param(f"{name}.norm.weight", (own.value_dim,)),
-    )
+    index = sum(bool(each.delta) for each in spec.layers[:layer])
+    norm = Param(f"{name}.norm.weight", (own.value_dim,))
     mixed = graph.DeltaRule(width, qkv, beta, decay, gate, own, index, conv, rate, bias, norm, spec.norm_eps)
     return linear(f"{name}.out_proj", mixed, spec.hidden_size, residual=residual)
 
@@ -78,11 +76,8 @@ def mlp(spec: ModelSpec, layer: int, name: str, x: Op, residual: Op | None) -> O
     if routing.shared_size:
         gate = graph.MatMul(1, x, Linear(f"{name}.shared_expert_gate", x.width, 1), activation="sigmoid")
         shared = _dense(GatedMLP(routing.shared_size), f"{name}.shared_expert", x, None), gate
-    count, size, scores = (
-        routing.num_experts,
-        own.intermediate_size,
-        linear(f"{name}.gate", x, routing.num_experts),
-    )
+    count, size = routing.num_experts, own.intermediate_size
+    scores = linear(f"{name}.gate", x, count)
     gates, ups = (Linear(f"{name}.experts.{part}_proj", x.width, count * size) for part in ("gate", "up"))
     downs = Linear(f"{name}.experts.down_proj", size, count * x.width)
     return graph.Experts(x.width, x, scores, residual, routing, gates, ups, downs, shared)

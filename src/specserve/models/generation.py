@@ -70,7 +70,7 @@ def read_eos_ids(checkpoint: "Checkpoint", chat_template: str | None = None) -> 
     ends = [each.get(name) for each in named for name in _EOS_NAMES]
     if not any(ends) and checkpoint.has("tokenizer.model"):
         ends.append("</s>")  # Llama's tokenizer assumes this one.
-    if template := chat_template or _chat_template(checkpoint, settings[0]):
+    if template := chat_template or stored_chat_template(checkpoint, settings[0]):
         ends.append(_end_of_turn(template, named[0] | named[1], special))
     ids += [vocabulary[token] for token in ends if token in vocabulary]
     # An id that the embedding or the tokenizer lacks is never generated.
@@ -132,10 +132,11 @@ def _vocabulary(checkpoint: "Checkpoint", settings: dict[str, Any]) -> tuple[dic
     return (_optional(checkpoint, "added_tokens.json") | later | ids, special) if ids else ({}, set())
 
 
-def _chat_template(checkpoint: "Checkpoint", settings: dict[str, Any]) -> str | None:
+def stored_chat_template(checkpoint: "Checkpoint", settings: dict[str, Any]) -> str | None:
     if (path := checkpoint.folder / "chat_template.jinja").exists():
         return read_text(path)
-    stored = settings.get("chat_template")
+    # A model that also sees images may have a template only for its processor.
+    stored = settings.get("chat_template") or _optional(checkpoint, "chat_template.json").get("chat_template")
     if isinstance(stored, list):
         return next((each.get("template") for each in stored if each.get("name") == "default"), None)
     return stored if isinstance(stored, str) else None

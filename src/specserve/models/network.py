@@ -52,8 +52,7 @@ def open_network(checkpoint: Checkpoint, dtype: str = "auto") -> Network:
     def weights() -> Weights:
         heads = (*MEDUSA_PREFIXES, MTP_PREFIX) if family_class(spec.family).has_mtp else MEDUSA_PREFIXES
         own = {name: each for name, each in stored_weights(checkpoint).items() if not name.startswith(heads)}
-        stored = arrange_weights(checkpoint, spec, graph, own, dtype=dtype)
-        return stored if dtype == "auto" else {name: weight.cast(dtype) for name, weight in stored.items()}
+        return arrange_weights(checkpoint, spec, graph, own, dtype=dtype)
 
     return Network(checkpoint, spec, graph, weights)
 
@@ -82,9 +81,10 @@ def check_weights(subject: str, source: Checkpoint, params: Iterable[Param], sto
 def stored_weights(checkpoint: Checkpoint) -> Weights:
     """Of a model that also sees images, only the text model's tensors are kept."""
     stored = open_weights(checkpoint.name, checkpoint.weight_files())
-    if "text_config" not in checkpoint.read_json("config.json"):
-        return stored
-    return {text_name(name): weight for name, weight in stored.items() if not is_vision(name)}
+    sees = "text_config" in checkpoint.read_json("config.json")
+    # transformers keeps the longer names when it saves the text model alone. A twin is left over as it is.
+    names = {name: name if text_name(name) in stored else text_name(name) for name in stored}
+    return {names[name]: weight for name, weight in stored.items() if not (sees and is_vision(name))}
 
 
 def arrange_weights(
@@ -109,4 +109,6 @@ def arrange_weights(
     checked = check_weights(f"model {checkpoint.name!r}", checkpoint, params, found)
     if checkpoint.has_adapter and not borrowed:
         checked = apply_adapter(checkpoint, checked, dtype)
+    if dtype != "auto":  # As in transformers, what is computed from them is not rounded again.
+        checked = {name: weight.cast(dtype) for name, weight in checked.items()}
     return {param.name: sources[param.name].derive(param, checked) for param in wanted}

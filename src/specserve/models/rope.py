@@ -14,7 +14,10 @@ _SCALING_KEYS = {
     "default": (),
     "linear": ("factor",),
     "llama3": ("factor", "low_freq_factor", "high_freq_factor"),
-    "yarn": ("factor", "attention_factor", "beta_fast", "beta_slow", "mscale", "mscale_all_dim", "truncate"),
+    "yarn": (
+        *("factor", "attention_factor", "attn_factor", "mscale", "mscale_all_dim"),
+        *("beta_fast", "beta_slow", "truncate"),
+    ),
     "longrope": ("factor", "attention_factor", "short_factor", "long_factor"),
     "divided": ("divisors",),  # This is ours, for GGUF, which stores a divisor for each frequency.
 }
@@ -104,6 +107,7 @@ def _yarn(rope: dict[str, Any], frequencies: Doubles, factor: float) -> Rope:
     own, shared = rope.get("mscale"), rope.get("mscale_all_dim")
     blended = tuple((frequencies * (1 - stretched + stretched / factor)).tolist())
     scale = gain(own) / gain(shared) if own and shared else gain(1)
+    scale *= rope.get("attn_factor") or 1  # This key is vLLM's, and transformers passes it over.
     return Rope(blended, scale, int(rope[_ORIGINAL]), length=int(factor * rope[_ORIGINAL]))
 
 

@@ -31,7 +31,7 @@ class Source(NamedTuple):
             def read() -> Array:
                 return convert(weight.dequantize().astype(np.float32)).reshape(param.shape)
 
-            return Weight(f"{weight.origin} converted", "float32", param.shape, read)
+            return Weight(f"{weight.origin} converted", "float32", param.shape, read, is_computed=True)
         return weight if self.rows is None else weight.take(self.rows)
 
 
@@ -66,6 +66,11 @@ def expert_sources(op: Experts, stored: Collection[str]) -> dict[str, Source]:
 def text_name(name: str) -> str:
     """A tensor's name in the text model alone, from its name in a model that also sees images."""
     return _TEXT_MODEL.sub("", name)
+
+
+def stored_names(name: str) -> tuple[str, ...]:
+    """The names that `text_name` may have turned into this one."""
+    return name, f"language_model.{name}", name.replace("model.", "model.language_model.", 1)
 
 
 def is_vision(name: str) -> bool:

@@ -28,7 +28,7 @@ class Attention:
         """What multiplies the scores at each position."""
         spans = np.arange(length) // ((self.rope and self.rope.original_length) or length)
         scales = (1 + self.query_growth * np.log1p(spans)) / np.sqrt(self.query_divisor or self.head_dim)
-        return scales.astype(np.float32)
+        return np.asarray(scales, np.float32)
 
 
 @dataclass(frozen=True)

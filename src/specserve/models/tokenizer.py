@@ -2,6 +2,7 @@
 
 import copy
 import inspect
+import json
 import re
 import threading
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -17,6 +18,7 @@ from specserve.core.errors import ConfigError, InvalidRequest, one_line
 from specserve.core.words import has_more_words, most_words_in
 from specserve.models.checkpoint import Checkpoint
 from specserve.models.control_tokens import ControlTokens, Conversation, Messages
+from specserve.models.generation import stored_chat_template
 from specserve.models.spec import ModelSpec
 
 _GRAMMAR_END = "<|end of the grammar|>"
@@ -27,6 +29,7 @@ _TOKENS_PER_CUT = 16  # Cutting a text in two adds fewer tokens than this.
 _ALWAYS_COUNTED = 16 * _LONG  # In a longer text, no token is taken to cover more than its own length.
 
 _TAG = re.compile(r"\[/?[A-Z_]+\]")  # llguidance itself takes an added token like <this> as special.
+_HTML = re.compile(r"</?(?!think>)[a-z]+[1-6]?>")
 
 Chat = str | Messages | Conversation  # A text is one user message.
 
@@ -66,6 +69,8 @@ class Tokenizer:
         if chat_template:
             self._pretrained.chat_template = chat_template
             self._check_template()
+        elif not self._pretrained.chat_template:
+            self._pretrained.chat_template = stored_chat_template(checkpoint, {})
 
     @property
     def has_chat_template(self) -> bool:
@@ -98,7 +103,12 @@ class Tokenizer:
         extended = copy.deepcopy(self._backend)
         # A tag must be no text to a grammar, or a call could open where it expects text.
         extended.add_special_tokens([*filter(_TAG.fullmatch, self.added_ids), _GRAMMAR_END])
-        return extended.to_str(), extended.token_to_id(_GRAMMAR_END)
+        # Gemma's <b> and <table> are text, though they are listed as added tokens too.
+        plain = filter(extended.model.token_to_id, self.added_ids.keys() - self.special_ids.keys())
+        html = set(filter(_HTML.fullmatch, plain))
+        description = json.loads(extended.to_str())
+        description["added_tokens"] = [n for n in description["added_tokens"] if n["content"] not in html]
+        return json.dumps(description), extended.token_to_id(_GRAMMAR_END)
 
     def token_bytes(self, option: str) -> LLTokenizer:
         """Knows each token's bytes. Made when an `option` first needs it, which takes about a second."""

@@ -23,6 +23,7 @@ class Weight:
     read: Callable[[], Array] = field(compare=False)  # It gives the stored data, a row for each output.
     decode: Callable[[Array], Array] | None = field(default=None, compare=False)  # It gives floats.
     coding: Coding | None = field(default=None, compare=False)  # Without it, `decode` widens the weight.
+    is_computed: bool = False  # It follows from stored values, as 1 + w does, and 16 bits would round it.
 
     @property
     def is_real(self) -> bool:

@@ -95,10 +95,8 @@ def _solve(
     logs = torch.where(sees, decay[:, None], 0).sum(-1)  # [heads, rows], from `state` to each row
     kept = logs.exp()[..., None]
     between = torch.where(sees, logs[:, :, None] - logs[:, None], -torch.inf).exp()
-    system, wanted = (
-        beta[..., None] * between * (key @ key.mT),
-        beta[..., None] * (value - kept * (key @ state)),
-    )
+    system = beta[..., None] * between * (key @ key.mT)
+    wanted = beta[..., None] * (value - kept * (key @ state))
     fixes = torch.linalg.solve_triangular(system, wanted, upper=False, unitriangular=True)
     outputs = kept * (query @ state) + (between * (query @ key.mT)) @ fixes
     return outputs, kept[:, -1:] * state + (key * between[:, -1, :, None]).mT @ fixes

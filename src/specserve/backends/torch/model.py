@@ -50,7 +50,7 @@ class TorchModel:
         self._recurrent, (self._select,) = graph.find(Recurrent), graph.find(Select)
         self._run: Callable[[Batch, Array], Tensor] = self._run_eagerly
         self.forward([Segment([0], 0, [0], 1)])  # A weight loads at its first use.
-        is_static = not (graph.find(Experts) or graph.find(DeltaRule))  # These launch kernels by their data.
+        is_static = not any(map(graph.find, (Experts, DeltaRule)))  # These launch kernels by their data.
         if device.type == "cuda" and layers and is_static and not config.enforce_eager:
             try:
                 with self._on_device():
@@ -125,8 +125,8 @@ class TorchModel:
             return self._run_layers(lines[:, :4], partial(attend, lines[:, 4:], ancestors, block_tables))
 
         idle_row = np.array([0, 0, self._cache.shape[1] - 1, 0, *[0] * PLAN_COLUMNS], np.int64)
-        paddings = [idle_row, np.zeros(_GRAPHED_NODES, np.int16), np.zeros(max_blocks, np.int64)]
-        graphs = Graphs(run, paddings, self._device)
+        paddings = idle_row, np.zeros(_GRAPHED_NODES, np.int16), np.zeros(max_blocks, np.int64)
+        graphs = Graphs(run, list(paddings), self._device)
 
         def replay(batch: Batch, inputs: Array) -> Tensor:
             lines = np.column_stack([inputs, plan_rows(batch)])

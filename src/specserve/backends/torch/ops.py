@@ -65,7 +65,7 @@ class Net:
                 found = functional.embedding(tokens.ids, tensor(op.table))
                 return found if op.scale == 1 else found * op.scale
             case graph.RMSNorm(), (x, *residual):
-                result = functional.rms_norm(x, op.weight.shape, tensor(op.weight).to(x.dtype), op.eps)
+                result = _norm(x, tensor(op.weight), op.eps)
                 return residual[0] + result if residual else result
             case graph.MatMul(), (x, *others):
                 result = _ACTIVATIONS[op.activation](linear(x, op.linear))
@@ -116,7 +116,8 @@ class Net:
         # Without gradients this works in place, which spares a GPU a kernel in each layer.
         into = rotated if turned == spec.head_dim and not (heads.requires_grad or is_scaled) else None
         if op.qk_norm:
-            rotated = functional.rms_norm(rotated, [spec.head_dim], eps=op.eps) * self._qk_norm(op)
+            scaled = functional.rms_norm(rotated, [spec.head_dim], eps=op.eps) * self._qk_norm(op)
+            rotated = scaled.to(heads.dtype)
         if rope:
             if rope not in tokens.rotations:
                 tokens.rotations[rope] = self._rope_table(rope)[:, tokens.positions]
@@ -127,6 +128,11 @@ class Net:
             queries = rotated[..., : spec.num_heads, :] * self._query_scales(spec)[tokens.positions]
             rotated = torch.cat([queries, rotated[..., spec.num_heads :, :]], dim=-2)
         return heads if into is not None else torch.cat([rotated, values], dim=-2)
+
+
+def _norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
+    wide = torch.promote_types(x.dtype, weight.dtype)
+    return functional.rms_norm(x.to(wide), weight.shape, weight.to(wide), eps).to(x.dtype)
 
 
 def _load_scales(parameters: Parameters, length: int, spec: Attention) -> Tensor:

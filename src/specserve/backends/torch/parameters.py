@@ -18,15 +18,16 @@ class Parameters:
         self._weights, self.device, self.dtype = weights, device, dtype
         self.held: dict[tuple[Weight, ...], Tensor] = {}
 
-    def put(self, *arrays: Array) -> Tensor:
+    def put(self, *arrays: Array, dtype: torch.dtype | None = None) -> Tensor:
         """They are converted and joined on the host, since a GPU may have no room for the copies."""
-        parts = [torch.from_numpy(each.astype(np.float32)).to(self.dtype) for each in arrays]
+        parts = [torch.from_numpy(each.astype(np.float32)).to(dtype or self.dtype) for each in arrays]
         return torch.cat(parts).to(self.device)
 
     def tensor(self, *params: Param) -> Tensor:
-        """Several are joined along their first dimension."""
+        """Several are joined along their first dimension. What was computed from stored weights is fp32."""
         if (key := tuple(self._weights[param.name] for param in params)) not in self.held:
-            self.held[key] = self.put(*(weight.dequantize() for weight in key))
+            dtype = torch.float32 if key[0].is_computed else None
+            self.held[key] = self.put(*(weight.dequantize() for weight in key), dtype=dtype)
         return self.held[key]
 
     def linear(self, x: Tensor, *parts: Linear) -> Tensor:

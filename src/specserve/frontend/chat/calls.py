@@ -30,10 +30,8 @@ class CallReader:
             return ToolCall(self.count - 1, "", "", text) if text else None
         self._between += character
         if heads := [head for head in self._heads if self._between.endswith(head)]:
-            calls, index = (
-                self._calls,
-                self._heads[max(heads, key=len)],
-            )  # One name may be the end of another.
+            # One name may be the end of another.
+            calls, index = self._calls, self._heads[max(heads, key=len)]
             self.count, self._between = self.count + 1, ""
             self._arguments = (
                 TaggedArguments(calls.parameters[index]) if calls.format.is_tagged else _JsonArguments()

@@ -10,6 +10,7 @@ from itertools import count
 from specserve.core.runtime import Thinking, ToolSchema
 from specserve.frontend.chat import tagged
 from specserve.frontend.chat.formats import NAME, CallFormat
+from specserve.frontend.chat.parameters import Parameter, parameters_of
 
 _TAG_OR_SPACE = re.compile(r"(<[^<>]+>|\[[A-Z_]+\]|\n)")
 _TERMINALS = ["TEXT: /(?s:.*)/", r"SPACE: /[ \n]{1,2}/", r"GAP: /\n{1,2}/"]
@@ -36,9 +37,9 @@ class Calls:
         return {head.replace(NAME, tool.name): index for index, tool in tools for head in self.format.heads}
 
     @cached_property
-    def parameters(self) -> list[list[tagged.Parameter]]:
+    def parameters(self) -> list[list[Parameter]]:
         """Each tool's, in a format with tags."""
-        return list(map(tagged.parameters_of, self.tools))
+        return parameters_of(self.tools)
 
     @property
     def schemas(self) -> tuple[ToolSchema, ...]:

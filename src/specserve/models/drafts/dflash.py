@@ -23,6 +23,7 @@ from specserve.models.spec import ModelSpec
 _MARKOV_IN, _MARKOV_OUT = "markov_head.markov_w1", "markov_head.markov_w2"
 # DSpark's confidence head says only where to cut a chain. A tree needs a chance for every candidate.
 _UNREAD = "confidence_head."
+_MASK_FILE = "mask_embedding.pt"
 
 
 def dflash(spec: ModelSpec, states: Sequence[Op], vocab_size: int) -> Graph:
@@ -45,6 +46,10 @@ def open_dflash(method: str, model: str, target: Network, size: int, revision: s
     spec, block = dflash_spec(source, target), read_block(source)
     if block.mask_token_id >= spec.vocab_size:
         raise ConfigError(f"model {model!r}: mask_token_id is beyond its vocabulary of {spec.vocab_size}")
+    if not source.missing([_MASK_FILE]):
+        raise ConfigError(
+            f"model {model!r}: a mask with an embedding of its own, {_MASK_FILE}, is not supported"
+        )
     states = [TargetState(spec.hidden_size, layer) for layer in layers_read(model, block, spec, target.spec)]
     files = source.weight_files()
     # SpecForge's early checkpoints have both of DSpark's heads under logit_head.

@@ -7,7 +7,8 @@ from specserve.core.errors import ConfigError
 from specserve.models.checkpoint import Checkpoint
 from specserve.models.drafts.layout import head_spec, layer_keys, section
 from specserve.models.drafts.recognise import stated_method
-from specserve.models.families import FAMILIES, family_class, refuse_keys
+from specserve.models.families import refuse_keys
+from specserve.models.families.llama import Llama
 from specserve.models.network import Network, Weights
 from specserve.models.spec import ModelSpec
 
@@ -61,13 +62,12 @@ def eagle_spec(method: str, source: Checkpoint, target: Network) -> ModelSpec:
             f"{source.name!r} is no EAGLE head for {target.name!r}: it has {len(own.layers)} layers of width "
             f"{width}, not one of width {target.spec.hidden_size}"
         )
-    # The window is read as the named family reads it, and the authors' heads for Qwen2 state qkv_bias.
-    named = family_class(str(config["model_type"]) if config.get("model_type") in FAMILIES else "llama")
-    family, layers = named({"sliding_window": None} | config), []
+    layers = []
     for number, layer in enumerate(own.layers):
+        # A whole Llama's context would end at its window. The authors' heads for Qwen2 state qkv_bias.
+        window = layer.attention.window if is_qwen3 else Llama(config).window(number)
         qkv_bias = bool(config.get("qkv_bias", layer.attention.qkv_bias))
-        attention = replace(layer.attention, qkv_bias=qkv_bias, window=family.window(number))
-        layers.append(replace(layer, attention=attention))
+        layers.append(replace(layer, attention=replace(layer.attention, qkv_bias=qkv_bias, window=window)))
     return replace(own, layers=tuple(layers))
 
 

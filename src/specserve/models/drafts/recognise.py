@@ -1,10 +1,11 @@
 """Tells what kind of drafter a checkpoint is, and draft heads from a whole model."""
 
 import json
-from contextlib import suppress
+from collections.abc import Callable
 
+from specserve.core.config import Config
 from specserve.core.errors import ConfigError
-from specserve.core.methods import HEADS
+from specserve.core.methods import HEADS, MethodOf
 from specserve.models.checkpoint import Checkpoint
 from specserve.models.gguf.find import is_gguf
 from specserve.models.loaders import open_weights
@@ -12,12 +13,21 @@ from specserve.models.loaders import open_weights
 _SPECULATORS = ("eagle3", "dflash", "dspark")
 
 
-def method_of(model: str, revision: str | None) -> str:
-    """A model that cannot be opened passes for a draft model, whose own checks then say why."""
-    with suppress(ConfigError):
-        if not is_gguf(model) and (method := _head_method(Checkpoint.open(model, revision))):
-            return method
-    return "draft_model"
+def recognising(parse: Callable[[MethodOf], Config]) -> Config:
+    """A model that cannot be opened passes for a draft model, since engines that are built need none."""
+    unopened = []
+
+    def method_of(model: str, revision: str | None) -> str:
+        try:
+            return (not is_gguf(model) and _head_method(Checkpoint.open(model, revision))) or "draft_model"
+        except ConfigError as error:
+            unopened.append(error)
+            return "draft_model"
+
+    try:
+        return parse(method_of)
+    except ConfigError as error:
+        raise [*unopened, error][0] from None  # The guess at its method may be all that is wrong.
 
 
 def refuse_heads(checkpoint: Checkpoint) -> None:
@@ -42,7 +52,8 @@ def stated_method(checkpoint: Checkpoint) -> str | None:
             )
         return str(kind)
     architectures = str(config.get("architectures")).lower()
-    if "dspark" in architectures:
+    own = config["dflash_config"] if isinstance(config.get("dflash_config"), dict) else {}
+    if "dspark" in architectures or (config | own).get("projector_type") == "dspark":
         return "dspark"
     if "dflash" in architectures or "dflash_config" in config:
         return "dflash"

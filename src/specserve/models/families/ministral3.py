@@ -6,7 +6,7 @@ from typing import Any, ClassVar
 from specserve.models.families.mistral import Mistral
 from specserve.models.spec import Attention
 
-_USUAL_ROPE = {
+_USUAL_ROPE: dict[str, Any] = {
     **{"rope_type": "yarn", "rope_theta": 1e6, "factor": 16.0, "original_max_position_embeddings": 16384},
     **{"mscale": 1.0, "mscale_all_dim": 1.0, "llama_4_scaling_beta": 0.1},
 }

@@ -25,10 +25,8 @@ class Qwen3Moe(Qwen3):
 
 
 def mixture(config: dict[str, Any], dense: GatedMLP, renormalize: bool, shared_size: int = 0) -> GatedMLP:
-    count, top_k = (
-        int(config.get("num_local_experts", config["num_experts"])),
-        int(config["num_experts_per_tok"]),
-    )
+    count = int(config.get("num_local_experts", config["num_experts"]))
+    top_k = int(config["num_experts_per_tok"])
     if not 1 <= top_k <= count:
         raise ValueError(f"num_experts_per_tok should be from 1 to num_experts, which is {count}")
     routing = Routing(count, top_k, renormalize, shared_size)

@@ -29,11 +29,8 @@ _GEMMA_27B_LAYERS = 62
 
 def read_config(metadata: Metadata, tensors: dict[str, Tensor]) -> dict[str, Any]:
     keys = Keys(metadata, _family(metadata))
-    family, width, heads = (
-        _FAMILIES[keys.architecture],
-        keys.size("embedding_length"),
-        keys.size("attention.head_count"),
-    )
+    family = _FAMILIES[keys.architecture]
+    width, heads = keys.size("embedding_length"), keys.size("attention.head_count")
     head_dim, is_mixture = keys.size("attention.key_length", width // heads), "moe" in family
     if keys.size("attention.value_length", head_dim) != head_dim:
         raise ValueError(

@@ -9,11 +9,8 @@ from specserve.core.arrays import Array
 from specserve.models.gguf.header import Tensor
 from specserve.models.gguf.keys import Keys
 
-ROPE_TENSORS = _DIVISORS, _SHORT, _LONG = (
-    "rope_freqs.weight",
-    "rope_factors_short.weight",
-    "rope_factors_long.weight",
-)
+_DIVISORS, _SHORT, _LONG = "rope_freqs.weight", "rope_factors_short.weight", "rope_factors_long.weight"
+ROPE_TENSORS = _DIVISORS, _SHORT, _LONG
 _PARTIAL = ("phi3", "qwen35", "qwen35moe")
 
 
@@ -35,9 +32,8 @@ def rope_keys(keys: Keys, tensors: dict[str, Tensor], head_dim: int) -> dict[str
     else:
         divisors = _values(_DIVISORS, tensors, turned // 2) if _DIVISORS in tensors else np.ones(turned // 2)
         scaling = {"rope_type": "divided", "divisors": (factor * divisors).tolist()}
-    if unread := tensors.keys() & {*ROPE_TENSORS} - {"divided": {_DIVISORS}, "longrope": {_SHORT, _LONG}}.get(
-        str(scaling["rope_type"]), set()
-    ):
+    used = {"divided": {_DIVISORS}, "longrope": {_SHORT, _LONG}}.get(str(scaling["rope_type"]), set())
+    if unread := tensors.keys() & {*ROPE_TENSORS} - used:
         raise ValueError(f"the tensor {min(unread)} does not go with its rope scaling")
     original = keys.size("rope.scaling.original_context_length") if "divisors" not in scaling else None
     return {
@@ -49,14 +45,15 @@ def rope_keys(keys: Keys, tensors: dict[str, Tensor], head_dim: int) -> dict[str
 
 
 def _yarn(keys: Keys, factor: float) -> dict[str, Any]:
-    usual, shared = (
-        1 + 0.1 * n * math.log(max(factor, 1))
-        for n in (1, keys.read("rope.scaling.yarn_log_multiplier", float, 0))
-    )
+    growth = 0.1 * math.log(max(factor, 1))
+    usual = (1 + growth) / (1 + growth * keys.read("rope.scaling.yarn_log_multiplier", float, 0))
+    # The converter writes both the whole factor and vLLM's attn_factor here. Only the second is ever under 1.
+    stated = keys.positive("rope.scaling.yarn_attn_factor", usual)
+    is_relative = keys.read("rope.scaling.yarn_attn_factor", float, 1) < 1
     scaling = {
         "rope_type": "yarn",
         "factor": factor,
-        "attention_factor": keys.positive("rope.scaling.yarn_attn_factor", usual / shared),
+        "attention_factor": stated * usual if is_relative else stated,
         "beta_fast": keys.positive("rope.scaling.yarn_beta_fast", 32.0),
         "beta_slow": keys.positive("rope.scaling.yarn_beta_slow", 1.0),
         "truncate": keys.read("rope.scaling.yarn_truncate", bool, True),

@@ -20,7 +20,7 @@ from specserve.models.quantized.base import (
 )
 from specserve.models.quantized.fp8 import FLOAT8_BITS, float8_weight
 from specserve.models.quantized.integers import count_words, held_bits, integer_weight, split_words
-from specserve.models.sources import text_name
+from specserve.models.sources import stored_names, text_name
 from specserve.models.weight import FLOAT_BYTES, Weight
 
 _FORMATS = ("pack-quantized", "int-quantized", "float-quantized", "naive-quantized", "mixed-precision")
@@ -63,6 +63,8 @@ class CompressedTensors(Method):
         # A tied output layer may have no tensors at all.
         if not (scheme := self._scheme(layer)) or not (layer.peek("weight") or layer.peek("weight_packed")):
             return None
+        if (stored := layer.peek("weight")) and stored.is_real and not layer.peek("weight_scale"):
+            return None  # A router is no Linear to the library, and it never sees an MTP head.
         block = scheme.height or layer.outputs, scheme.width or layer.inputs
         if not scheme.is_float:
             return _integers(layer, scheme, *block)
@@ -72,15 +74,19 @@ class CompressedTensors(Method):
         return float8_weight(layer, "weight_scale", *block)
 
     def _scheme(self, layer: Layer) -> Scheme | None:
-        if any(pattern.match(layer.name) or _names_class(pattern, layer) for pattern in self._ignored):
+        if any(_names_layer(pattern, layer) or _names_class(pattern, layer) for pattern in self._ignored):
             return None
-        by_name = [scheme for pattern, scheme in self._schemes if pattern.match(layer.name)]
+        by_name = [scheme for pattern, scheme in self._schemes if _names_layer(pattern, layer)]
         by_class = [scheme for pattern, scheme in self._schemes if _names_class(pattern, layer)]
         return [*by_name, *by_class, None][0]
 
 
 def _pattern(target: str) -> re.Pattern[str]:
     return re.compile(target[3:] if target.startswith("re:") else re.escape(text_name(target)) + "$")
+
+
+def _names_layer(pattern: re.Pattern[str], layer: Layer) -> bool:
+    return any(map(pattern.match, stored_names(layer.name)))
 
 
 def _names_class(pattern: re.Pattern[str], layer: Layer) -> bool:

@@ -29,9 +29,7 @@ class _Delta(NamedTuple):
     gate: int
     mixed: int  # the convolution's result
     out: int
-    state: (
-        int  # The address of [taps - 1, channels] earlier inputs, and then [heads, panels, key_dim, PANEL].
-    )
+    state: int  # the address of [taps - 1, channels] of inputs, and then [heads, panels, key_dim, PANEL]
     state_stride: int
     scratch: int  # The address of [threads, nodes + 1, a head's state]. The last is for a row's vectors.
     conv: int  # the address of [taps, channels]
@@ -55,11 +53,8 @@ def lower_delta(program: Program, op: DeltaRule) -> None:
         size = (spec.key_dim + 2) * padded(spec.value_dim)
         program.constants[spec] = np.zeros((program.threads, MAX_DRAFT_TOKENS + 1, size), np.float32)
     states = program.cache.recurrent[:, op.layer]
-    tensors = (
-        *(program.values[each].tensor for each in op.inputs),
-        program.borrow(Buffer(channels)),
-        out.tensor,
-    )
+    inputs = [program.values[each].tensor for each in op.inputs]
+    tensors = *inputs, program.borrow(Buffer(channels)), out.tensor
     places = states.ctypes.data, states.strides[0], program.constants[spec].ctypes.data, conv.ctypes.data
     vectors = program.vector(op.rate, op.decay_bias), program.vector(op.norm)
     sizes = channels, spec.conv_taps, spec.num_key_heads, spec.num_value_heads, spec.key_dim, spec.value_dim
@@ -86,10 +81,8 @@ def convolve(op: _Delta, step: Step, rows: int, task: int, thread: int) -> None:
             store(mixed, at, activate(SILU, load(mixed, at)))
         text_stop += batch.parent_slots[row] < 0
     for back in range(op.taps - 1 if first < stop else 0, 0, -1):
-        kept, inputs = (
-            _input(op, step, first, first - back, start, size),
-            _input(op, step, first, text_stop - back, start, size),
-        )
+        kept = _input(op, step, first, first - back, start, size)
+        inputs = _input(op, step, first, text_stop - back, start, size)
         for at in range(0, size, LANES):
             store(kept, at, load(inputs, at))
 
@@ -179,10 +172,8 @@ def _write(op: _Delta, step: Step, row: int, head: int, values: Floats, scale: f
     """Norms a head's output, which is `values` times `scale`, and gates it."""
     start, weight = 4 * head * op.value_dim, floats_at(op.norm, len(values))
     factor = splat(scale / np.sqrt(scale * scale * _squares(values) / op.value_dim + op.eps))
-    gate, given = (
-        floats_at(address(values) + 4 * len(values), len(values)),
-        floats_at(row_address(step, op.gate, row) + start, op.value_dim),
-    )
+    gate = floats_at(address(values) + 4 * len(values), len(values))
+    given = floats_at(row_address(step, op.gate, row) + start, op.value_dim)
     for at in range(len(values)):
         gate[at] = given[at] if at < op.value_dim else 0
     for at in range(0, len(values), LANES):

@@ -44,19 +44,10 @@ def lower_experts(program: Program, op: Experts) -> None:
     out, spec, size, width = program.output(op), op.spec, op.down.inputs, padded(op.width)
     sizes = _FIELDS, width, padded(size), width
     pairs, inputs, hidden, outputs = (program.borrow(Buffer(each, spec.top_k)) for each in sizes)
-    x, scores, residual, *shared = (
-        program.values[n].tensor for n in (op.x, op.scores, op.residual, *op.shared)
-    )
-    tensors = (
-        x,
-        scores,
-        pairs,
-        program.borrow(Buffer(spec.num_experts)),
-        inputs,
-        outputs,
-        out.tensor,
-        residual,
-    )
+    x, scores, residual = (program.values[each].tensor for each in (op.x, op.scores, op.residual))
+    shared = [program.values[each].tensor for each in op.shared]
+    counts = program.borrow(Buffer(spec.num_experts))
+    tensors = x, scores, pairs, counts, inputs, outputs, out.tensor, residual
     params = _Mixture(*tensors, width, spec.num_experts, spec.top_k, spec.renormalize, *shared)
     on = Value(inputs, out.rows, spec.top_k)
     program.run(choose, params, out)
@@ -64,13 +55,11 @@ def lower_experts(program: Program, op: Experts) -> None:
     program.run(gather, params, on)
     gate, up = matrices(program, inputs, [op.gate, op.up], on, size, pairs)
     panels = padded(size) // PANEL
-    program.run(
-        run_expert, Product(gate, up, hidden, SILU, pairs=pairs, panels=panels), on, Tasks(per_row=panels)
-    )
+    widening = Product(gate, up, hidden, SILU, pairs=pairs, panels=panels)
+    program.run(run_expert, widening, on, Tasks(per_row=panels))
     (down,), panels = matrices(program, hidden, [op.down], on, op.width, pairs), width // PANEL
-    program.run(
-        run_expert, Product(down, Matrix(), outputs, pairs=pairs, panels=panels), on, Tasks(per_row=panels)
-    )
+    narrowing = Product(down, Matrix(), outputs, pairs=pairs, panels=panels)
+    program.run(run_expert, narrowing, on, Tasks(per_row=panels))
     program.run(combine, params, out)
 
 

@@ -26,10 +26,8 @@ class Product(NamedTuple):
 
 
 def lower_matmul(program: Program, op: MatMul) -> None:
-    out, others = (
-        program.output(op),
-        [program.values[n].tensor if n else -1 for n in (op.factor, op.residual)],
-    )
+    out = program.output(op)
+    others = [program.values[each].tensor if each else -1 for each in (op.factor, op.residual)]
     (matrix,) = matrices(program, program.values[op.x].tensor, [op.linear], out)
     params = Product(matrix, Matrix(), out.tensor, ACTIVATIONS.index(op.activation), *others)
     program.run(matmul, params, out, Tasks(padded(op.width) // PANEL))

@@ -3,7 +3,7 @@
     .venv/bin/python benchmarks/shapes.py LLAMA_CPP_FOLDER WORK_FOLDER [--shapes NAME ...] [--rounds 3]
 
 `llama-quantize` and `llama-bench` must be on the PATH. The files are made once, and kept in WORK_FOLDER.
-Both sides time the model alone, with no sampling and no server.
+Both sides time the model alone, with no sampling and no server. Then lookups are timed against `off`.
 """
 
 import argparse
@@ -22,6 +22,7 @@ import numpy as np
 import torch
 import transformers
 
+from specserve import LLM, SamplingParams
 from specserve.backends.base import Model, Segment
 from specserve.core.config import parse_config
 from specserve.core.host import usable_cores
@@ -38,6 +39,10 @@ SHAPES: dict[str, dict[str, Any]] = {
     },
     # These are four of Qwen3-30B-A3B's 48 layers, with a vocabulary that is cut in proportion.
     "mixture": {"model_type": "qwen3_moe", "num_hidden_layers": 4, "head_dim": 128, "vocab_size": 12800},
+}
+TEXTS: dict[str, dict[str, Any]] = {
+    "greedy": {"temperature": 0},
+    "four tokens at random": {"temperature": 0.9, "logit_bias": dict.fromkeys(range(300, 304), 50)},
 }
 # The converter knows a byte-level tokenizer only by its hash, so it is given a SentencePiece one.
 CONVERT = (
@@ -88,6 +93,22 @@ def theirs(file: Path) -> dict[str, float]:
     return {"prefill" if row["n_prompt"] else "decoding": row["avg_ts"] for row in json.loads(output)}
 
 
+def speculation(file: Path, rounds: int) -> None:
+    """A random model loops when it is greedy. When it samples from four tokens, lookups match but mislead."""
+    with LLM(file, [{"method": "ngram"}, {"method": "suffix"}], max_model_len=1024) as llm:
+        for name, options in TEXTS.items():
+            seconds = dict.fromkeys(("off", "auto"), 0.0)
+            for seed in range(4 * rounds):
+                answers = []
+                for method in sorted(seconds, reverse=seed % 2 == 1):
+                    params = SamplingParams(max_tokens=96, seed=seed, speculation=method, **options)
+                    started = time.perf_counter()
+                    answers.append(llm.generate([[300 + seed]], params)[0].outputs[0].token_ids)
+                    seconds[method] += time.perf_counter() - started
+                assert answers[0] == answers[1]
+            print(f"{file.stem}, auto over off, {name}: {seconds['off'] / seconds['auto']:.2f}x", flush=True)
+
+
 def compare(file: Path, rounds: int) -> None:
     plan = make_plan(parse_config({"model": str(file), "max_model_len": 1024}))
     model, network = load_models(plan)["target"], plan.target.network
@@ -116,6 +137,7 @@ def main() -> None:
         if not (file := options.work.resolve() / f"{name}.gguf").exists():
             make_file(SHAPES[name], options.llama_cpp, file)
         compare(file, options.rounds)
+        speculation(file, options.rounds)
 
 
 if __name__ == "__main__":

@@ -99,7 +99,7 @@ def save_adapter(folder, base, **keys):
     """Returns the adapted model's logits."""
     import peft  # It takes seconds, and few tests need it.
 
-    model = transformers.AutoModelForCausalLM.from_pretrained(base)
+    model = transformers.AutoModelForCausalLM.from_pretrained(base, experts_implementation="eager")
     model = peft.get_peft_model(model, peft.LoraConfig(r=4, lora_alpha=6, task_type="CAUSAL_LM", **keys))
     random = torch.Generator().manual_seed(5)
     with torch.no_grad():

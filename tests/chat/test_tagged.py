@@ -7,6 +7,8 @@ import pytest
 
 from chat_families import tool
 from specserve import InvalidRequest
+from specserve.core.runtime import ToolSchema
+from specserve.frontend.chat.parameters import parameters_of
 
 TEXT, NULL = {"type": "string"}, {"type": "null"}
 POINT = {"type": "object", "properties": {"x": {"type": "integer"}}, "required": ["x"]}
@@ -124,14 +126,19 @@ def test_what_no_call_can_be(scripted, schema, script):
         *(({"properties": {"a": TEXT | {"enum": odd}}}, "as enum") for odd in (None, "ab")),
         ({"properties": {"a": {"$ref": "#/$defs/b"}}, "$defs": {"b": {"$ref": "#/$defs/b"}}}, "that loop"),
         ({"properties": {"a": {"allOf": [{"anyOf": [{}, {}]}] * 40}}}, "too many"),
-        (
-            {"properties": {f"p{n}": {"items": {"$ref": "#/$defs/b"}} for n in range(99)}}
-            | {"$defs": {"b": {"const": "x" * 50_000}}},
-            "too many",
-        ),
     ],
 )
 def test_a_schema_that_tags_cannot_follow_is_refused(scripted, parameters, cause):
     tools = [{"type": "function", "function": {"name": "f", "parameters": parameters, "strict": True}}]
     with pytest.raises(InvalidRequest, match=cause):
         scripted("tagged").answer("", tools=tools)
+
+
+def test_a_parameter_gets_only_the_definitions_that_it_uses_and_copies_have_a_limit():
+    def read(schema):
+        root = {"properties": {f"p{n}": schema for n in range(99)}, "$defs": {"b": {"const": "x" * 50_000}}}
+        return parameters_of([ToolSchema("f", json.dumps(root), True)])[0]
+
+    assert sum(len(each.schema.text) for each in read({"type": "integer"})) < 9000
+    with pytest.raises(InvalidRequest, match="too many"):
+        read({"items": {"$ref": "#/$defs/b"}})

@@ -180,7 +180,7 @@ def test_stale_cache_and_buffer_contents_are_never_seen(tiny, packed):
     model = open_model(tiny, "numba", packed=packed)
     expected = whole(model, IDS[:37])
     np.frombuffer(model._cache._memory, np.float32)[:] = np.nan
-    embeddings = [tensor for tensor, _ in model._embeddings]
+    embeddings = [tensor for tensor, *_ in model._embeddings]
     for tensor, array in enumerate(model._workspace.arrays):  # A broken request may leave anything there.
         array[:, : 72 if tensor in embeddings else None] = np.nan
     assert np.array_equal(whole(model, IDS[:37]), expected)

@@ -220,13 +220,13 @@ def test_the_template_and_every_end_of_an_answer(tmp_path):
 @pytest.mark.parametrize(
     ("changes", "cause"),
     [
-        ({"family": "gemma3"}, "architecture 'gemma3'"),
+        ({"family": "gemma4"}, "architecture 'gemma4'"),
         ({"family": "clip"}, "mmproj"),
         ({"keys": {"general.type": "adapter"}}, "LoRA"),
         ({"endianess": gguf.GGUFEndian.BIG}, "big-endian"),
         ({"keys": {"llama.expert_count": 8}}, "llama.expert_count"),
         ({"keys": {"llama.attention.causal": False}}, "llama.attention.causal"),
-        ({"keys": {"llama.rope.scaling.type": "yarn"}}, "yarn"),
+        ({"keys": {"llama.rope.scaling.type": "dynamic"}}, "dynamic"),
         ({"keys": {"llama.rope.dimension_count": 8}}, "llama.rope.dimension_count"),
         ({"keys": {"llama.feed_forward_length": [32]}}, "llama.feed_forward_length"),
         ({"keys": {"llama.block_count": None}}, "llama.block_count"),

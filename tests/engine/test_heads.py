@@ -17,7 +17,7 @@ from specserve.core.draft import ROOT
 from specserve.core.runtime import Sampling
 from specserve.engine.load import load_engine
 from specserve.engine.plan import make_plan
-from specserve.models.drafts.recognise import method_of
+from specserve.models.drafts.recognise import recognising
 from support import (
     BACKENDS,
     EVERY_TOKEN,
@@ -304,7 +304,7 @@ def test_the_memory_plan_counts_heads_their_caches_and_the_states(deep, deep_hea
 @pytest.mark.parametrize("method", ["medusa", "eagle", "eagle3"])
 def test_heads_are_recognised_as_a_drafter_and_refused_in_a_models_place(tmp_path, deep, method, stored):
     heads = RandomHeads(tmp_path / "heads", method, deep, stored)
-    assert method_of(str(heads.folder), None) == method
+    assert recognising(lambda method_of: method_of(str(heads.folder), None)) == method
     for arguments in [deep, drafted_by(heads.folder)], [heads.folder]:
         with pytest.raises(ConfigError, match="holds draft heads") as caught:
             LLM(*arguments)

@@ -177,6 +177,7 @@ def test_quantised_experts_and_delta_layers_run_in_their_bits():
             "short_factor",
         ),
         ("qwen3_moe", {"num_experts_per_tok": 8}, "num_experts_per_tok"),
+        ("qwen3_5", {"output_gate_type": "sigmoid"}, "output_gate_type"),
         ("qwen3_5", {"linear_num_key_heads": 4}, "linear_num_key_heads"),
         ("qwen3_5", {"layer_types": ["sliding_attention"] * 3}, "layer_types"),
         (

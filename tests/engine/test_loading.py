@@ -91,7 +91,7 @@ def test_dtype_rounds_the_weights_as_saving_them_would(tmp_path, tiny):
     ("changes", "message"),
     [
         ({"architectures": ["GPTNeoXForCausalLM"]}, "architecture GPTNeoXForCausalLM is not supported"),
-        ({"rope_parameters": {"rope_type": "yarn"}}, "rope scaling yarn"),
+        ({"rope_parameters": {"rope_type": "dynamic"}}, "rope scaling dynamic"),
         ({"quantization_config": {"bits": 4}}, "quantised"),
         ({"hidden_act": "gelu"}, "hidden_act gelu"),
         ({"num_hidden_layers": 3}, "lacks the tensor model.layers.2"),

@@ -64,10 +64,9 @@ def test_the_kernels_give_its_logits_and_drafts_change_nothing(copy_of, case):
 
 
 def test_a_pattern_may_name_layers_as_a_model_with_a_vision_tower_stores_them(copy_of):
-    settings = json.loads((FOLDER / "ct_int/config.json").read_bytes())["quantization_config"]
-    (group,) = settings["config_groups"].values()
-    groups = {"own": group | {"targets": [r"re:model\.language_model\.layers\..*", "lm_head"]}}
-    folder = copy_of("ct_int", config_groups=groups, ignore=[])  # The output layer is stored as floats.
+    groups = json.loads((FOLDER / "ct_int/config.json").read_bytes())["quantization_config"]["config_groups"]
+    groups["group_1"]["targets"] = [r"re:model\.language_model\.layers\.0\..*q_proj"]
+    folder = copy_of("ct_int", config_groups=groups, ignore=[])  # What is stored as floats needs no entry.
     found = load_network(network_of(folder), "torch").forward(WHOLE)
     np.testing.assert_allclose(found, expected("ct_int")["logits"], atol=1e-3)
 

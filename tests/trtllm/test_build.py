@@ -231,7 +231,7 @@ REFUSALS = {
     "holds 0 Medusa heads": lambda f: {"method": "medusa"},
     "not one of width 72": lambda f: save_eagle(f, 66, VOCAB),
     "lacks the tensor fc.bias": lambda f: save_eagle(f, 72, VOCAB, bias=True),
-    "EAGLE-3": lambda f: save_eagle(f, 72, VOCAB, draft_vocab_size=10),
+    "use method eagle3": lambda f: save_eagle(f, 72, VOCAB, draft_vocab_size=10),
     "draft_tensor_parallel_size: .* cannot be split 4 ways": lambda f: drafted_by(
         save_tiny(f), draft_tensor_parallel_size=4
     ),

@@ -58,11 +58,10 @@ class Qwen3_5(Qwen3):
             if len(kinds) <= layer or kinds[layer] not in ("full_attention", "linear_attention"):
                 raise ValueError("layer_types should have full_attention or linear_attention for each layer")
             is_linear = kinds[layer] == "linear_attention"
+        if config.get("output_gate_type", "silu") not in ("silu", "swish"):
+            raise ValueError(f"output_gate_type {config['output_gate_type']} is not supported; only silu is")
         sizes = keys, values, key_dim, value_dim, taps = [int(config[f"linear_{key}"]) for key in _SIZES]
         if min(sizes) < 1 or values % keys:
             raise ValueError("linear_num_value_heads should be a positive multiple of linear_num_key_heads")
-        return (
-            GatedDelta(keys, values, key_dim, value_dim, taps, bool(config.get("is_gguf")))
-            if is_linear
-            else None
-        )
+        own = GatedDelta(keys, values, key_dim, value_dim, taps, bool(config.get("is_gguf")))
+        return own if is_linear else None

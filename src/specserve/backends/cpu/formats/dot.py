@@ -10,7 +10,18 @@ from typing import Any
 from llvmlite import ir
 
 from specserve.backends.cpu import simd
-from specserve.backends.cpu.simd import FEATURES, I8, I16, I32, INTS, IS_X86_REGISTER, LANES, SHORTS, call
+from specserve.backends.cpu.simd import (
+    FEATURES,
+    FLOATS,
+    I8,
+    I16,
+    I32,
+    INTS,
+    IS_X86_REGISTER,
+    LANES,
+    SHORTS,
+    call,
+)
 from specserve.models.blocks import BLOCK, Layout
 
 BYTES = ir.VectorType(I8, 4 * LANES)
@@ -41,6 +52,18 @@ class Dot:
 
     def emit_finish(self, builder: Any, total: Any) -> Any:
         return total
+
+    def emit_subscales(self, builder: Any, subscales: Any) -> Any:
+        """Turns a byte for each lane into what `emit_scale` takes, once for all rows."""
+        return builder.sitofp(subscales, FLOATS)
+
+    def emit_scale(self, builder: Any, subtotal: Any, total: Any, subscales: Any) -> Any:
+        """Adds a sum that is not finished, times its subscale, to the FLOATS that `emit_subtotal` reads."""
+        finished = builder.sitofp(self.emit_finish(builder, total), FLOATS)
+        return simd.emit_fma(builder, finished, subscales, subtotal)
+
+    def emit_subtotal(self, builder: Any, subtotal: Any) -> Any:
+        return subtotal
 
 
 class _Sdot(Dot):
@@ -87,6 +110,18 @@ class _Shorts(_Vnni):
 
     def emit_finish(self, builder: Any, total: Any) -> Any:
         return emit_short_dot(builder, INTS(0), total, INTS(0x10001))
+
+    def emit_subscales(self, builder: Any, subscales: Any) -> Any:
+        twice = simd.emit_lanes(builder, subscales, [lane // 2 for lane in range(2 * LANES)])
+        return builder.bitcast(builder.sext(twice, SHORTS), INTS)
+
+    def emit_scale(self, builder: Any, subtotal: Any, total: Any, subscales: Any) -> Any:
+        """The step that finishes a sum scales it too, so the subtotal's bits are an integer's."""
+        added = emit_short_dot(builder, builder.bitcast(subtotal, INTS), total, subscales)
+        return builder.bitcast(added, FLOATS)
+
+    def emit_subtotal(self, builder: Any, subtotal: Any) -> Any:
+        return builder.sitofp(builder.bitcast(subtotal, INTS), FLOATS)
 
 
 class _Signs(Dot):

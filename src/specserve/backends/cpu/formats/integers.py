@@ -1,11 +1,12 @@
 """Weights as blocks of integers (`models/blocks.py`). They meet inputs that are rounded to int8.
 
 The 32 codes of a block take `bits` words for each output, a word in each plane. A *step* is four inputs.
-With 8 bits, word s is step s. With fewer, words 0 to 3 hold the low nibbles of steps s and s + 4, and the
-other words hold the higher bits, in order of steps.
+The low bits of word s are step s. The bits above those, taken word after word, are the steps that remain.
 """
 
+from collections import Counter
 from collections.abc import Callable
+from functools import reduce
 from itertools import accumulate
 from typing import Any
 
@@ -69,13 +70,22 @@ def _to_words(codes: Array, bits: int) -> Array:
     steps = codes.reshape(-1, 8, codes.shape[1])
     if bits == 8:
         return steps
-    low = steps & np.uint32(15 * _BYTES) if bits > 4 else steps
     words = np.zeros((len(steps), bits, codes.shape[1]), np.uint32)
-    np.bitwise_or(low[:, :4], low[:, 4:] << 4, out=words[:, :4])
-    for step in range(8 * (bits > 4)):
-        word, shift = divmod(step * (bits - 4), 8)
-        words[:, 4 + word] |= (steps[:, step] ^ low[:, step]) >> 4 << shift
+    for step in range(8):
+        for word, shift, mask in _pieces(step, bits):
+            words[:, word] |= (steps[:, step] & np.uint32(mask * _BYTES)) << max(shift, 0) >> max(-shift, 0)
     return words
+
+
+def _pieces(step: int, bits: int) -> list[tuple[int, int, int]]:
+    """A piece of a step's codes has its word, how far up it was moved, and its bits of the code."""
+    if step < bits:
+        return [(step, 0, 2**bits - 1)]
+    masks: Counter[tuple[int, int]] = Counter()
+    for bit in range(bits):
+        word, place = divmod((step - bits) * bits + bit, 8 - bits)
+        masks[word, bits + place - bit] += 1 << bit
+    return [(*place, mask) for place, mask in masks.items()]
 
 
 class _Loop:
@@ -125,30 +135,29 @@ class _Loop:
     def _codes(self, words: Any, step: int, column: int) -> Any:
         builder, tile, bits = self.builder, self.tile, self.layout.bits
 
-        def field(plane: int, shift: int, mask: int, is_first_use: bool) -> Any:
+        def field(plane: int, shift: int, mask: int) -> Any:
             planes = (tile.halves[column // 2], bits, tile.spacing), (plane, tile.spacing)
             here = emit_address(builder, words, *planes, (column % 2, 4 * LANES))
-            emit_prefetch(builder, here, is_first_use and column * LANES % 16 == 0, _PREFETCH_BYTES)
+            emit_prefetch(builder, here, step < bits and column * LANES % 16 == 0, _PREFETCH_BYTES)
             moved = (builder.lshr if shift > 0 else builder.shl)(
                 emit_load(builder, here, INTS), INTS(abs(shift))
             )
             return builder.and_(moved, INTS(mask * _BYTES))
 
-        if bits == 8:
-            return field(step, 0, 255, True)
-        codes, (word, shift) = field(step % 4, step // 4 * 4, 15, step < 4), divmod(step * (bits - 4), 8)
-        return builder.or_(codes, field(4 + word, shift - 4, 2**bits - 16, not shift)) if bits > 4 else codes
+        return reduce(builder.or_, (field(*piece) for piece in _pieces(step, bits)))
 
     def _scale_group(self, sums: dict[Cell, Any], block: Any, first: int) -> None:
-        builder, subspan = self.builder, self.layout.subspan
+        builder, subspan, dot = self.builder, self.layout.subspan, self.record.dot
 
         def as_floats(row: int, column: int) -> Any:
-            return builder.sitofp(self.record.dot.emit_finish(builder, sums[row, column]), FLOATS)
+            return builder.sitofp(dot.emit_finish(builder, sums[row, column]), FLOATS)
 
         if subspan:
             at = (block, BLOCK // subspan * PANEL), (first // subspan, PANEL)
-            subscales = [builder.sitofp(each, FLOATS) for each in self._factors(I8, 1, *at)]
-            self._add(self.subtotals, lambda row, at: (as_floats(row, at), subscales[at]))
+            subscales = [dot.emit_subscales(builder, each) for each in self._factors(I8, 1, *at)]
+            for (row, column), total in self.subtotals.items():
+                added = dot.emit_scale(builder, builder.load(total), sums[row, column], subscales[column])
+                builder.store(simd.emit_pin(builder, added), total)
         else:
             scales, unit = self._floats(self.format.scales), (FLOATS, self.record.units, (block, 4))
             self._add(
@@ -168,7 +177,8 @@ class _Loop:
         scales, offsets = self._floats(format.scales), layout.has_offsets and self._floats(format.offsets)
 
         def factors(row: int, at: int) -> tuple[Any, Any]:
-            value = builder.fmul(builder.load(self.subtotals[row, at]), scales[at])
+            subtotal = self.record.dot.emit_subtotal(builder, builder.load(self.subtotals[row, at]))
+            value = builder.fmul(subtotal, scales[at])
             builder.store(FLOATS(0), self.subtotals[row, at])
             if offsets:
                 value = simd.emit_fma(

@@ -27,14 +27,14 @@ Decoded = tuple[int, float]  # the tokens after the first, and their seconds
 
 
 def options_of(case: Case) -> Options:
-    """Each request has a scope of its own, so no earlier call helps with it."""
     tools = [{"type": "function", "function": case.function}]
     usual: Options = {**NEUTRAL, "temperature": 0, "max_tokens": MAX_TOKENS, "reasoning_effort": "none"}
-    return {**usual, "tools": tools, "cache_salt": uuid.uuid4().hex}
+    return {**usual, "tools": tools}
 
 
-def ours(client: Client, answers: dict[str, object], method: str, case: Case) -> Decoded:
-    options: Options = {**options_of(case), "speculation": method}
+def ours(client: Client, answers: dict[str, object], method: str, scope: str, case: Case) -> Decoded:
+    """Without a `scope`, a request has one of its own, so no earlier call helps with it."""
+    options: Options = {**options_of(case), "speculation": method, "cache_salt": scope or uuid.uuid4().hex}
     timing = timed(partial(client.stream, cast(Prompt, case.messages), **options))
     assert answers.setdefault(case.id, timing.answer.token_ids) == timing.answer.token_ids
     return timing.decode_tokens, timing.decode_seconds
@@ -57,7 +57,8 @@ def main() -> None:
     every, answers = read_cases(options.data), dict[str, object]()
     with Client() as client:
         arms: dict[str, Callable[[Case], Decoded]] = {}
-        arms |= {method: partial(ours, client, answers, method) for method in ("off", "auto")}
+        arms |= {method: partial(ours, client, answers, method, "") for method in ("off", "auto")}
+        arms["auto, after other tools' calls"] = partial(ours, client, answers, "auto", uuid.uuid4().hex)
         arms |= {url: partial(llama, client, url) for url in options.urls}
         totals, order = {name: np.zeros(2) for name in arms}, list(arms)
         for number in range(options.cases):

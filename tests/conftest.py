@@ -60,6 +60,10 @@ def pytest_collection_modifyitems(config, items):
         items.sort(key=ranks.get)
 
 
+if not torch.cuda.is_available():
+    os.environ["TRITON_INTERPRET"] = "1"  # The GPU's kernels then run in numpy.
+
+
 @pytest.fixture(scope="session", autouse=True)
 def one_thread():
     """The test processes fill the cores, so an engine's second thread would only spin."""

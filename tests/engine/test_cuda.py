@@ -47,6 +47,7 @@ def answers(llm, method):
     return [(result.prompt_token_ids, result.outputs[0].token_ids) for result in results]
 
 
+@pytest.mark.real
 def test_in_fp32_every_method_gives_the_references_ids():
     with LLM(SMALL, [NGRAM, drafted_by(SMALL)], device="cuda", dtype="float32", max_num_seqs=4) as llm:
         for method in ("off", "ngram", "draft_model", "auto"):
@@ -54,6 +55,7 @@ def test_in_fp32_every_method_gives_the_references_ids():
                 assert_greedy_like_reference(SMALL, prompt, output)
 
 
+@pytest.mark.real
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
 def test_in_16_bits_logits_are_as_close_to_fp32_as_those_of_transformers(dtype):
     import transformers
@@ -68,6 +70,7 @@ def test_in_16_bits_logits_are_as_close_to_fp32_as_those_of_transformers(dtype):
     assert errors[0] < 1.5 * errors[1]
 
 
+@pytest.mark.real
 @pytest.mark.parametrize("method", sorted(path.name for path in (ROOT / "heads/smollm2-135m").iterdir()))
 def test_the_shipped_heads_give_the_references_ids(method):
     entry = {"method": method, "model": str(ROOT / "heads/smollm2-135m" / method)}

@@ -4,7 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from math import prod
-from typing import Any, NamedTuple, Protocol
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 from specserve.core import host
 from specserve.core.arrays import Floats
@@ -13,6 +13,9 @@ from specserve.models.decoder import LM_HEAD
 from specserve.models.graph import Experts, Param
 from specserve.models.network import Network
 from specserve.models.weight import FLOAT_BYTES, Weight
+
+if TYPE_CHECKING:
+    from specserve.backends.growth import GrowerOf
 
 BLOCK_SIZE = 64  # slots in a KV cache block
 INTEGER_BITS = {"int8": 8, "int5": 5, "int4": 4}  # by `Precision.weight_format`
@@ -108,6 +111,10 @@ class Backend(ABC):
     @abstractmethod
     def load(self, network: Network, options: LoadOptions, target: Any = None) -> Model:
         """A drafter is given its `target`, a model of the same backend."""
+
+    def grower(self, model: Any, companion: Any, vocab_size: int) -> "GrowerOf | None":
+        """A backend that has none grows its trees on the host, level by level."""
+        return None
 
     def slot_bytes(self, network: Network, precision: Precision, aux_layers: Sequence[int]) -> int:
         """What one token takes in the cache."""

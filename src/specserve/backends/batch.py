@@ -6,8 +6,10 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from specserve.backends.base import Segment, blocks_for, physical_slot
+from specserve.backends.base import BLOCK_SIZE, Segment, blocks_for, physical_slot
 from specserve.core.arrays import Ints
+
+_ONE_FURTHER = bytes([0, *range(2, 256), 255])
 
 
 class Batch(NamedTuple):
@@ -46,7 +48,7 @@ def flatten(segments: Sequence[Segment]) -> Batch:
         states += [segment.state] * len(own)
         token_ids += segment.tokens
         positions += own
-        slot_mapping += [physical_slot(table, slot) for slot in own]
+        slot_mapping += [table[slot // BLOCK_SIZE] * BLOCK_SIZE + slot % BLOCK_SIZE for slot in own]
         parent_slots += [-1] * (len(own) - len(parents))
         parent_slots += [physical_slot(table, first_node + parent) for parent in parents]
         owners += [index] * len(own)
@@ -78,8 +80,9 @@ def accepted_rows(
 
 def lineage_of(parents: Sequence[int]) -> NDArray[np.int16]:
     """[nodes, nodes], as `Batch.ancestors`."""
-    lineage = np.eye(len(parents), dtype=np.int16)
-    for node, parent in enumerate(parents):
-        if parent >= 0:
-            lineage[node] += lineage[parent] + np.sign(lineage[parent])
-    return lineage
+    size, lines = len(parents), list[bytes]()
+    for node, parent in enumerate(parents):  # As bytes, since numpy's calls would take five times as long.
+        above = lines[parent].translate(_ONE_FURTHER) if parent >= 0 else b""
+        lines.append(above.ljust(node, b"\0") + b"\1")
+    joined = b"".join([line.ljust(size, b"\0") for line in lines])
+    return np.frombuffer(joined, np.uint8).reshape(size, size).astype(np.int16)

@@ -1,8 +1,7 @@
 """Defines the one draft type. A chain is a tree, and plain decoding is an empty draft."""
 
 from dataclasses import dataclass
-
-from specserve.core.arrays import Doubles
+from typing import Any
 
 ROOT = -1  # A node with this parent follows the last committed token.
 
@@ -13,7 +12,7 @@ class Draft:
     parents: tuple[int, ...] = ()  # A node's parent is an earlier node's index, or ROOT.
     # These are the [vocab] distributions that the nodes were drawn from. Only an independently sampled chain
     # has them, and having them selects rejection sampling.
-    probs: tuple[Doubles, ...] = ()
+    probs: tuple[Any, ...] = ()  # They are arrays, or tensors for the runner on a device.
 
     def __len__(self) -> int:
         return len(self.tokens)

@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Sequence
 from difflib import SequenceMatcher
+from itertools import cycle, islice
 from typing import NamedTuple
 
 import numpy as np
@@ -40,14 +41,17 @@ def look_up(tokens: Sequence[int] | Array, shortest: int, longest: int, count: i
         _, length = _extend(text, ends[-1:], text[: -1 - max(longest, LONGEST_MATCH) : -1])
     if length < shortest:
         return Match([], 0)
-    # A copy that reaches the end of the text runs on into itself, which continues a loop.
-    return Match(np.resize(text[ends[-1] + 1 :], count).tolist(), length)
+    return Match(copy_from(text, ends[-1] + 1, count), length)
+
+
+def copy_from(text: Array, start: int, count: int) -> list[int]:
+    """A copy that reaches the end of the text runs on into itself, which continues a loop."""
+    return list(islice(cycle(text[start : start + count].tolist()), count))
 
 
 def longest_match(text: Array, recent: Array) -> tuple[Array, int]:
     """Returns where the longest ending of `recent` ends in `text[:-1]`, and its length."""
-    ends = np.flatnonzero(text[:-1] == recent[-1])
-    return _extend(text, ends, recent[::-1])
+    return _extend(text, (text[:-1] == recent[-1]).nonzero()[0], recent[::-1])
 
 
 def _extend(text: Array, ends: Array, backwards: Sequence[int] | Array) -> tuple[Array, int]:

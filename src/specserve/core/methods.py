@@ -49,7 +49,8 @@ class DrafterConfig(Section):
 
     @property
     def choices(self) -> Choices:
-        return getattr(self, "medusa_choices", None) or getattr(self, "eagle_choices", None) or ()
+        own = vars(self)  # Every step asks, and pydantic is slow to say that it lacks a field.
+        return own.get("medusa_choices") or own.get("eagle_choices") or ()
 
     @property
     def reads_text(self) -> bool:

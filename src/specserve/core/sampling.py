@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Sequence
+from functools import cached_property
 
 import numpy as np
 
@@ -10,6 +11,8 @@ from specserve.core.errors import InvalidRequest, SpecserveError
 from specserve.core.grammar import Grammar
 from specserve.core.runtime import Request, TopLogProbs
 from specserve.core.thinking import ThinkingBudget
+
+NOT_FINITE = "the model's logits are not finite; if its dtype is float16, try bfloat16"
 
 
 class Sampler:
@@ -22,19 +25,30 @@ class Sampler:
     def __init__(self, request: Request, vocab_size: int, grammar: Grammar | None = None) -> None:
         self.options = request.sampling
         self.rng = np.random.default_rng()  # A seeded request never draws from this generator.
+        self.key = self.rng.bit_generator.random_raw() if self.options.seed is None else self.options.seed
         self.vocab_size = vocab_size
         self._prompt = request.prompt
         self._stop_ids = list(request.stop_ids)
         self._output: list[int] = []
         self._noise: dict[int, Doubles] = {}  # The drafter and the target share each output position's noise.
+        self._shared_until = 0  # A drafter has seen the noise of the positions before this.
         self.grammar, self._has_tools = grammar, bool(request.tools)
         self._thinking = ThinkingBudget(request.thinking) if request.thinking else None
         bias = request.logit_bias
-        self._bias = np.fromiter(bias, np.int64), np.fromiter(bias.values(), np.float64)
+        self.bias = np.fromiter(bias, np.int64), np.fromiter(bias.values(), np.float64)
         self._banned_after: dict[tuple[int, ...], list[int]] = defaultdict(list)
         for word in request.bad_words:
             self._banned_after[word[:-1]].append(word[-1])
         self._ban_lengths = {len(start) for start in self._banned_after}
+
+    @property
+    def position(self) -> int:
+        return len(self._output)
+
+    @property
+    def history(self) -> tuple[Array, Sequence[int]]:
+        """The tokens that occur in the prompt, and the output."""
+        return self._prompt_tokens, self._output
 
     @property
     def is_slow(self) -> bool:
@@ -54,7 +68,7 @@ class Sampler:
         would make its use depend on its value, which biases the token. Nor under a guide, whose forced
         tokens are verified by matching.
         """
-        is_free = self.options.seed is None and not (self._noise or self.grammar)
+        is_free = self.options.seed is None and self._shared_until <= self.position and not self.grammar
         return self.options.temperature > 0 and is_free
 
     def commit(self, tokens: Sequence[int]) -> None:
@@ -64,6 +78,9 @@ class Sampler:
         if self._thinking:
             self._thinking.commit(tokens)
         self._noise = {at: noise for at, noise in self._noise.items() if at >= len(self._output)}
+
+    def share_noise(self, depth: int) -> None:
+        self._shared_until = max(self._shared_until, self.position + depth)
 
     def can_pick(self, branch: Sequence[int]) -> bool:
         """Returns False if the guide's mask is late. Call it before `pick` wherever `branch` is not empty."""
@@ -83,7 +100,7 @@ class Sampler:
         return self.pick_from(self.probs(logits, branch), branch)
 
     def pick_from(self, probs: Doubles, branch: Sequence[int]) -> int:
-        if self.options.seed is None and len(self._output) + len(branch) not in self._noise:
+        if self.options.seed is None and self.position + len(branch) >= self._shared_until:
             return draw(probs, self.rng)
         return int(np.argmax(probs / self._noise_after(branch)))  # This is Gumbel-max, with exponentials.
 
@@ -93,7 +110,7 @@ class Sampler:
         That takes the options and the shared noise. `token_ids` names a trimmed vocabulary's logits.
         """
         own = slice(None) if token_ids is None else token_ids
-        if self._changes_logits(branch):
+        if self.changes_logits(branch):
             whole = np.full(self.vocab_size, -np.inf, np.float32)
             whole[own] = logits
             logits = self._adjust(whole, branch)[own]
@@ -108,18 +125,21 @@ class Sampler:
 
     def scores(self, logits: Floats, branch: Sequence[int]) -> Array:
         """Applies the options that come before temperature. At least one token is left."""
-        if not self._changes_logits(branch):
+        if not self.changes_logits(branch):
             return logits
         scores = self._adjust(logits, branch)
         if scores.max() == -np.inf:
-            used = {
-                "tools" if self._has_tools else "guided_decoding_guide": self.grammar,
-                "bad_words": self._banned_after,
-                "min_tokens": self.options.min_tokens,
-            }
-            first, *others = [name for name, value in used.items() if value] or ["text_input"]
-            raise InvalidRequest(first, " and ".join(["no token is left to choose under it", *others]))
+            raise self.dead_end()
         return scores
+
+    def dead_end(self) -> InvalidRequest:
+        used = {
+            "tools" if self._has_tools else "guided_decoding_guide": self.grammar,
+            "bad_words": self._banned_after,
+            "min_tokens": self.options.min_tokens,
+        }
+        first, *others = [name for name, value in used.items() if value] or ["text_input"]
+        return InvalidRequest(first, " and ".join(["no token is left to choose under it", *others]))
 
     def probs(self, logits: Floats, branch: Sequence[int]) -> Doubles:
         """Returns the distribution at a temperature above 0. Filters apply in transformers' order."""
@@ -136,44 +156,57 @@ class Sampler:
         weights /= weights.sum()
         return weights
 
-    def _changes_logits(self, branch: Sequence[int]) -> bool:
+    def changes_logits(self, branch: Sequence[int]) -> bool:
         is_early = len(self._output) + len(branch) < self.options.min_tokens
-        return self.reads_history or is_early or len(self._bias[0]) > 0
+        return self.reads_history or is_early or len(self.bias[0]) > 0
 
-    def _adjust(self, logits: Floats, branch: Sequence[int]) -> Doubles:
-        options, scores = self.options, logits.astype(np.float64)
-        scores[self._bias[0]] += self._bias[1]
-        if options.is_penalised:
-            self._penalise(scores, np.array([*self._output, *branch], np.int64))
-        if len(self._output) + len(branch) < options.min_tokens:
-            scores[self._stop_ids] = -np.inf
+    def allowed(self, branch: Sequence[int]) -> Array | None:
+        """Returns a mask over the vocabulary, unless it would allow everything."""
+        banned = list(self._stop_ids) if self.position + len(branch) < self.options.min_tokens else []
         for length in self._ban_lengths:  # As in transformers, a bad word may begin in the prompt.
             last = (*self._prompt[-length:], *self._output[-length:], *branch)[-length:] if length else ()
-            scores[self._banned_after.get(last, [])] = -np.inf
-        if self.grammar and (allowed := self.grammar.allowed(branch)) is not None:
-            scores = np.where(allowed[: len(scores)], scores, -np.inf)
+            banned += self._banned_after.get(last, [])
+        guided = self.grammar.allowed(branch) if self.grammar else None
+        close_id = self._thinking.close_id if self._thinking and self._thinking.is_spent(branch) else None
+        if guided is None and close_id is None and not banned:
+            return None
+        mask = np.ones(self.vocab_size, bool) if guided is None else guided[: self.vocab_size]
+        mask[banned] = False
         # A guide lets the reasoning close only between characters, so that may take a few tokens more.
-        if self._thinking and self._thinking.is_spent(branch) and scores[self._thinking.close_id] > -np.inf:
-            scores = np.where(np.arange(len(scores)) == self._thinking.close_id, scores, -np.inf)
-        return scores
+        return np.arange(len(mask)) == close_id if close_id is not None and mask[close_id] else mask
+
+    @cached_property
+    def _prompt_tokens(self) -> Array:
+        return np.unique(self._prompt)
+
+    def _adjust(self, logits: Floats, branch: Sequence[int]) -> Doubles:
+        scores = logits.astype(np.float64)
+        scores[self.bias[0]] += self.bias[1]
+        if self.options.is_penalised:
+            self._penalise(scores, np.array([*self._output, *branch], np.int64))
+        return scores if (mask := self.allowed(branch)) is None else np.where(mask, scores, -np.inf)
 
     def _penalise(self, scores: Doubles, output: Ints) -> None:
         options = self.options
         if options.repetition_penalty != 1:  # The prompt counts here, as in transformers.
-            seen = np.union1d(self._prompt, output)
+            seen = np.union1d(self._prompt_tokens, output)
             penalty = options.repetition_penalty
             scores[seen] *= np.where(scores[seen] < 0, penalty, 1 / penalty)
         written, counts = np.unique(output, return_counts=True)  # Only the answer counts, as in OpenAI's API.
         scores[written] -= options.presence_penalty + options.frequency_penalty * counts
 
     def _noise_after(self, branch: Sequence[int]) -> Doubles:
-        """Philox is counter-based, so an entry depends on the key, the position and the id alone."""
-        position = len(self._output) + len(branch)
-        if position not in self._noise:
-            key = self.rng.bit_generator.random_raw() if self.options.seed is None else self.options.seed
-            bits = np.random.Philox(key=key, counter=[0, position, 0, 0]).random_raw(self.vocab_size)
-            self._noise[position] = -np.log(((bits >> np.uint64(12)) + 0.5) * 2.0**-52)
+        self.share_noise(len(branch) + 1)
+        if (position := self.position + len(branch)) not in self._noise:
+            self._noise[position] = exponentials(self.key, position, self.vocab_size)
         return self._noise[position]
+
+
+def exponentials(key: int, position: int, size: int) -> Doubles:
+    """Philox is counter-based, so an entry depends on the key, the position and the id alone."""
+    bits = np.random.Philox(key=key, counter=[0, position, 0, 0]).random_raw(size)
+    noise: Doubles = -np.log(((bits >> np.uint64(12)) + 0.5) * 2.0**-52)
+    return noise
 
 
 def draw(weights: Doubles, rng: np.random.Generator) -> int:
@@ -201,7 +234,7 @@ def top_log_probs(logits: Array, count: int) -> TopLogProbs:
 def _best(scores: Array) -> int:
     token = int(np.argmax(scores))  # A NaN wins argmax, so this finds any.
     if not np.isfinite(scores[token]):
-        raise SpecserveError("the model's logits are not finite; if its dtype is float16, try bfloat16")
+        raise SpecserveError(NOT_FINITE)
     return token
 
 

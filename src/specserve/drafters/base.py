@@ -4,8 +4,11 @@ import sys
 from collections.abc import Collection, Iterable, Sequence
 from typing import Any, NamedTuple, Protocol
 
+import numpy as np
+
 from specserve.backends.base import Model
-from specserve.core.arrays import Doubles
+from specserve.backends.growth import Grower, GrowerOf
+from specserve.core.arrays import Array
 from specserve.core.runtime import Request
 from specserve.core.sampling import Sampler
 from specserve.models.network import Network
@@ -24,6 +27,9 @@ class DraftRequest(Protocol):
     num_computed: int  # The target has read so many tokens, and has their hidden states.
     sampler: Sampler
 
+    @property
+    def text(self) -> Array: ...
+
 
 class Query(NamedTuple):
     """Asks for the tokens that may follow each of `branches`, whose last ones a guide may have forced."""
@@ -34,14 +40,20 @@ class Query(NamedTuple):
     max_width: int
     is_shaped: bool  # The tree's shape is configured, so it needs `max_width` candidates however unlikely.
 
+    def text(self, branch: Branch) -> Array:
+        return np.concatenate([self.request.text, branch]) if branch else self.request.text
+
 
 class Candidate(NamedTuple):
     token: int
     confidence: float  # the drafter's own chance for it, given its parent
     children: Sequence["Candidate"] = ()
     # A token that was drawn at random must have its distribution here, and no siblings. It is never dropped.
-    probs: Doubles | None = None
+    probs: Any = None
     is_predicted: bool = False  # It was copied from the request's prediction.
+
+
+Answers = Iterable[Sequence[Candidate] | None]
 
 
 class LoadedModel(NamedTuple):
@@ -53,6 +65,7 @@ class LoadedModel(NamedTuple):
     caches_prefixes: bool = False
     target: tuple[Tokenizer, int] | None = None  # The number is that of its ids in use.
     companion: Model | None = None  # This is `Network.companion`, loaded.
+    grower_of: GrowerOf | None = None
 
 
 class Drafter:
@@ -65,6 +78,7 @@ class Drafter:
     max_model_len = max_depth = sys.maxsize
     is_parallel = False  # Its first pass in a step does the work of all levels.
     prefill_share = 1.0  # To prefill a token costs so much of what expanding a node does.
+    grower: Grower | None = None  # With one, it is asked only through `propose_whole`.
 
     @staticmethod
     def open(config: Any, target: Network, tokenizer: Tokenizer) -> Network | None:
@@ -75,8 +89,12 @@ class Drafter:
         """`config` is of the method's class in `core.methods`."""
         self.config = config
 
-    def propose(self, queries: Sequence[Query]) -> Iterable[Sequence[Candidate] | None]:
+    def propose(self, queries: Sequence[Query]) -> Answers:
         """Gives each branch's candidates, best first, or None if it has failed for that request."""
+        raise NotImplementedError
+
+    def propose_whole(self, queries: Sequence[Query]) -> Answers:
+        """Starts to grow each query's one branch to its depth. Only reading the result waits."""
         raise NotImplementedError
 
     def price(self, by_rows: PassCost) -> PassCost:

@@ -45,7 +45,7 @@ class BlockDrafter(ModelDrafter):
 
     def propose(self, queries: Sequence[Query]) -> Iterator[Sequence[Candidate] | None]:
         if new := [query for query in queries if query.request not in self._logits]:
-            segments = [self._segment(query.request) for query in new]
+            segments = [self._first_pass(query.request) for query in new]
             ends = np.cumsum([segment.num_logits for segment in segments[:-1]], dtype=int)
             parts = np.split(self._model.forward(segments), ends)
             self._logits |= {query.request: part for query, part in zip(new, parts, strict=True)}
@@ -70,7 +70,7 @@ class BlockDrafter(ModelDrafter):
     def _readable(self, request: DraftRequest) -> int:
         return min(super()._readable(request), request.num_computed)
 
-    def _segment(self, request: DraftRequest) -> Segment:
+    def _first_pass(self, request: DraftRequest) -> Segment:
         """Its rows see each other, so even a shallow draft gets the whole block that it was trained on."""
         text, block = self._read(request, len(request.tokens) - 1), self._block
         room = min(len(request.block_table) * BLOCK_SIZE, self.max_model_len) - len(request.tokens)

@@ -6,8 +6,9 @@ from itertools import islice
 
 from specserve.backends.base import Segment
 from specserve.core.methods import DrafterConfig
-from specserve.drafters.base import Branch, Candidate, Drafter, DraftRequest, LoadedModel, Query
+from specserve.drafters.base import Answers, Branch, Candidate, Drafter, DraftRequest, LoadedModel, Query
 from specserve.drafters.logits import candidates
+from specserve.drafters.whole import propose_whole
 from specserve.models.drafts.draft_model import open_draft_model
 from specserve.models.network import Network
 from specserve.models.tokenizer import Tokenizer, usable_vocabulary
@@ -33,12 +34,22 @@ class ModelDrafter(Drafter):
         self._model, self._token_ids = loaded.model, loaded.network.token_ids
         self.max_model_len = loaded.max_positions
         self._cursors: dict[DraftRequest, _Cursor] = {}
+        self._choices = config.choices
+        if loaded.grower_of:  # The guesses are then unknown here, so a whole accepted run is read again.
+            self.grower = loaded.grower_of(self._token_ids, self.is_parallel)
+            self._short_lag = max(self._short_lag, 16)
 
     def propose(self, queries: Sequence[Query]) -> Iterator[Sequence[Candidate] | None]:
         logits = iter(self._model.forward([self._feed(query.request, query.branches) for query in queries]))
         for query in queries:
             for branch, row in zip(query.branches, islice(logits, len(query.branches)), strict=True):
                 yield candidates(row, query, branch, self._token_ids)
+
+    def propose_whole(self, queries: Sequence[Query]) -> Answers:
+        assert self.grower
+        return propose_whole(
+            self.grower, queries, self._first_pass, self._token_ids is None, self.is_parallel, self._choices
+        )
 
     def start(self, request: DraftRequest, num_computed: int) -> None:
         committed = min(num_computed + self._skipped, len(request.tokens) - 1)
@@ -73,6 +84,9 @@ class ModelDrafter(Drafter):
 
     def release_cache(self, kept: Collection[int]) -> None:
         self._model.release_cache(kept)
+
+    def _first_pass(self, request: DraftRequest) -> Segment:
+        return self._feed(request, [()])
 
     def _readable(self, request: DraftRequest) -> int:
         """How far it may catch up. The last token is left, since its logits start the draft."""

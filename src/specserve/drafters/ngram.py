@@ -21,7 +21,7 @@ class NgramDrafter(Drafter):
             predicted = self._predictions.get(query.request)
             find = predicted.look_up if predicted else look_up
             for branch in query.branches:
-                match = find([*query.request.tokens, *branch], *self._lengths, query.max_depth - len(branch))
+                match = find(query.text(branch), *self._lengths, query.max_depth - len(branch))
                 chain: list[Candidate] = []
                 for depth, token in reversed(list(enumerate(match.tokens))):
                     chain = [

@@ -79,6 +79,10 @@ class OwnText:
             text + [path[-1] for path in new], start, self._block_table, len(answered), parents
         ), answered
 
+    def make_room(self, num_nodes: int) -> None:
+        """Takes blocks for a tree if they can be had."""
+        self._reserve(min(len(self._ids) + num_nodes, self._max_positions))
+
     def release(self) -> None:
         """Offers what it has read to later requests of its scope."""
         filled = self._block_table[: self._num_cached // BLOCK_SIZE]

@@ -2,11 +2,13 @@
 
 from collections import OrderedDict
 from collections.abc import Iterator, Sequence
+from functools import cache
+from itertools import takewhile
 
 import numpy as np
 
 from specserve.core.arrays import Array
-from specserve.core.lookup import longest_match, match_confidence
+from specserve.core.lookup import copy_from, longest_match, match_confidence
 from specserve.core.methods import DrafterConfig
 from specserve.drafters.base import Candidate, Drafter, DraftRequest, Query
 
@@ -51,8 +53,9 @@ class SuffixDrafter(Drafter):
         for query in queries:
             earlier = self._history.of(query.request.request.cache_salt)
             for branch in query.branches:
-                text = np.array([*query.request.tokens, *branch], np.int32)
-                yield _tree(*_runs(text, earlier, query.max_depth - len(branch)), query.max_width)
+                yield _tree(
+                    *_runs(query.text(branch), earlier, query.max_depth - len(branch)), query.max_width
+                )
 
     def finish(self, request: DraftRequest) -> None:
         self._history.add(request.request.cache_salt, request.tokens[len(request.request.prompt) :])
@@ -64,21 +67,30 @@ def _runs(text: Array, earlier: Array, count: int) -> tuple[list[list[int]], int
     (own, own_length), (other, other_length) = longest_match(text, recent), longest_match(earlier, recent)
     runs = []
     if own_length >= other_length:
-        # A copy that reaches the end of the text runs on into itself, which continues a loop.
-        runs += [np.resize(text[end + 1 : end + 1 + count], count) for end in own[::-1][:_MOST_MATCHES]]
+        runs += [copy_from(text, end + 1, count) for end in own[::-1][:_MOST_MATCHES]]
     if other_length >= own_length:
-        runs += [earlier[end + 1 : end + 1 + count] for end in other[::-1][:_MOST_MATCHES]]
-    return [run.tolist() for run in runs], max(own_length, other_length)
+        runs += [earlier[end + 1 : end + 1 + count].tolist() for end in other[::-1][:_MOST_MATCHES]]
+    return runs, max(own_length, other_length)
 
 
 def _tree(runs: list[list[int]], length: int, width: int) -> list[Candidate]:
     """Each run is a vote. So is the chance of something new, which weighs less after a longer match."""
+    if len(runs) == 1:  # Most are, and a chain is far quicker to make.
+        chain: list[Candidate] = []
+        for depth, token in reversed(list(enumerate(takewhile(_END.__ne__, runs[0]), length))):
+            chain = [Candidate(token, _sureness(depth), chain)]
+        return chain
     rests: dict[int, list[list[int]]] = {}
     for run in runs:
         if run and run[0] != _END:
             rests.setdefault(run[0], []).append(run[1:])
     if not rests:
         return []
-    votes = len(runs) + 1 / max(match_confidence(length), 1 - 2 / length) - 1
+    votes = len(runs) + 1 / _sureness(length) - 1
     best = sorted(rests, key=lambda token: -len(rests[token]))[:width]
     return [Candidate(each, len(rests[each]) / votes, _tree(rests[each], length + 1, width)) for each in best]
+
+
+@cache
+def _sureness(length: int) -> float:
+    return max(match_confidence(length), 1 - 2 / length)

@@ -16,10 +16,12 @@ import numpy as np
 
 from specserve.backends.blocks import BlockPool
 from specserve.core.errors import SpecserveError
-from specserve.core.methods import DrafterConfig
-from specserve.drafters.base import Branch, Candidate, Drafter, DraftRequest, LoadedModel, Query
+from specserve.core.methods import MAX_DRAFT_TOKENS, DrafterConfig
+from specserve.drafters.base import Answers, Branch, Candidate, Drafter, DraftRequest, LoadedModel, Query
 from specserve.drafters.logits import candidates, top_k
 from specserve.drafters.own_text import OwnText, Path
+from specserve.drafters.translation import translate
+from specserve.drafters.whole import grow, order
 from specserve.models.drafts.draft_model import open_foreign_model
 from specserve.models.network import Network
 from specserve.models.tokenizer import Tokenizer
@@ -56,6 +58,11 @@ class TextDrafter(Drafter):
         self._target = Vocabulary(*loaded.target)
         self._texts: dict[DraftRequest, OwnText] = {}
         self._translate = lru_cache(2**14)(self._first_token)
+        if (
+            loaded.grower_of
+        ):  # The request's options and noise for a token are those of its first in the target.
+            firsts = [next(iter(self._target.encode(each)), 0) for each in self._own.spellings]
+            self.grower = loaded.grower_of(np.array(firsts), False)
 
     def propose(self, queries: Sequence[Query]) -> Iterator[Sequence[Candidate] | None]:
         forks = [_Fork(query, branch) for query in queries for branch in query.branches]
@@ -65,6 +72,24 @@ class TextDrafter(Drafter):
         for _ in range(_MOST_MERGES):
             self._merge(forks)
         return map(_candidates, forks)
+
+    def propose_whole(self, queries: Sequence[Query]) -> Answers:
+        """The tree is grown in the model's own tokens, and translated afterwards."""
+        assert self.grower
+        orders = {}
+        for query in queries:
+            text, (forced,) = self._texts[query.request], query.branches
+            text.make_room(MAX_DRAFT_TOKENS + len(forced))
+            if fed := text.feed([text.path(self._target.text(forced))]):
+                depth = min(query.max_depth - len(forced), self._loaded.max_positions - fed[0].end + 1)
+                orders[query.request] = order(query, fed[0], False)._replace(
+                    depth=depth, has_read_forced=True
+                )
+        grown = grow(self.grower, [*orders.values()], True) if orders else iter(())
+        return (
+            translate(next(grown), query, self._own, self._target) if query.request in orders else []
+            for query in queries
+        )
 
     def start(self, request: DraftRequest, num_computed: int) -> None:
         if request not in self._texts:

@@ -1,5 +1,9 @@
 """The step: schedule, propose, execute, commit. It runs on one thread, which `runtime.py` drives."""
 
+from collections import deque
+from collections.abc import Callable
+from functools import partial
+
 from specserve.backends.base import BLOCK_SIZE, Segment
 from specserve.core.config import Policy
 from specserve.core.draft import Draft
@@ -30,6 +34,8 @@ class Engine:
         self._aside: set[Sequence] = set()  # The scheduler gets these once their guides are ready.
         self._steps = 0
         self._draft_rows = 0  # the drafts' rows in the last step
+        self._put_off: deque[Callable[[], None]] = deque()  # A device's next pass hides this work.
+        self._is_admitted = False  # During the last pass, all requests got their blocks for the next.
 
     @property
     def is_idle(self) -> bool:
@@ -58,12 +64,14 @@ class Engine:
         self._attend_guides()
         leading, spare, load = self._schedule()
         if not (batch := leading | spare):
+            self._catch_up()
             return self._guides.wait()
         rows, began = sum(batch.values()), clock()
         proposals = speculator.propose([*leading], [*spare], rows, load, self._scheduler.prefill_budget)
 
         started = clock()
-        outputs = self._runner.execute([_input(each, batch[each], proposals[each].draft) for each in batch])
+        inputs = [_input(each, batch[each], proposals[each].draft) for each in batch]
+        outputs = self._runner.execute(inputs, self._meanwhile)
         emitted: dict[Sequence, list[int]] = {}
         for sequence, output in zip(batch, outputs, strict=True):
             if isinstance(output, SpecserveError):
@@ -76,10 +84,12 @@ class Engine:
         self._steps += 1
         self._draft_rows = sum(len(proposal.draft) for proposal in proposals.values())
         if len(emitted) == len(batch):  # A prompt's rows need no logits, so they would misprice a draft's.
-            speculator.cost.observe(rows + self._draft_rows, clock() - started)
+            self._put_off.append(partial(speculator.cost.observe, rows + self._draft_rows, clock() - started))
         else:
             self._scheduler.chunk = next_chunk(rows - len(emitted), clock() - began)
-        speculator.learn(proposals, emitted, rows, load)
+        self._put_off.append(partial(speculator.learn, proposals, emitted, rows, load))
+        if self.is_idle or not self._runner.is_asynchronous:
+            self._catch_up()
 
     def update_policy(self, policy: Policy) -> None:
         self._speculator.controller.update_policy(policy)
@@ -110,6 +120,15 @@ class Engine:
         waiting, pool = scheduler.num_waiting + len(self._aside), scheduler.pool
         return Status(len(scheduler.running), waiting, lanes, self._steps, pool.num_free, pool.size)
 
+    def _meanwhile(self) -> None:
+        """While a device runs its pass, the last step's events go out, and the next step is scheduled."""
+        self._catch_up()
+        self._admit(is_early=True)
+
+    def _catch_up(self) -> None:
+        while self._put_off:
+            self._put_off.popleft()()
+
     def _attend_guides(self) -> None:
         """A request is not scheduled while its guide compiles, and gives way if a mask is overdue."""
         scheduler = self._scheduler
@@ -127,8 +146,9 @@ class Engine:
     def _schedule(self) -> tuple[Work, Work, int]:
         """The work that sets the pass's pace, background work in its spare rows, and the load."""
         scheduler, speculator = self._scheduler, self._speculator
-        for sequence in scheduler.admit():
-            self._start_drafters(sequence)
+        if not (self._is_admitted and any(sequence.is_ready for sequence in scheduler.running)):
+            self._admit()
+        self._is_admitted = False
         foreground = [sequence for sequence in scheduler.foreground if sequence.is_ready]
         background = [sequence for sequence in scheduler.background if sequence.is_ready]
         leading = foreground or background
@@ -139,6 +159,11 @@ class Engine:
             most = spare_rows(speculator.cost, rows, scheduler.max_num_seqs + scheduler.prefill_budget)
             spare = scheduler.schedule(background, most)
         return batch, spare, len(leading)
+
+    def _admit(self, is_early: bool = False) -> None:
+        for sequence in self._scheduler.admit(is_early):
+            self._start_drafters(sequence)
+        self._is_admitted = not self._scheduler.is_crowded
 
     def _start_drafters(self, sequence: Sequence) -> None:
         """Each goes on from as much of a cached prefix as it has read for earlier requests."""
@@ -175,7 +200,12 @@ class Engine:
             sequence.num_cached_tokens or 0,
             tuple(sequence.prompt_log_probs) if sequence.counts.passes == 1 else (),
         )
-        self._finish(sequence, event) if reason else sequence.sink(event)
+        if reason:
+            self._finish(sequence, event)
+        elif sequence.counts.passes == 1:  # A first token never waits.
+            sequence.sink(event)
+        else:
+            self._put_off.append(partial(sequence.sink, event))
 
     def _cache_blocks(self, sequence: Sequence) -> None:
         self._scheduler.cache_blocks(sequence)
@@ -185,6 +215,7 @@ class Engine:
             self._scheduler.pool.note_reader(sequence.block_table[before:filled], method)
 
     def _finish(self, sequence: Sequence, last: StepEvent | SpecserveError | None) -> None:
+        self._catch_up()
         del self._sequences[sequence.request.id]
         if sequence in self._aside:
             self._aside.remove(sequence)

@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Mapping
 from math import prod
+from typing import Any
 
 from specserve.backends.base import Backend, Model, Precision
 from specserve.core.config import GIB, Config
@@ -11,7 +12,7 @@ from specserve.drafters.base import LoadedModel
 from specserve.engine.engine import Engine
 from specserve.engine.guides.pool import Guides
 from specserve.engine.plan import COMPANION, Plan, drafter_class, make_plan, tree_slots
-from specserve.engine.runner import HostRunner
+from specserve.engine.runner import HostRunner, ModelRunner
 from specserve.engine.scheduler import Scheduler
 from specserve.engine.speculator import Speculator
 from specserve.engine.states import States
@@ -51,17 +52,16 @@ def _report_widening(backend: Backend, network: Network, precision: Precision) -
 def assemble(config: Config, plan: Plan, models: Mapping[str, Model]) -> Engine:
     options = plan.target.options
     shared = options.num_blocks, config.enable_prefix_caching, (plan.tokenizer, options.vocab_size)
-    loaded = {
-        name: LoadedModel(
-            models[name], each.network, each.options.max_positions, *shared, models.get(name + COMPANION)
-        )
-        for name, each in plan.models.items()
-        if not name.endswith(COMPANION)
-    }
+    loaded = {}
+    for name, (network, own) in plan.models.items():
+        if not name.endswith(COMPANION):
+            both = models[name], models.get(name + COMPANION)
+            grower = plan.backend.grower(*both, options.vocab_size)
+            loaded[name] = LoadedModel(both[0], network, own.max_positions, *shared, both[1], grower)
     drafters = {name: drafter_class(each)(each, loaded.get(name)) for name, each in config.drafters.items()}
     controller = Controller(config.policy, max_depths={name: d.max_depth for name, d in drafters.items()})
     return Engine(
-        HostRunner(models["target"]),
+        _runner(config, models["target"]),
         Speculator(drafters, controller, time_passes(loaded, plan.backend.timed_rows)),
         Scheduler(
             options.num_blocks,
@@ -76,3 +76,11 @@ def assemble(config: Config, plan: Plan, models: Mapping[str, Model]) -> Engine:
         Guides(plan.tokenizer.for_grammars, config.max_num_seqs),
         Capabilities(options.max_positions, options.vocab_size),
     )
+
+
+def _runner(config: Config, target: Any) -> ModelRunner:
+    if not config.uses_torch:
+        return HostRunner(target)
+    from specserve.engine.device_runner import DeviceRunner  # It loads torch.
+
+    return DeviceRunner(target)

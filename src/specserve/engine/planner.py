@@ -25,6 +25,8 @@ from specserve.policy.cost import PassCost
 _LEAST_GAIN, _LEAST_BATCH_GAIN = 1.03, 1.1
 # While lookups are right this often, a learned drafter would not repay reading more than so many tokens.
 _SURE_LOOKUP, _LONG_LAG = 0.8, 32
+_TREE_TRIES = 1.5  # A level of a tree misses about as seldom as so many first choices would.
+_FEW_FORCED = 4  # In a whole tree each forced token takes a pass, so after more of them none is grown.
 _USUAL_ANSWER = 128  # When a drafter's prefill is weighed, an answer is expected to go on for so many tokens.
 
 
@@ -113,6 +115,20 @@ class Planner:
             for _, sequence, index in prospects[:count]:
                 chosen[sequence].append(index)
         return {sequence: nodes for sequence, nodes in chosen.items() if nodes}
+
+    def choose_depths(self, trees: Mapping[Sequence, Tree], level: PassCost) -> dict[Sequence, int]:
+        """For a drafter that grows whole trees. A tree that is left out is not worth its passes."""
+        depths, worth_depth = {}, cache(self._budget.worth_depth)
+        for sequence, tree in trees.items():
+            limits, forced = tree.limits, tuple(node.branch[-1] for node in tree.nodes)
+            misses = (1 - tree.acceptance.optimistic) ** (
+                1 if sequence.sampler.may_draw_ahead else _TREE_TRIES
+            )
+            more = worth_depth(1 - misses, len(trees), level) if len(forced) <= _FEW_FORCED else 0
+            depth = min(limits.depth, max(limits.min_depth, len(forced) + more))
+            if depth > len(forced) and sequence.sampler.can_pick(forced):
+                depths[sequence] = depth
+        return depths
 
     def receive(self, sequence: Sequence, method: str) -> None:
         """A learned drafter's tree is taken whatever it holds. Of the others, the most promising one is."""

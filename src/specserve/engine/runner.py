@@ -1,10 +1,9 @@
 """The target's side of a step: one call takes the batch with its drafts, and returns the accepted tokens.
 
-No logits cross this seam, so a runner for a GPU may verify where they are. The one here verifies on the host,
-and is the oracle for any other.
+No logits cross this seam. The runner here verifies on the host, and is the oracle for `device_runner.py`.
 """
 
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import NamedTuple, Protocol
 
 from specserve.backends.base import Model, Segment
@@ -33,17 +32,25 @@ class RunnerOutput(NamedTuple):
 
 
 class ModelRunner(Protocol):
-    def execute(self, batch: Sequence[RunnerInput]) -> list[RunnerOutput | SpecserveError]:
+    is_asynchronous: bool  # If so, the host is idle during a pass, and may be given work for `meanwhile`.
+
+    def execute(
+        self, batch: Sequence[RunnerInput], meanwhile: Callable[[], None]
+    ) -> list[RunnerOutput | SpecserveError]:
         """Runs one pass. An error that is returned ends only its own request."""
 
     def release_cache(self, kept: Collection[int]) -> None: ...
 
 
 class HostRunner:
+    is_asynchronous = False
+
     def __init__(self, model: Model) -> None:
         self._model = model
 
-    def execute(self, batch: Sequence[RunnerInput]) -> list[RunnerOutput | SpecserveError]:
+    def execute(
+        self, batch: Sequence[RunnerInput], meanwhile: Callable[[], None]
+    ) -> list[RunnerOutput | SpecserveError]:
         logits = self._model.forward([each.segment for each in batch])
         outputs: list[RunnerOutput | SpecserveError] = []
         paths: list[list[int]] = []

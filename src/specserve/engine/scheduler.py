@@ -4,6 +4,7 @@ from collections import deque
 
 from specserve.backends.base import BLOCK_SIZE, blocks_for
 from specserve.backends.blocks import BlockPool, extend_hashes
+from specserve.core.methods import MAX_DRAFT_TOKENS
 from specserve.engine.sequence import Sequence
 from specserve.engine.states import States
 
@@ -56,9 +57,14 @@ class Scheduler:
     def add(self, sequence: Sequence) -> None:
         self._waiting[sequence.request.is_background].append(sequence)
 
-    def admit(self) -> list[Sequence]:
-        """Returns the requests that have got their blocks, for the first time or after preemption."""
-        self._grow()
+    def admit(self, is_early: bool = False) -> list[Sequence]:
+        """Returns the requests that have got their blocks, for the first time or after preemption.
+
+        If it `is_early`, a pass is still running. So texts are about to grow, and none may be preempted.
+        """
+        if not self._grow(is_early):
+            self.is_crowded = True
+            return []
         admitted = []
         ahead, behind = self._waiting[False], self._waiting[True]
         while ahead or behind:
@@ -69,7 +75,7 @@ class Scheduler:
                 self._group(sequence).append(sequence)
                 admitted.append(sequence)
                 self._passed_over = self._passed_over + 1 if queue is ahead and behind else 0
-            elif queue is ahead and len(self.background) > 1:
+            elif queue is ahead and len(self.background) > 1 and not is_early:
                 self._preempt(self.background[-1])
             else:
                 break  # Nobody overtakes, or a long request could wait for ever.
@@ -143,15 +149,19 @@ class Scheduler:
             extend_hashes(sequence.block_hashes, sequence.tokens, sequence.request.cache_salt)
         return sequence.block_hashes
 
-    def _grow(self) -> None:
+    def _grow(self, is_early: bool) -> bool:
         """The first in line never gives way, and the cache holds any one request, so one always advances."""
+        headroom = _HEADROOM + (1 + MAX_DRAFT_TOKENS) * is_early
         for sequence in self.running:
-            while sequence.block_table and len(sequence.block_table) < self._needed(sequence, _HEADROOM):
+            while sequence.block_table and len(sequence.block_table) < self._needed(sequence, headroom):
                 if claimed := self.pool.allocate(1):
                     sequence.block_table += claimed[0]
+                elif is_early:
+                    return False
                 else:
                     ahead, behind = self.foreground, self.background
                     self._preempt([*ahead[:1], *behind[:1], *ahead[1:], *behind[1:]][-1])
+        return True
 
     def _needed(self, sequence: Sequence, ahead: int) -> int:
         length = min(sequence.max_length, len(sequence.tokens) + ahead)

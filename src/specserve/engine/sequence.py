@@ -3,6 +3,9 @@
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
+import numpy as np
+
+from specserve.core.arrays import Array
 from specserve.core.errors import SpecserveError
 from specserve.core.runtime import DraftCounts, Request, StepEvent, TopLogProbs
 from specserve.core.sampling import Sampler
@@ -30,6 +33,14 @@ class Sequence:
     gate_reason: str = ""
     failed_methods: set[str] = field(default_factory=set)
     prompt_log_probs: list[TopLogProbs] = field(default_factory=list)  # Entry i comes from row i's logits.
+    _text: Array = field(default_factory=lambda: np.empty(0, np.int32))
+
+    @property
+    def text(self) -> Array:
+        """`tokens` as an array. Only the new ones are converted."""
+        if len(self._text) != len(self.tokens):
+            self._text = np.concatenate([self._text, np.array(self.tokens[len(self._text) :], np.int32)])
+        return self._text
 
     @property
     def is_scoring(self) -> bool:

@@ -4,7 +4,7 @@ import logging
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
 
-from specserve.drafters.base import Drafter
+from specserve.drafters.base import Answers, Drafter
 from specserve.engine.planner import Planner, Proposal
 from specserve.engine.sequence import Sequence
 from specserve.engine.tree import Tree
@@ -42,8 +42,13 @@ class Speculator:
         planner = Planner(self.drafters, self._costs, self.controller, budget, load)
         for sequence in sequences + background:
             planner.add(sequence, sequence in background)
-        for assign in planner.assign_free, planner.assign_learned:
-            for name, trees in assign().items():
+        for name, trees in planner.assign_free().items():
+            self._run(name, trees, planner, prefill_rows)
+        learned = planner.assign_learned()
+        if any(self.drafters[name].grower for name in learned):
+            self._run_at_once(learned, planner, prefill_rows)
+        else:
+            for name, trees in learned.items():
                 self._run(name, trees, planner, prefill_rows)
         return planner.allot()
 
@@ -68,19 +73,46 @@ class Speculator:
             self._throughput.observe(load, num_tokens, len(emitted), drafting + verifying)
 
     def _run(self, name: str, trees: dict[Sequence, Tree], planner: Planner, prefill_rows: int) -> None:
-        drafter, started = self.drafters[name], self.controller.clock()
+        started = self.controller.clock()
         with guarding(name, trees):
-            drafter.prefill(sorted(trees, key=lambda each: not trees[each].limits.depth), prefill_rows)
-            ready = {seq: tree for seq, tree in trees.items() if tree.limits.depth and not drafter.lag(seq)}
+            ready = self._catch_up(name, trees, prefill_rows)
             if name in self._costs:
                 self._grow(name, ready, planner)
             else:
                 while starts := {sequence: tree.starts for sequence, tree in ready.items() if tree.starts}:
                     self._expand(name, ready, starts)
-        seconds = (self.controller.clock() - started) / len(trees)
-        for sequence, tree in trees.items():
-            tree.seconds = seconds
-            planner.receive(sequence, name)
+        _hand_in(name, trees, planner, self.controller.clock() - started)
+
+    def _run_at_once(
+        self, work: dict[str, dict[Sequence, Tree]], planner: Planner, prefill_rows: int
+    ) -> None:
+        """All drafters are started before any is read, so the device is waited for once."""
+        started, pending = self.controller.clock(), {}
+        is_telling = len(work) == 1 and not any(self.drafters[n].lag(seq) for n in work for seq in work[n])
+        for name, trees in work.items():
+            with guarding(name, trees):
+                depths = planner.choose_depths(
+                    self._catch_up(name, trees, prefill_rows), self._deeper_costs[name]
+                )
+                starts = {sequence: trees[sequence].frontier[0] for sequence in depths}
+                if queries := [trees[n].query(n, [starts[n]])._replace(max_depth=depths[n]) for n in depths]:
+                    pending[name] = starts, max(depths.values()), self.drafters[name].propose_whole(queries)
+        for name, (starts, depth, answers) in pending.items():
+            with guarding(name, work[name]):
+                found = list(answers)
+                if is_telling:
+                    passes = 1 if self.drafters[name].is_parallel else depth
+                    self._costs[name].observe(len(starts), (self.controller.clock() - started) / passes)
+                _add(name, work[name], list(starts.items()), found)
+        seconds = (self.controller.clock() - started) / len(work)
+        for name, trees in work.items():
+            _hand_in(name, trees, planner, seconds)
+
+    def _catch_up(self, name: str, trees: dict[Sequence, Tree], prefill_rows: int) -> dict[Sequence, Tree]:
+        """Returns the trees that can grow now."""
+        drafter = self.drafters[name]
+        drafter.prefill(sorted(trees, key=lambda each: not trees[each].limits.depth), prefill_rows)
+        return {seq: tree for seq, tree in trees.items() if tree.limits.depth and not drafter.lag(seq)}
 
     def _grow(self, name: str, trees: dict[Sequence, Tree], planner: Planner) -> None:
         clock, cost = self.controller.clock, self._costs[name]
@@ -94,11 +126,24 @@ class Speculator:
         """A tree with no node in `chosen` stops growing."""
         queries = [tree.query(sequence, chosen.get(sequence, ())) for sequence, tree in trees.items()]
         parents = [(sequence, node) for sequence in trees for node in chosen.get(sequence, ())]
-        answers = self.drafters[name].propose([query for query in queries if query.branches])
-        for (sequence, parent), candidates in zip(parents, answers, strict=True):
-            if candidates is None:
-                sequence.failed_methods.add(name)
-            trees[sequence].add(parent, candidates or ())
+        _add(
+            name, trees, parents, self.drafters[name].propose([query for query in queries if query.branches])
+        )
+
+
+def _add(
+    name: str, trees: Mapping[Sequence, Tree], parents: list[tuple[Sequence, int]], answers: Answers
+) -> None:
+    for (sequence, parent), candidates in zip(parents, answers, strict=True):
+        if candidates is None:
+            sequence.failed_methods.add(name)
+        trees[sequence].add(parent, candidates or ())
+
+
+def _hand_in(name: str, trees: Mapping[Sequence, Tree], planner: Planner, seconds: float) -> None:
+    for sequence, tree in trees.items():
+        tree.seconds = seconds / len(trees)
+        planner.receive(sequence, name)
 
 
 @contextmanager

@@ -15,8 +15,9 @@ _PATIENCE_SECONDS = 3.0  # Each further round adds less, so after n of them the 
 
 def time_passes(models: Mapping[str, LoadedModel], row_counts: Sequence[int]) -> dict[str, PassCost]:
     """The models take turns, so that a busy spell on the host cannot make one look slow beside the others."""
-    for loaded in models.values():
-        _time_pass(loaded, 1)  # The first pass compiles or loads what it needs.
+    for loaded in models.values():  # A first pass compiles what it needs, and a device captures each size.
+        for rows in row_counts if loaded.grower_of else [1]:
+            _time_pass(loaded, rows)
     best = {name: dict.fromkeys(row_counts, math.inf) for name in models}
     started = time.perf_counter()
     for done in range(1, _ROUNDS + 1):
@@ -33,5 +34,6 @@ def _time_pass(loaded: LoadedModel, rows: int) -> float:
     counts = [min(longest, rows - start) for start in range(0, rows, longest)]
     # Equal tokens would all wake the same experts of a mixture.
     texts = ([7 * at % loaded.network.spec.vocab_size for at in range(count)] for count in counts)
-    loaded.model.forward([Segment(text, 0, [0], num_logits=len(text)) for text in texts])
+    run = getattr(loaded.model, "rehearse", loaded.model.forward)
+    run([Segment(text, 0, [0], num_logits=len(text)) for text in texts])
     return time.perf_counter() - started

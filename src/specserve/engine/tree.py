@@ -21,6 +21,7 @@ from specserve.policy.controller import DraftLimits
 
 # To ask what is forced after a node costs a mask, which the target needs only if it gets there.
 _LIKELY = 0.4
+_HOPELESS = LEAST_SURVIVAL / 2  # What follows a less likely node is not worth the time to add it.
 
 
 class Node(NamedTuple):
@@ -98,18 +99,23 @@ class Tree:
         return Query(request, [self[at].branch for at in parents], limits.depth, width, self._is_shaped)
 
     def add(self, parent: int, candidates: Sequence[Candidate]) -> None:
-        above, choices = self[parent], self.limits.choices
-        for rank, candidate in enumerate(candidates if len(above.branch) < self.limits.depth else ()):
-            is_pinned = bool(choices) or (rank == 0 and not self._is_shaped and self._must_grow(parent))
-            is_chosen = not choices or rank in _children(choices).get(above.ranks, ())
-            if not is_chosen or (choices and len(self.nodes) >= self._max_nodes):
+        """A device's tree has dozens of nodes in every step, so this is written for speed."""
+        above, choices, nodes = self[parent], self.limits.choices, self.nodes
+        if len(above.branch) >= self.limits.depth:
+            return
+        chosen = _children(choices).get(above.ranks, ()) if choices else None
+        pins_first = above.is_pinned and not self._is_shaped and self._must_grow(parent)
+        for rank, (token, confidence, children, probs, is_predicted) in enumerate(candidates):
+            if chosen is not None and (rank not in chosen or len(nodes) >= self._max_nodes):
                 continue
-            if candidate.probs is not None:
-                self._probs.append(candidate.probs)
-                is_pinned = True
-            chance = candidate.confidence if self._has_quota else self.acceptance.chance(candidate.confidence)
-            self.is_predicted |= candidate.is_predicted
-            self._go_on(self._append(parent, candidate, rank, chance, is_pinned), candidate.children)
+            if probs is not None:
+                self._probs.append(probs)
+            is_pinned = chosen is not None or probs is not None or (pins_first and not rank)
+            chance = confidence if self._has_quota else self.acceptance.chance(confidence)
+            self.is_predicted |= is_predicted
+            branch, survival, ranks = (*above.branch, token), above.survival * chance, (*above.ranks, rank)
+            nodes.append(Node(branch, parent, confidence, survival, is_pinned, ranks, chance))
+            self._go_on(len(nodes) - 1, children)
 
     def merge(self, guessed: Iterable["Tree"], is_learned: bool) -> "Tree":
         """Adds the nodes of trees that were looked up. Nothing may be pinned in any.
@@ -142,38 +148,41 @@ class Tree:
 
     def prune(self, count: int) -> Draft:
         """The `count` best nodes, the pinned ones first. Ties go to the earlier node, so parents are kept."""
-        ranked = sorted(range(len(self.nodes)), key=lambda at: (not self[at].is_pinned, -self[at].survival))
-        kept = {index: at for at, index in enumerate(sorted(ranked[:count]))}
-        parents = tuple(kept.get(self[at].parent, ROOT) for at in kept)
-        return Draft(tuple(self[at].branch[-1] for at in kept), parents, tuple(self._probs))
+        keys = [(not node.is_pinned, -node.survival) for node in self.nodes]
+        kept = sorted(sorted(range(len(keys)), key=keys.__getitem__)[:count])
+        places, nodes = {index: at for at, index in enumerate(kept)}, [self.nodes[at] for at in kept]
+        parents = tuple([places.get(node.parent, ROOT) for node in nodes])
+        return Draft(tuple([node.branch[-1] for node in nodes]), parents, tuple(self._probs))
 
     def learn(self, emitted: Sequence[int]) -> None:
         """Tells `acceptance` of every node whose parent was emitted, whether it was submitted or not."""
-        for node in self.nodes:
-            *before, token = node.branch
-            if not node.is_forced and len(before) < len(emitted) and before == emitted[: len(before)]:
-                self.acceptance.observe(node.confidence, not node.ranks[-1], token == emitted[len(before)])
-
-    def _append(self, parent: int, candidate: Candidate, rank: int, chance: float, is_pinned: bool) -> int:
-        above = self[parent]
-        branch, ranks = (*above.branch, candidate.token), (*above.ranks, rank)
-        survival = above.survival * chance
-        self.nodes.append(Node(branch, parent, candidate.confidence, survival, is_pinned, ranks, chance))
-        return len(self.nodes) - 1
+        reached = {ROOT: emitted[0]} if emitted else {}  # Each of these nodes has the token that followed it.
+        for index, node in enumerate(self.nodes):
+            if node.parent in reached:
+                was_right, depth = node.branch[-1] == reached[node.parent], len(node.branch)
+                if was_right and depth < len(emitted):
+                    reached[index] = emitted[depth]
+                if not node.is_forced:
+                    self.acceptance.observe(node.confidence, not node.ranks[-1], was_right)
 
     def _go_on(self, index: int, children: Sequence[Candidate]) -> None:
         """Adds what the guide forces after a node, and then those of its `children` that agree."""
-        room = min(self.limits.depth - len(self[index].branch), self._free_slots - 1)
-        is_worth = room > 0 and self[index].survival >= _LIKELY and not self.limits.choices
-        for token in self._forced(self[index].branch)[:room] if is_worth else ():
-            is_pinned = not self._is_shaped and self._must_grow(index)
-            index = self._append(index, Candidate(token, 1), 0, 1, is_pinned)
-            self.nodes[index] = self[index]._replace(is_forced=True)
-            self._free_slots -= 1  # A drafter must read it to go on.
-            children = next((child.children for child in children if child.token == token), ())
+        node, depth = self[index], self.limits.depth
+        if node.survival >= _LIKELY and not self.limits.choices:
+            room = min(depth - len(node.branch), self._free_slots - 1)
+            for token in self._forced(node.branch)[:room] if room > 0 else ():
+                is_pinned = not self._is_shaped and self._must_grow(index)
+                node = Node(
+                    (*node.branch, token), index, 1, node.survival, is_pinned, (*node.ranks, 0), 1, True
+                )
+                index = len(self.nodes)
+                self.nodes.append(node)
+                self._free_slots -= 1  # A drafter must read it to go on.
+                children = next((child.children for child in children if child.token == token), ())
         if children:
-            self.add(index, children)
-        elif len(self[index].branch) < self.limits.depth:
+            if node.survival >= _HOPELESS or node.is_pinned or self._is_shaped:
+                self.add(index, children)
+        elif len(node.branch) < depth:
             self.frontier.append(index)
 
     def _must_grow(self, index: int) -> bool:

@@ -18,26 +18,21 @@ class _Bias:
 
     total: float = 0.0
     weight: float = 0.0
-
-    @property
-    def mean(self) -> float:
-        return self.total / (self.weight + _PRIOR_WEIGHT)
+    mean: float = 0.0
 
     def add(self, error: float, weight: float = 1) -> None:
-        self.fade(_MEMORY**weight)
-        self.total += error
-        self.weight += weight
+        self.fade(_MEMORY**weight, error, weight)
 
-    def fade(self, factor: float) -> None:
-        self.total *= factor
-        self.weight *= factor
+    def fade(self, factor: float, error: float = 0, weight: float = 0) -> None:
+        self.total, self.weight = self.total * factor + error, self.weight * factor + weight
+        self.mean = self.total / (self.weight + _PRIOR_WEIGHT)
 
 
 class Acceptance:
     def __init__(self, now: float) -> None:
         self._first_choice = _Bias()
         self._overall = _Bias()  # This is a factor on the confidence, and learns sooner than the bins can.
-        self._bins = [_Bias() for _ in range(_BINS + 1)]
+        self._bins = [_Bias() for _ in range(_BINS + 1)]  # They are narrower where siblings crowd.
         self._aged_at = now
 
     @property
@@ -53,10 +48,11 @@ class Acceptance:
 
     def chance(self, confidence: float) -> float:
         """The chance for a token to which the drafter gave `confidence`, if its parent is accepted."""
-        return min(max(self._scaled(confidence) + self._bin(confidence).mean, 0.0), _CERTAIN)
+        chance = confidence * (1 + self._overall.mean) + self._bins[int(math.sqrt(confidence) * _BINS)].mean
+        return 0.0 if chance < 0 else chance if chance < _CERTAIN else _CERTAIN
 
     def observe(self, confidence: float, is_first_choice: bool, was_right: bool) -> None:
-        self._bin(confidence).add(was_right - self._scaled(confidence))
+        self._bins[int(math.sqrt(confidence) * _BINS)].add(was_right - confidence * (1 + self._overall.mean))
         self._overall.add(was_right - confidence, weight=confidence)
         if is_first_choice:
             self._first_choice.add(was_right - _USUAL_CHANCE)
@@ -66,9 +62,3 @@ class Acceptance:
             for bias in (self._first_choice, self._overall, *self._bins):
                 bias.fade(0.5 ** ((now - self._aged_at) / _HALF_LIFE_SECONDS))
             self._aged_at = now
-
-    def _scaled(self, confidence: float) -> float:
-        return confidence * (1 + self._overall.mean)
-
-    def _bin(self, confidence: float) -> _Bias:
-        return self._bins[int(math.sqrt(confidence) * _BINS)]  # Bins are narrower where siblings crowd.

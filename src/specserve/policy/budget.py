@@ -14,6 +14,7 @@ LEAST_SURVIVAL = 0.02  # A less likely node is not even offered.
 _MEMORY = 0.95  # Each step leaves this much of the weight of those before it.
 _PLAIN_PERIOD = 128  # One step in so many has no drafts, which costs under half a percent.
 _PROHIBITIVE_RATE = 1e9
+_DEPTHS = (1, 2, 3, 4, 6, 8, 11, 15)  # A device has a graph for each that is used.
 _SPARE_SHARE = 0.15  # A pass may take so much longer for the sake of background work.
 _PAUSE_SECONDS = 0.15  # A step that reads prompts should hold up the other streams for about so long.
 _LEAST_CHUNK = 16  # With fewer rows, a prompt would wait for the weights more than for the arithmetic.
@@ -51,6 +52,17 @@ class Budget:
             if count and (worth := tokens - self.rate * (self.cost(rows) + drafting)) > best:
                 best, chosen = worth, count
         return chosen
+
+    def worth_depth(self, chance: float, count: int, level: PassCost) -> int:
+        """How deep `count` trees should be, if that must be said before any is grown."""
+        depth = 0
+        for deeper in _DEPTHS:
+            tokens = count * sum(chance**each for each in range(depth + 1, deeper + 1))
+            rows = self.cost(self._rows + count * deeper) - self.cost(self._rows + count * depth)
+            if self.is_plain or (depth and tokens < self.rate * (rows + (deeper - depth) * level(count))):
+                break
+            depth = deeper
+        return depth
 
     def allot(self, offers: Sequence[Offer]) -> list[int]:
         """How many nodes of each offer get a row, the pinned ones included."""

@@ -33,31 +33,30 @@ class PassCost:
         while rows[-1] < _MOST_ROWS:
             seconds.append(seconds[-1] + slope * rows[-1])
             rows.append(2 * rows[-1])
-        self._timed = np.array(seconds)
+        self._timed, self._corrected = np.array(seconds), seconds
         apart = np.subtract.outer(np.log(rows), np.log(rows)) / _SHAPE_SPAN
-        self._prior = _LEVEL**2 + _SHAPE**2 * np.exp(-(apart**2) / 2) + _POINT**2 * np.eye(len(rows))
-        self._correction, self._covariance = np.zeros(len(rows)), self._prior
+        prior = _LEVEL**2 + _SHAPE**2 * np.exp(-(apart**2) / 2) + _POINT**2 * np.eye(len(rows))
+        self._correction, self._covariance = np.zeros(len(rows)), prior
+        self._fading_towards = (1 - _MEMORY**2) * prior
 
     def __call__(self, rows: int) -> float:
-        high, share = self._locate(rows)
-        return self._seconds[high - 1] * (1 - share) + self._seconds[high] * share
+        points, seconds = self._rows, self._seconds
+        high = bisect_left(points, rows, 1, len(points) - 1)
+        share = (rows - points[high - 1]) / (points[high] - points[high - 1])
+        return seconds[high - 1] * (1 - share) + seconds[high] * share
 
     def observe(self, rows: int, seconds: float) -> None:
-        high, share = self._locate(min(rows, self._rows[-1]))
-        near, weights = slice(high - 1, high + 1), np.array([1 - share, share])
-        expected = weights @ (self._timed[near] * np.exp(self._correction[near]))
+        rows, points = min(rows, self._rows[-1]), self._rows
+        high = bisect_left(points, rows, 1, len(points) - 1)
+        low, share = high - 1, (rows - points[high - 1]) / (points[high] - points[high - 1])
+        expected = self._corrected[low] * (1 - share) + self._corrected[high] * share
         error = min(max(math.log(max(seconds, 1e-9) / expected), -_LARGEST_ERROR), _LARGEST_ERROR)
-        shared = self._covariance[:, near] @ weights  # [points]
-        gain = shared / (weights @ shared[near] + _NOISE**2)
+        shared = self._covariance[low : high + 1].T.dot((1 - share, share))  # [points]
+        gain = shared / (shared.item(low) * (1 - share) + shared.item(high) * share + _NOISE**2)
         self._correction = _MEMORY * (self._correction + gain * error)
-        posterior = self._covariance - np.outer(gain, shared)
-        self._covariance = self._prior + _MEMORY**2 * (posterior - self._prior)
-        self._seconds = _rising((self._timed * np.exp(self._correction)).tolist())
-
-    def _locate(self, rows: int) -> tuple[int, float]:
-        """The point above `rows`, and how far towards it they are from the one before."""
-        high = bisect_left(self._rows, rows, 1, len(self._rows) - 1)
-        return high, (rows - self._rows[high - 1]) / (self._rows[high] - self._rows[high - 1])
+        self._covariance = _MEMORY**2 * (self._covariance - gain[:, None] * shared) + self._fading_towards
+        self._corrected = (self._timed * np.exp(self._correction)).tolist()
+        self._seconds = _rising(self._corrected)
 
 
 def _rising(seconds: list[float]) -> list[float]:

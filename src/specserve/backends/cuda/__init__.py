@@ -1,1 +1,4 @@
-"""What makes the torch backend quick on a GPU: attention over the paged cache, and CUDA graphs."""
+"""What makes the torch backend quick on a GPU: CUDA graphs, and kernels.
+
+The kernels' language is Triton, which comes with PyTorch's CUDA build and is no relation to the server.
+"""

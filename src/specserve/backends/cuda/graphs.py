@@ -1,53 +1,81 @@
-"""Replays a pass as one CUDA graph. Launching its kernels from Python takes longer than running them."""
+"""Replays a stage as one CUDA graph. Launching its kernels from Python takes longer than running them."""
 
-from bisect import bisect_left
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
+from specserve.backends.torch.device import Device, Inputs, Stage, Tensors, unpack
 from specserve.core.arrays import Array
 
-_ROW_COUNTS = (1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 128, 192, 256)
+# Beyond so many graphs, or so much in their inputs and outputs, new shapes are launched kernel by kernel.
+_MOST_GRAPHS, _MOST_BYTES = 1024, 2**29
 
 
-class Graphs:
-    """`run` takes two-dimensional inputs that have at most a line for each row, and returns [rows, ...].
+@dataclass
+class _Graph:
+    staged: Tensor  # on the host
+    arrays: dict[str, Array]  # views of that
+    packed: Tensor  # its copy on the device
+    given: Tensors  # These inputs are on the device already.
+    replay: Callable[[], None]
+    outputs: Sequence[Tensor]
+    used_after: int = -1  # so many waits
 
-    `paddings` has, for each input, a line as wide as it can be. `run` must take such lines without harm.
-    """
 
-    def __init__(self, run: Callable[..., Tensor], paddings: Sequence[Array], device: torch.device) -> None:
-        self._run, self._paddings, self._device = run, paddings, device
-        tiled = (np.tile(line, (_ROW_COUNTS[-1], 1)) for line in paddings)
-        self._staged = [torch.from_numpy(lines).pin_memory() for lines in tiled]
-        self._inputs = [staged.to(device) for staged in self._staged]
-        self._copied = torch.cuda.Event()  # type: ignore[no-untyped-call]
-        self._graphs: dict[int, tuple[torch.cuda.CUDAGraph, Tensor]] = {}
-        pool = torch.cuda.graph_pool_handle()
-        for count in reversed(_ROW_COUNTS):  # The smaller ones then fit into the first one's memory.
-            inputs, graph = [tensor[:count] for tensor in self._inputs], torch.cuda.CUDAGraph()
-            run(*inputs)  # This compiles the kernels, which cannot be captured.
-            with torch.cuda.graph(graph, pool):
-                self._graphs[count] = graph, run(*inputs)
+class GraphedDevice(Device):
+    """A stage is captured after its first call, which has compiled its kernels."""
 
-    def __call__(self, arrays: Sequence[Array]) -> Tensor:
-        """The result may have more rows than were given, and is good until the next call."""
-        rows = len(arrays[0])
-        too_wide = any(array.shape[1] > len(line) for array, line in zip(arrays, self._paddings, strict=True))
-        if too_wide or rows > _ROW_COUNTS[-1]:
-            return self._run(*(torch.from_numpy(array).to(self._device) for array in arrays))
-        count = _ROW_COUNTS[bisect_left(_ROW_COUNTS, rows)]
-        self._copied.synchronize()  # A pass that returned no logits may not have read its inputs yet.
-        for array, line, staged, tensor in zip(
-            arrays, self._paddings, self._staged, self._inputs, strict=True
-        ):
-            lines = staged.numpy()
-            lines[:count] = line
-            lines[: len(array), : array.shape[1]] = array
-            tensor[:count].copy_(staged[:count], non_blocking=True)
-        self._copied.record()
-        graph, result = self._graphs[count]
-        graph.replay()
-        return result
+    def __init__(self, name: str) -> None:
+        super().__init__(name)
+        self._graphs: dict[Hashable, _Graph] = {}
+        self._bytes = 0
+
+    def replay(self, stage: Stage, inputs: Inputs, *constants: Hashable) -> Sequence[Tensor]:
+        key = stage, constants, *inputs, *[each.shape for each in inputs.values()]
+        with self.current():
+            if graph := self._graphs.get(key):
+                self._fill(graph, inputs)
+                graph.replay()
+                # All graphs share their memory, so the next may write over these.
+                return [each.clone() for each in graph.outputs]
+            outputs = self.call(stage, inputs, *constants)
+            size = sum(each.nbytes for each in [*inputs.values(), *outputs])
+            if len(self._graphs) < _MOST_GRAPHS and self._bytes + size <= _MOST_BYTES:
+                self._bytes += size
+                packed = (staged := self.stage(inputs)).to(self.name, copy=True)
+                given = {name: each.clone() for name, each in inputs.items() if isinstance(each, Tensor)}
+                captured = self._capture(stage, unpack(packed, inputs) | given, constants)
+                self._graphs[key] = _Graph(staged, self._views(staged, inputs), packed, given, *captured)
+            return outputs
+
+    def _fill(self, graph: _Graph, inputs: Inputs) -> None:
+        if graph.used_after == self.num_waits:  # Its last inputs may not have been copied yet.
+            staged = self.stage(inputs)
+        else:
+            staged, graph.used_after = graph.staged, self.num_waits
+            for name, array in graph.arrays.items():
+                array[...] = inputs[name]
+        graph.packed.copy_(staged, non_blocking=True)
+        for name, tensor in graph.given.items():
+            tensor.copy_(inputs[name])  # type: ignore[arg-type]
+
+    def _views(self, staged: Tensor, inputs: Inputs) -> dict[str, Array]:
+        views = unpack(staged, inputs)
+        return {name: views[name].numpy() for name, each in inputs.items() if not isinstance(each, Tensor)}
+
+    @cached_property
+    def _pool(self) -> Any:
+        return torch.cuda.graph_pool_handle()
+
+    def _capture(
+        self, stage: Stage, tensors: Tensors, constants: Sequence[Hashable]
+    ) -> tuple[Callable[[], None], Sequence[Tensor]]:
+        """It runs nothing. Other threads, such as Triton's, may go on using the GPU."""
+        graph = torch.cuda.CUDAGraph()
+        with torch.cuda.graph(graph, self._pool, capture_error_mode="thread_local"):
+            outputs = stage(tensors, *constants)
+        return graph.replay, outputs

@@ -2,12 +2,14 @@
 
 from collections.abc import Sequence
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional
 
 from specserve.backends.base import Segment
 from specserve.backends.batch import accepted_rows, lineage_of
+from specserve.backends.torch.device import Device
 from specserve.backends.torch.parameters import Parameters
 from specserve.models.graph import DeltaRule, Graph
 
@@ -17,13 +19,13 @@ _CHUNK = 64  # The work grows with the square of the rows that are solved togeth
 class RecurrentStates:
     """Each state has, for each layer, the convolution's last inputs and every head's matrix."""
 
-    def __init__(self, graph: Graph, parameters: Parameters, count: int) -> None:
-        self._parameters, self._inputs, self._matrices = parameters, {}, {}
+    def __init__(self, graph: Graph, parameters: Parameters, count: int, device: Device) -> None:
+        self._parameters, self._put, self._inputs, self._matrices = parameters, device.put, {}, {}
         for op in graph.find(DeltaRule):
-            spec, device = op.spec, parameters.device
-            self._inputs[op] = torch.empty((count, spec.conv_taps - 1, spec.channels), device=device)
+            spec = op.spec
+            self._inputs[op] = torch.empty((count, spec.conv_taps - 1, spec.channels), device=device.name)
             shape = count, spec.num_value_heads, spec.key_dim, spec.value_dim
-            self._matrices[op] = torch.empty(shape, device=device)
+            self._matrices[op] = torch.empty(shape, device=device.name)
         self._segments: Sequence[Segment] = ()
         self._last_pass: dict[DeltaRule, tuple[Tensor, ...]] = {}
 
@@ -38,9 +40,10 @@ class RecurrentStates:
         return torch.cat([self._run(op, *each) for each in zip(self._segments, *parts, strict=True)])
 
     def advance(self, paths: Sequence[Sequence[int]]) -> None:
-        for op, inputs in self._last_pass.items():
-            for text, rows in accepted_rows(self._segments, paths):
-                self._run(op, text, *(each[rows] for each in inputs))
+        for text, rows in accepted_rows(self._segments, paths) if self._last_pass else ():
+            own = self._put(np.array(rows))
+            for op, inputs in self._last_pass.items():
+                self._run(op, text, *(each[own] for each in inputs))
 
     def copy(self, source: int, target: int) -> None:
         for states in (*self._inputs.values(), *self._matrices.values()):
@@ -49,7 +52,8 @@ class RecurrentStates:
     def _run(self, op: DeltaRule, segment: Segment, qkv: Tensor, beta: Tensor, decay: Tensor) -> Tensor:
         spec, matrices = op.spec, self._matrices[op][segment.state]
         if not segment.start:
-            self._inputs[op][segment.state], matrices[:] = 0, 0
+            self._inputs[op][segment.state].zero_()
+            matrices.zero_()
         keys, ratio = spec.num_key_heads * spec.key_dim, spec.num_value_heads // spec.num_key_heads
         *both, values = torch.split(self._convolve(op, segment, qkv), [keys, keys, op.width], dim=1)
         units = (_unit(each.view(len(qkv), -1, spec.key_dim)) for each in both)
@@ -64,16 +68,14 @@ class RecurrentStates:
             output, matrices[:] = _solve(matrices, sees, *(each[:, start : start + count] for each in heads))
             outputs.append(output)
         if segment.tree:
-            sees = torch.from_numpy(lineage_of(segment.tree) > 0).to(qkv.device)
+            sees = self._put(lineage_of(segment.tree) > 0)
             outputs.append(_solve(matrices, sees, *(each[:, length:] for each in heads))[0])
         return torch.cat(outputs, dim=1).transpose(0, 1)
 
     def _convolve(self, op: DeltaRule, segment: Segment, qkv: Tensor) -> Tensor:
         earlier, back = self._inputs[op][segment.state], op.spec.conv_taps - 1
         inputs, text = torch.cat([earlier, qkv.float()]), back + len(qkv) - len(segment.tree)
-        previous = torch.tensor(
-            [*range(-1, text - 1), *(text + parent for parent in segment.tree)], device=qkv.device
-        )
+        previous = self._put(np.array([*range(-1, text - 1), *(text + parent for parent in segment.tree)]))
         rows, total = torch.arange(back, len(inputs), device=qkv.device), torch.zeros_like(inputs[back:])
         for weights in self._parameters.tensor(op.conv).T.flip(0):
             total, rows = total + inputs[rows] * weights, previous[rows]

@@ -29,11 +29,11 @@ _ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
 
 @dataclass(frozen=True)
 class Tokens:
-    """What ops read of a pass. The caller brings the attention, since the cache is its own."""
+    """What ops read of a pass. Training brings the attention, since the cache is its own."""
 
     ids: Tensor
     positions: Tensor
-    attend: Attend
+    attend: Attend | None
     parent_slots: Tensor | None = None  # as in `Batch`
     # This takes an op, its queries, keys and values, their betas and their log decays, and gives its heads.
     recur: Callable[[DeltaRule, Tensor, Tensor, Tensor], Tensor] | None = None
@@ -65,17 +65,19 @@ class Net:
                 found = functional.embedding(tokens.ids, tensor(op.table))
                 return found if op.scale == 1 else found * op.scale
             case graph.RMSNorm(), (x, *residual):
-                result = _norm(x, tensor(op.weight), op.eps)
-                return residual[0] + result if residual else result
+                return self._norm(x, tensor(op.weight), op.eps, residual[0] if residual else None)
             case graph.MatMul(), (x, *others):
                 result = _ACTIVATIONS[op.activation](linear(x, op.linear))
                 result = result * others[-1] if op.factor else result
                 return others[0] + result if op.residual else result
             case graph.GatedMatMul(), (x,):
-                gate, up = linear(x, op.gate, op.up).chunk(2, dim=-1)
-                return _ACTIVATIONS[op.activation](gate) * up
+                return self._gate(linear(x, op.gate, op.up), op.activation)
             case Experts(), (x, scores, base, *shared):
-                return self._mix(op, x, scores) + (torch.addcmul(base, *shared) if shared else base)
+                weights, chosen = scores.float().softmax(-1).topk(op.spec.top_k)
+                weights = weights / weights.sum(-1, keepdim=True) if op.spec.renormalize else weights
+                return self._mix(op, x, weights.to(x.dtype), chosen) + (
+                    torch.addcmul(base, *shared) if shared else base
+                )
             case DeltaRule(), (qkv, beta, decay, gate) if tokens.recur:
                 rate, bias = (tensor(each).float() for each in (op.rate, op.decay_bias))
                 heads = tokens.recur(
@@ -85,7 +87,7 @@ class Net:
                 return normed.flatten(-2).to(gate.dtype) * functional.silu(gate)
             case SelfAttention(), (x,):
                 heads = torch.unflatten(linear(x, *op.qkv), -1, (-1, op.spec.head_dim))
-                return tokens.attend(op, self._rotate(op, heads, tokens))
+                return self._attention(op, heads, tokens)
             case graph.Either(), (text, node) if tokens.parent_slots is not None:
                 return torch.where(tokens.parent_slots[:, None] < 0, text, node)
             case graph.Concat(), parts:
@@ -94,10 +96,21 @@ class Net:
                 return torch.stack(parts, dim=-2).flatten(-3, -2)
         raise NotImplementedError(f"{type(op).__name__} has no definition in torch, and no value was given")
 
-    def _mix(self, op: Experts, x: Tensor, scores: Tensor) -> Tensor:
+    def _norm(self, x: Tensor, weight: Tensor, eps: float, residual: Tensor | None) -> Tensor:
+        wide = torch.promote_types(x.dtype, weight.dtype)
+        result = functional.rms_norm(x.to(wide), weight.shape, weight.to(wide), eps).to(x.dtype)
+        return result if residual is None else residual + result
+
+    def _gate(self, both: Tensor, activation: str) -> Tensor:
+        gate, up = both.chunk(2, dim=-1)
+        return _ACTIVATIONS[activation](gate) * up
+
+    def _attention(self, op: SelfAttention, heads: Tensor, tokens: Any) -> Tensor:
+        attended: Tensor = tokens.attend(op, self._rotate(op, heads, tokens))
+        return attended
+
+    def _mix(self, op: Experts, x: Tensor, weights: Tensor, chosen: Tensor) -> Tensor:
         """`x` is [rows, width]. Only the experts that some row has chosen are read."""
-        weights, chosen = scores.float().softmax(-1).topk(op.spec.top_k)
-        weights = (weights / weights.sum(-1, keepdim=True) if op.spec.renormalize else weights).to(x.dtype)
         gates, ups, downs = (
             self._parameters.tensor(n.weight).chunk(op.spec.num_experts) for n in (op.gate, op.up, op.down)
         )
@@ -128,11 +141,6 @@ class Net:
             queries = rotated[..., : spec.num_heads, :] * self._query_scales(spec)[tokens.positions]
             rotated = torch.cat([queries, rotated[..., spec.num_heads :, :]], dim=-2)
         return heads if into is not None else torch.cat([rotated, values], dim=-2)
-
-
-def _norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
-    wide = torch.promote_types(x.dtype, weight.dtype)
-    return functional.rms_norm(x.to(wide), weight.shape, weight.to(wide), eps).to(x.dtype)
 
 
 def _load_scales(parameters: Parameters, length: int, spec: Attention) -> Tensor:

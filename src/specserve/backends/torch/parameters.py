@@ -8,7 +8,7 @@ from torch.nn import functional
 from specserve.core.arrays import Array
 from specserve.models.graph import Linear, Param
 from specserve.models.network import Weights
-from specserve.models.weight import Weight
+from specserve.models.weight import BFLOAT16, Weight
 
 
 class Parameters:
@@ -20,8 +20,7 @@ class Parameters:
 
     def put(self, *arrays: Array, dtype: torch.dtype | None = None) -> Tensor:
         """They are converted and joined on the host, since a GPU may have no room for the copies."""
-        parts = [torch.from_numpy(each.astype(np.float32)).to(dtype or self.dtype) for each in arrays]
-        return torch.cat(parts).to(self.device)
+        return torch.cat([_as_tensor(each).to(dtype or self.dtype) for each in arrays]).to(self.device)
 
     def tensor(self, *params: Param) -> Tensor:
         """Several are joined along their first dimension. What was computed from stored weights is fp32."""
@@ -34,6 +33,13 @@ class Parameters:
         """The parts' outputs side by side, from one matmul."""
         bias = self.tensor(*(part.bias for part in parts if part.bias)) if parts[0].has_bias else None
         return functional.linear(x, self.tensor(*(part.weight for part in parts)), bias)
+
+
+def _as_tensor(array: Array) -> Tensor:
+    """It is a copy, since the array may be read-only. torch takes numpy's bfloat16 only as its bits."""
+    if array.dtype == BFLOAT16:
+        return torch.from_numpy(array.view(np.int16).copy()).view(torch.bfloat16)
+    return torch.from_numpy(array.astype(np.float32))
 
 
 class ModuleParameters(Parameters):

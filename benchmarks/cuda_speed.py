@@ -1,0 +1,177 @@
+"""The timed parts of cuda_check.py. Each figure is a ratio of medians, from runs that take turns."""
+
+import argparse
+import statistics
+import subprocess
+import sys
+import time
+from collections.abc import Callable, Mapping
+from functools import partial
+from importlib.util import find_spec
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+import random_llama
+import torch
+import transformers
+from huggingface_hub import try_to_load_from_cache
+from random_llama import CONTEXT, DEPTH, NODES
+
+from specserve.backends.base import Segment, blocks_for
+from specserve.backends.torch.model import TorchModel
+from specserve.core.config import DEFAULT_DRAFT_MODEL, GIB
+from specserve.core.runtime import Request
+from specserve.engine.engine import Engine
+from specserve.engine.load import assemble
+
+PROMPT, LONG = list(range(100)), 8000
+Run = Callable[[], object]
+
+
+def medians(runs: Mapping[str, Run], rounds: int) -> dict[str, float]:
+    """Each run must wait for the device. The first two rounds compile and capture."""
+    seconds: dict[str, list[float]] = {name: [] for name in runs}
+    for _ in range(2 + rounds):
+        for name, run in runs.items():
+            started = time.perf_counter()
+            run()
+            seconds[name].append(time.perf_counter() - started)
+    return {name: statistics.median(each[2:]) for name, each in seconds.items()}
+
+
+def per_token(generators: Mapping[str, Callable[[int], object]]) -> dict[str, float]:
+    """The difference between a long answer and a short one leaves the prompt out."""
+    runs = {
+        f"{name} {count}": partial(each, count) for name, each in generators.items() for count in (72, 24)
+    }
+    seconds = medians(runs, 5)
+    return {name: (seconds[f"{name} 72"] - seconds[f"{name} 24"]) / 48 for name in generators}
+
+
+def start(engine: Engine, methods: tuple[str, ...], count: int) -> None:
+    request = Request(
+        id="", prompt=PROMPT, max_tokens=count, methods=methods, overrides=True, cache_salt=None
+    )
+    engine.add(engine.prepare(request, lambda _: None))
+
+
+def take_steps(engine: Engine, methods: tuple[str, ...], count: int) -> None:
+    start(engine, methods, 1000)
+    for _ in range(count):
+        engine.step()
+    engine.cancel("")
+
+
+def passes(folder: Path, device: str) -> None:
+    config, plan, models = random_llama.load(folder, device, with_head=True)
+    target, blocks = models["target"], list(range(blocks_for(CONTEXT)))
+    assert isinstance(target, TorchModel)
+    for first in range(0, LONG, 1000):
+        target.forward([Segment(PROMPT * 10, first, blocks, 0)])
+    weights = [*target.parameters.held.values()][1:]  # A pass reads only a row of the first, the embedding.
+    block = torch.ones(min(GIB, sum(each.nbytes for each in weights)) // 4, device=device)
+    tree = [(node - 1) // 2 for node in range(NODES)]
+    segments = {
+        "one row": Segment([1], 100, blocks, 1),
+        "32 rows of a tree": Segment(PROMPT[: NODES + 1], 100, blocks, NODES + 1, tree),
+        "one row after 8,000 tokens": Segment([1], LONG, blocks, 1),
+    }
+    runs: dict[str, Run] = {name: partial(target.rehearse, [each]) for name, each in segments.items()}
+    seconds = medians(runs | {"reading": lambda: torch.stack([block.sum() for _ in range(8)]).tolist()}, 25)
+    reading, one = (
+        seconds.pop("reading") * sum(n.nbytes for n in weights) / (8 * block.nbytes),
+        seconds["one row"],
+    )
+    print(f"Reading the weights once: {1e3 * reading:.2f} ms, which is {reading / one:.0%} of one row")
+    for name, each in seconds.items():
+        print(f"{name.capitalize()}: {1e3 * each:.2f} ms, {each / one:.2f}x")
+    engine = assemble(config, plan, models)
+    step = per_token(
+        {"off": partial(take_steps, engine, ()), "eagle3": partial(take_steps, engine, ("eagle3",))}
+    )
+    print(f"A plain step: {1e3 * step['off']:.2f} ms")
+    print(f"An EAGLE-3 step of depth {DEPTH} with {NODES} nodes: {step['eagle3'] / step['off']:.2f}x that")
+
+
+def baseline(folder: Path, device: str) -> None:
+    engine = assemble(*random_llama.load(folder, device, with_head=False))
+    name, peer = ("vLLM", vllm) if find_spec("vllm") else ("transformers, compiled", compiled_transformers)
+    seconds = per_token({"off": partial(take_steps, engine, ()), name: peer(folder, device)})
+    print(", ".join(f"{each}: {1 / seconds[each]:.1f} tokens/s" for each in seconds))
+    print(f"`off` over {name}: {seconds[name] / seconds['off']:.2f}x")
+
+
+def compiled_transformers(folder: Path, device: str) -> Callable[[int], object]:
+    """On a GPU, `generate` compiles its steps to CUDA graphs when the cache is static."""
+    with torch.device(device):
+        config = transformers.AutoConfig.from_pretrained(folder)
+        model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval()
+    ids = torch.tensor([PROMPT], device=device)
+    usual = {"attention_mask": torch.ones_like(ids), "do_sample": False, "cache_implementation": "static"}
+    return lambda count: model.generate(ids, max_new_tokens=count, **usual).tolist()
+
+
+def vllm(folder: Path, device: str) -> Callable[[int], object]:
+    import vllm
+
+    free, total = torch.cuda.mem_get_info(device)
+    llm = vllm.LLM(
+        str(folder), load_format="dummy", max_model_len=256, gpu_memory_utilization=0.9 * free / total
+    )
+    params = partial(vllm.SamplingParams, temperature=0, ignore_eos=True)
+    return lambda count: llm.generate({"prompt_token_ids": PROMPT}, params(max_tokens=count), use_tqdm=False)
+
+
+def served(device: str) -> None:
+    if not isinstance(try_to_load_from_cache(DEFAULT_DRAFT_MODEL, "model.safetensors"), str):
+        return print(f"Not measured: {DEFAULT_DRAFT_MODEL} is not in the cache, and heads need real weights.")
+    command, ports = (
+        [sys.executable, "-m", "specserve"],
+        ["--http-port=18000", "--grpc-port=18001", "--metrics-port=18002"],
+    )
+    serve = [*command, "serve", "--config=configs/heads.yaml", f"--device={device}", *ports]
+    with subprocess.Popen(serve, stdout=subprocess.PIPE, text=True) as server:
+        try:
+            assert server.stdout
+            if not any("specserve is ready" in line for line in server.stdout):
+                sys.exit("The server did not start.")
+            # A first run captures the graphs.
+            for output in (subprocess.DEVNULL, None):
+                bench = [
+                    *command,
+                    "bench",
+                    "--url=127.0.0.1:18001",
+                    f"--max-tokens={8 if device == 'cpu' else 96}",
+                ]
+                status = subprocess.run(bench, stdout=output).returncode
+            sys.exit(status)
+        finally:
+            server.terminate()
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("part", choices=["machine", "passes", "baseline", "served"])
+    parser.add_argument("--device", default="cuda")
+    parser.add_argument("--shape", default="auto", choices=["auto", *random_llama.SHAPES])
+    options = parser.parse_args()
+    device, shape, is_gpu = options.device, options.shape, options.device != "cpu"
+    if is_gpu and not torch.cuda.is_available():
+        sys.exit(f"PyTorch {torch.__version__} finds no GPU.")
+    if options.part == "machine":
+        return print(
+            f"{torch.cuda.get_device_name(device) if is_gpu else 'a CPU'}, PyTorch {torch.__version__}"
+        )
+    if options.part == "served":
+        return served(device)
+    if shape == "auto":  # The baseline has a copy of its own.
+        needed = (38 if options.part == "baseline" else 21) * GIB
+        shape = "tiny" if not is_gpu else "8b" if torch.cuda.mem_get_info(device)[0] > needed else "1b"
+    print(f"Shape: {shape}")
+    with TemporaryDirectory() as folder:
+        random_llama.save(Path(folder), shape)
+        (passes if options.part == "passes" else baseline)(Path(folder), device)
+
+
+if __name__ == "__main__":
+    main()

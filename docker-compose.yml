@@ -1,6 +1,7 @@
 # docker compose up                                         the native runtime, on a CPU
+# docker compose up cuda                                    the native runtime, on a GPU
 # docker compose up gpu                                     builds TensorRT-LLM engines once, and serves them
-# SPECSERVE_CONFIG=configs/NAME.yaml docker compose up ...  either, with another configuration
+# SPECSERVE_CONFIG=configs/NAME.yaml docker compose up ...  any of them, with another configuration
 # docker compose --profile monitoring up                    the CPU service, with Prometheus and Grafana
 # docker compose --profile loadtest up                      the CPU service, with locust's web page
 # docker compose up gpu grafana locust                      both of those, with the GPU service
@@ -29,8 +30,14 @@ x-healthcheck: &healthcheck
   timeout: 5s
   retries: 3
 
+x-gpus: &gpus
+  resources:
+    reservations:
+      devices:
+        - {driver: nvidia, count: all, capabilities: [gpu]}
+
 services:
-  cpu:
+  cpu: &native
     <<: *server
     build:
       context: .
@@ -52,6 +59,14 @@ services:
       <<: *healthcheck
       start_period: 30m  # the first start downloads the models
 
+  cuda:
+    <<: *native
+    profiles: [cuda]
+    build:
+      context: .
+      dockerfile: deploy/Dockerfile.cuda
+    deploy: *gpus
+
   gpu:
     <<: *server
     profiles: [gpu]
@@ -66,11 +81,7 @@ services:
     ulimits:
       memlock: -1
       stack: 67108864
-    deploy:
-      resources:
-        reservations:
-          devices:
-            - {driver: nvidia, count: all, capabilities: [gpu]}
+    deploy: *gpus
     volumes:
       - cache:/cache
       - engines:/work/engines
@@ -119,6 +130,6 @@ services:
     ports: ["127.0.0.1:8089:8089"]
 
 volumes:
-  cache:  # models, and compiled CPU kernels
+  cache:  # models, and compiled kernels
   engines:
   metrics:

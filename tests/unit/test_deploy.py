@@ -31,7 +31,7 @@ def compose(*profiles, chosen=""):
     services = json.loads(subprocess.check_output(command, cwd=ROOT, env=environment))["services"]
     for service in services.values():
         assert {port["host_ip"] for port in service["ports"]} == {"127.0.0.1"}
-        assert not {"cpu", "gpu"} & set(service.get("depends_on", ()))
+        assert not {"cpu", "cuda", "gpu"} & set(service.get("depends_on", ()))
         if "build" in service:
             assert (ROOT / service["build"]["dockerfile"]).exists()
         else:
@@ -66,7 +66,12 @@ def test_each_alert_is_tested_and_links_to_its_runbook_entry():
 @needs("docker-compose")
 @pytest.mark.parametrize(
     ("name", "chosen", "file"),
-    [("cpu", "", "default"), ("gpu", "", "smollm2-gpu"), ("gpu", "configs/vicuna-7b.yaml", "vicuna-7b")],
+    [
+        ("cpu", "", "default"),
+        ("cuda", "configs/heads.yaml", "heads"),
+        ("gpu", "", "smollm2-gpu"),
+        ("gpu", "configs/vicuna-7b.yaml", "vicuna-7b"),
+    ],
 )
 def test_compose_accepts_each_server(name, chosen, file):
     services = compose(*{name} - {"cpu"}, chosen=chosen)
@@ -74,15 +79,16 @@ def test_compose_accepts_each_server(name, chosen, file):
     assert mounts(services[name])["/etc/specserve/config.yaml"] == ROOT / f"configs/{file}.yaml"
     assert mounts(services[name])["/etc/specserve/configs"] == ROOT / "configs"
     assert services[name]["environment"]["SPECSERVE_HOST_CONFIG"] == f"configs/{file}.yaml"
+    assert ("nvidia" in str(services[name].get("deploy"))) == (name != "cpu")
 
 
 @needs("docker-compose")
 def test_monitoring_and_locust_find_either_server():
     assert set(compose("monitoring")) == {"cpu", "prometheus", "grafana"}
     assert set(compose("loadtest")) == {"cpu", "locust"}
-    services = compose("gpu", "monitoring", "loadtest")
+    services = compose("cuda", "gpu", "monitoring", "loadtest")
     (job,) = read(PROMETHEUS / "prometheus.yml")["scrape_configs"]
-    for name in ("cpu", "gpu"):
+    for name in ("cpu", "cuda", "gpu"):
         (alias,) = services[name]["networks"]["default"]["aliases"]
         assert job["static_configs"] == [{"targets": [f"{alias}:8002"]}]
         assert services["locust"]["command"] == ["--host", f"{alias}:8001"]
@@ -124,6 +130,22 @@ def test_a_container_reads_its_file_through_the_folder_where_it_can(tmp_path, ch
     result = subprocess.run(command, env=environment, capture_output=True, encoding="utf-8", check=True)
     assert result.stdout.splitlines() == [f"build {tmp_path / used}", f"serve {tmp_path / used}"]
     assert ("needs a restart" in result.stderr) == warns
+
+
+@pytest.mark.parametrize(
+    ("text", "flags"),
+    [
+        ("model: a  # device: cuda", " --device cuda"),
+        ("device: cpu", " --device cuda"),
+        ("device: 'cuda:1'", ""),
+    ],
+)
+def test_the_cuda_container_puts_any_configuration_on_a_gpu(tmp_path, text, flags):
+    (tmp_path / "config.yaml").write_text(text, encoding="utf-8")
+    (tmp_path / "specserve").write_text('#!/bin/sh\necho "$@"\n', encoding="utf-8")
+    (tmp_path / "specserve").chmod(0o755)
+    command, path = ["bash", ROOT / "deploy/start.sh", tmp_path, "--cuda"], f"{tmp_path}:{os.environ['PATH']}"
+    assert subprocess.check_output(command, env={"PATH": path}, text=True).endswith(f"0.0.0.0{flags}\n")
 
 
 @pytest.mark.parametrize("pool", ["interactive", "batch"])

@@ -1,6 +1,7 @@
 #!/usr/bin/env bash
 # Installs specserve beside what an image has, and replaces none of it: each of its packages is held at its
 # version, so pip adds what is missing or fails. The image has its own Triton, and a GPU needs no numba.
+# It is tested against the versions in tests/standin/image-packages.txt, and has not run in the image itself.
 set -euo pipefail
 root=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
 scratch=$(mktemp -d)
@@ -32,6 +33,7 @@ installed = set(map(name, lines(scratch / "installed.txt")))
 ours = tomllib.loads((root / "pyproject.toml").read_text(encoding="utf-8"))["project"]["dependencies"]
 ours = [each for each in ours if name(each) not in ("numba", "nvidia-pytriton", "tritonclient")]
 # tritonclient asks for a protobuf below 7, but works with the image's. So its needs are given without bounds.
+# `pip check` complains of that afterwards.
 for_tritonclient = ["grpcio", "packaging", "protobuf", "python-rapidjson", "urllib3"]
 for_gpu_check = ["geventhttpclient", "pytest", "pytest-timeout", "scipy"]
 write_missing("wanted.txt", [*ours, *for_tritonclient, *for_gpu_check])

@@ -1,4 +1,7 @@
-"""The fixed tree of candidates that a Medusa or EAGLE engine verifies."""
+"""The fixed tree of candidates that a Medusa or EAGLE engine verifies.
+
+NVIDIA's Triton backend can run neither EAGLE-2's dynamic tree nor EAGLE-3.
+"""
 
 import heapq
 from collections import Counter

@@ -109,7 +109,7 @@ def test_the_docs_list_exactly_the_metrics_that_are_published(real_server):
     generate(real_server, text_input=LOOP, max_tokens=6, speculation="ngram")
     wait_for(lambda: "specserve_speculation_window_age" in fetch(f"http://{real_server.metrics}/metrics"))
     text = fetch(f"http://{real_server.metrics}/metrics")
-    page = (ROOT / "docs/monitoring.md").read_text(encoding="utf-8")
+    page = (ROOT / "docs/operations.md").read_text(encoding="utf-8")
     listed = re.findall(r"^\| `(specserve_\w+)` \|", page, re.MULTILINE)
     assert sorted(listed) == sorted(re.findall(r"^# TYPE (specserve_\w+)", text, re.MULTILINE))
 

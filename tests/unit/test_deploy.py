@@ -52,14 +52,14 @@ def test_promtool_passes(command):
 def test_each_alert_is_tested_and_links_to_its_runbook_entry():
     rules = [rule for group in read(PROMETHEUS / "rules.yml")["groups"] for rule in group["rules"]]
     alerts = {rule["alert"]: rule for rule in rules if "alert" in rule}
-    page = (ROOT / "docs/monitoring.md").read_text(encoding="utf-8")
+    page = (ROOT / "docs/operations.md").read_text(encoding="utf-8")
     entries = re.findall(r"^### (Specserve\w+)\n\n\*\*(\w+)", page, re.MULTILINE)
     assert {name: severity.lower() for name, severity in entries} == {
         name: rule["labels"]["severity"] for name, rule in alerts.items()
     }
     cases = (PROMETHEUS / "rules.test.yml").read_text(encoding="utf-8")
     for name, rule in alerts.items():
-        assert rule["annotations"]["runbook"] == f"docs/monitoring.md#{name.lower()}"
+        assert rule["annotations"]["runbook"] == f"docs/operations.md#{name.lower()}"
         assert f'alertname="{name}"' in cases
 
 
@@ -164,5 +164,5 @@ def test_the_kubernetes_manifests(pool, tmp_path):
     assert {f"{port['name']}_port": port["containerPort"] for port in container["ports"]} == config.ports
     assert pod["spec"]["terminationGracePeriodSeconds"] > config.shutdown_grace_seconds + 10
     assert service["spec"]["selector"] == pod["metadata"]["labels"]
-    page = (ROOT / "docs/monitoring.md").read_text(encoding="utf-8")  # which lists exactly what is published
+    page = (ROOT / "docs/operations.md").read_text(encoding="utf-8")  # which lists exactly what is published
     assert all(f"| `{each['pods']['metric']['name']}` |" in page for each in scaler["spec"]["metrics"])

@@ -206,7 +206,7 @@ tests:
           - exp_labels: {severity: page, method: eagle, workload: rag, sampling: greedy}
             exp_annotations:
               summary: eagle runs greedy rag requests at 0.70 of plain speed
-              runbook: docs/monitoring.md#specservespeculationlosing
+              runbook: docs/operations.md#specservespeculationlosing
 
   - name: the server has stopped them, and only probes
     interval: 1m

@@ -1,4 +1,4 @@
-# Only a server that is down, errors and measured loss page. Each alert has an entry in docs/monitoring.md.
+# Only a server that is down, errors and measured loss page. Each alert has an entry in docs/operations.md.
 # After a change: promtool test rules rules.test.yml
 groups:
   - name: specserve-server
@@ -9,7 +9,7 @@ groups:
         labels: {severity: page}
         annotations:
           summary: "{{ $labels.instance }} does not answer"
-          runbook: docs/monitoring.md#specservedown
+          runbook: docs/operations.md#specservedown
 
       # Triton goes on answering scrapes over an engine that hangs.
       - alert: SpecserveStalled
@@ -20,7 +20,7 @@ groups:
         labels: {severity: page}
         annotations:
           summary: "{{ $labels.instance }} has requests running, and writes no tokens"
-          runbook: docs/monitoring.md#specservestalled
+          runbook: docs/operations.md#specservestalled
 
       # Bad requests are the client's doing, and neither count as errors nor dilute them.
       - alert: SpecserveErrors
@@ -33,7 +33,7 @@ groups:
         labels: {severity: page}
         annotations:
           summary: "{{ $value | humanizePercentage }} of requests fail on {{ $labels.instance }}"
-          runbook: docs/monitoring.md#specserveerrors
+          runbook: docs/operations.md#specserveerrors
 
       - alert: SpecserveQueueFull
         expr: sum without (outcome) (rate(specserve_requests_finished_total{outcome="unavailable"}[5m])) > 0
@@ -41,7 +41,7 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: "{{ $labels.instance }} keeps turning requests away"
-          runbook: docs/monitoring.md#specservequeuefull
+          runbook: docs/operations.md#specservequeuefull
 
       - alert: SpecserveConfigRefused
         expr: specserve_config_reload_successful == 0
@@ -49,7 +49,7 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: "{{ $labels.instance }} ignores an edit to its configuration; its log says why"
-          runbook: docs/monitoring.md#specserveconfigrefused
+          runbook: docs/operations.md#specserveconfigrefused
 
   # A window keeps its figures when traffic stops, so every alert here asks for a recent pass.
   - name: specserve-speculation
@@ -82,7 +82,7 @@ groups:
           summary: >-
             {{ $labels.method }} runs {{ $labels.sampling }} {{ $labels.workload }} requests
             at {{ $value | printf "%.2f" }} of plain speed
-          runbook: docs/monitoring.md#specservespeculationlosing
+          runbook: docs/operations.md#specservespeculationlosing
 
       - alert: SpecserveSpeculationSwitchedOff
         expr: min_over_time(specserve_draft_length_limit[5m]) == 0 and lane:specserve_window_age_seconds:fresh
@@ -90,7 +90,7 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: "{{ $labels.method }} keeps being switched off for {{ $labels.sampling }} {{ $labels.workload }} requests"
-          runbook: docs/monitoring.md#specservespeculationswitchedoff
+          runbook: docs/operations.md#specservespeculationswitchedoff
 
       - alert: SpecserveAcceptanceLow
         expr: |
@@ -104,7 +104,7 @@ groups:
             {{ $value | humanizePercentage }} of {{ $labels.method }}'s first tokens are accepted
             in {{ $labels.sampling }} {{ $labels.workload }} requests
           advice: Harmless while the gain is above 1. Otherwise lower max_temperature, or try a closer drafter.
-          runbook: docs/monitoring.md#specserveacceptancelow
+          runbook: docs/operations.md#specserveacceptancelow
 
       - alert: SpecserveAcceptanceDropped
         expr: |
@@ -117,4 +117,4 @@ groups:
           summary: >-
             {{ $labels.method }}'s acceptance in {{ $labels.sampling }} {{ $labels.workload }} requests
             is well under its trailing day's
-          runbook: docs/monitoring.md#specserveacceptancedropped
+          runbook: docs/operations.md#specserveacceptancedropped

@@ -2,6 +2,20 @@
 
 An option's class decides which interfaces have it. Triton's tensors and the gateway's fields are derived at
 import. After a change, `scripts/generate.py` writes model_repo/, the client's `Options` and `SamplingParams`.
+
+To add an option for sampling:
+
+1. Add a field to `Sampling`, with a default that has no effect.
+2. Use it in core/sampling.py. A filter for sampled requests goes in `probs`. A change of logits goes in
+   `_adjust`, and must make `changes_logits` true. If it depends on earlier tokens, read `branch` too, and add
+   it to `reads_history`. One that only rules tokens out goes in `allowed`.
+3. Unless it went in `allowed`, do the same for a device in backends/torch/sampling.py. Add it to `OPTIONS` in
+   tests/engine/test_device.py.
+4. Run `python scripts/generate.py`, and describe it in docs/api.md.
+
+A key of its name in generation_config.json becomes the checkpoint's default. If checkpoints state one, take
+it off the unsupported keys in models/generation.py, and add it to `NEUTRAL` in the client's load/traffic.py.
+TensorRT-LLM refuses the option until trtllm/tensors.py sends it and trtllm/support.py lists it.
 """
 
 from typing import Annotated, Any, Literal, NamedTuple, get_args, get_origin

@@ -71,7 +71,10 @@ class BlockDrafter(ModelDrafter):
         return min(super()._readable(request), request.num_computed)
 
     def _first_pass(self, request: DraftRequest) -> Segment:
-        """Its rows see each other, so even a shallow draft gets the whole block that it was trained on."""
+        """Its rows see each other, so even a shallow draft gets the whole block that it was trained on.
+
+        vLLM shortens the block instead. Here only the end of an answer or of the context does.
+        """
         text, block = self._read(request, len(request.tokens) - 1), self._block
         room = min(len(request.block_table) * BLOCK_SIZE, self.max_model_len) - len(request.tokens)
         masks = [block.mask_token_id] * min(block.block_size - 1, room)

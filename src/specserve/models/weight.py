@@ -1,4 +1,17 @@
-"""A stored tensor. Its format and shape are known without reading it."""
+"""A stored tensor. Its format and shape are known without reading it.
+
+A new format needs only a `Weight`'s `read` and `decode`. Both backends then run it, and numba holds it as
+float32. With a `Coding` too (blocks.py), numba compiles a kernel for its `Layout`. To add one:
+
+- For a type of GGUF, write a function from its blocks to `Blocks`, and add it to `CODINGS` in ggml.py.
+  tests/engine/test_formats.py checks the kernel of every type there.
+- For a quant_method, write a `Method` like quantized/awq.py, which merges a layer's tensors into one
+  `Weight`, and add it to `METHODS` in that package.
+- For a kind of file, write a function like that of loaders/safetensors.py. Add it to `LOADERS` under its
+  suffix, and the file's name to `WEIGHT_FILES` in checkpoint.py.
+
+Then list it in docs/models.md.
+"""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace

@@ -1,7 +1,10 @@
-"""Publishes specserve's metrics on Triton's own /metrics. docs/monitoring.md explains each.
+"""Publishes specserve's metrics on Triton's own /metrics. docs/operations.md explains each.
 
 Counts are gathered in Python and handed over when a request ends, and once a second. Each update is a call to
 Triton's process, and two at once crash Triton 2.51, so all are made under one lock.
+
+What the proxy, the gateway or `ensemble` refuses never reaches `spec_decode`, and so is not counted. A lane's
+series for requests start with its first request, which Prometheus's `rate` therefore misses.
 """
 
 import threading

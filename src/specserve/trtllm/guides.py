@@ -2,7 +2,7 @@
 
 The backend runs XGrammar on the engine's thread, so a slow guide stalls every request in flight, and an error
 ends them all. XGrammar also passes over keywords without a word. `tests/gpu/check_xgrammar.py` tries on it
-what passes here.
+what passes here, and has run on XGrammar 0.1.25 and 0.1.32, outside the backend.
 """
 
 import json

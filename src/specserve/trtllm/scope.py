@@ -2,6 +2,7 @@
 
 The key of each block of its KV cache holds the request's LoRA task id. An engine that was built without
 LoRA, as ours are, uses that id for nothing else and wants no weights with it. So the id can carry the salt.
+This follows NVIDIA's source near 1.2.1, and has not been seen on a GPU.
 """
 
 import hashlib

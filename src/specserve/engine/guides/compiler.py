@@ -58,6 +58,7 @@ def _guide(tokenizer: LLTokenizer, kind: str, text: str) -> _Part:
 
 
 def _tool(tokenizer: LLTokenizer, name: str, text: str, is_lenient: bool) -> _Part:
+    """If lenient, it passes over what cannot be enforced, and reads an overlapping oneOf as anyOf."""
     part = _schema(tokenizer, text, _LAYOUT)
     lenient = _LAYOUT | {"lenient": True, "coerce_one_of": True}
     if part.error and is_lenient:

@@ -1,4 +1,8 @@
-"""How each family writes its tool calls and its reasoning. Grammar, reader and history all use this."""
+"""How each family writes its tool calls and its reasoning. Grammar, reader and history all use this.
+
+So a new format is one more `CallFormat` in `FORMATS`. Add its family to tests/chat_families.py, and to the
+table in docs/api.md.
+"""
 
 import json
 from collections.abc import Iterable, Mapping

@@ -18,7 +18,8 @@ from specserve.models.network import Network
 from specserve.models.spec import ModelSpec
 
 _ARCHITECTURES = ("DFlashDraftModel", "DSparkDraftModel", "Qwen3DSparkModel")
-# These keys change the forward pass in vLLM or SpecForge, unless they have these values.
+# These keys change the forward pass in vLLM or SpecForge, unless they have these values. They mark
+# DFlash2, Domino and attention sinks, among others.
 _VARIANTS: dict[str, tuple[Any, ...]] = {
     **dict.fromkeys(
         ["add_swa_attention_sink_bias", "attention_sink_bias", "shift_label", "use_swa"], (False,)
@@ -77,6 +78,7 @@ def dflash_spec(source: Checkpoint, target: Network) -> ModelSpec:
         )
     layers = []
     for layer in own.layers:
+        # A sliding layer is causal within the block. As in vLLM, each row has a window of its own.
         usual = bool(layer.attention.window) and not config.get("sliding_window_non_causal")
         is_causal = bool(config.get("is_causal", config.get("causal", usual)))
         layers.append(replace(layer, attention=replace(layer.attention, is_causal=is_causal)))

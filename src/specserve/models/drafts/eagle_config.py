@@ -30,7 +30,9 @@ class Eagle3Form(NamedTuple):
     fc_norm: bool = False  # Each of the target's states is normed.
     norm_before_fc: bool = False  # They are normed as one.
     norm_before_residual: bool = False  # The residual stream starts from the normed state.
-    norm_output: bool = False  # The next depth reads the normed output.
+    # The next depth reads the normed output, as in vLLM and speculators. SpecForge at a6b6b02 trains it on
+    # the output before the norm.
+    norm_output: bool = False
 
 
 AUTHORS_FORM = Eagle3Form()

@@ -1,4 +1,21 @@
-"""The model families that are served, and how config.json becomes a spec and a graph."""
+"""The model families that are served, and how config.json becomes a spec and a graph.
+
+To add a family:
+
+1. Write MODEL_TYPE.py here, named after config.json's model_type, with a subclass of `Llama`, like
+   smollm3.py. Override `attention` or `mlp`, which return the classes of models/spec.py. In `defaults`, give
+   each key whose default in transformers differs from Llama's, and each of `UNSUPPORTED_KEYS` that it reads.
+2. Add it to `FAMILIES`. The class's name is the architecture's, less ForCausalLM.
+3. Add `save_tiny`'s arguments to `FAMILIES` in tests/families.py. tests/engine/test_families.py then compares
+   a tiny random model with transformers on every backend. To test `defaults`, delete those keys from its
+   config.json, as the SmolLM3 test does.
+4. List it in the README and docs/models.md. To load it from GGUF too, add it to models/gguf/architecture.py.
+
+If its layers are arranged otherwise, also override `graph`, as gemma3_text.py does. If its tensors are fused
+or stored otherwise, override `source`, as phi3.py does. A difference inside attention needs a field in
+`Attention`, and code in each backend. A new op is declared in models/graph.py. It gets a `case` in
+backends/torch/ops.py, and in backends/cpu/ops a file like norm.py and a line in `LOWER`.
+"""
 
 from collections.abc import Mapping
 from dataclasses import replace

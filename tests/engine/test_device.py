@@ -13,6 +13,7 @@ from families import add_mtp, save_family
 from make_drafters import FIXTURES
 from random_heads import RandomHeads
 from specserve import InvalidRequest, SpecserveError
+from specserve.backends.cuda import graphs
 from specserve.core import grammar
 from specserve.core.config import parse_config
 from specserve.core.runtime import Guide, Sampling, StepEvent, Thinking
@@ -72,12 +73,13 @@ def run(engine, requests, method=None, may_fail=False, **usual):
             engine.step()
             continue
         waits, device.fetched_bytes, device.stages, RULES.broken = device.num_waits, 0, [], []
+        count = len(engine._sequences)
         with RULES:
             engine.step()
         assert (device.num_waits - waits <= 2, RULES.broken) == (True, [])
         assert device.stages.count("_grow") <= (1 if method else len(requests))
         if not any("return_log_probs" in each for each in requests):
-            assert device.fetched_bytes < 1000 * len(requests)
+            assert device.fetched_bytes < 1000 * max(count, 1)
     assert may_fail or not any(events[-1].gate_reason == "fault" for events in streams)
     return streams
 
@@ -271,3 +273,24 @@ def test_events_are_sent_while_the_next_pass_runs(tiny):
     while not engine.is_idle:
         engine.step()
     assert times == [(True, is_busy) for is_busy in (False, True, True, True, False)]
+
+
+def test_a_graph_that_cannot_be_captured_or_kept_changes_no_token(tiny, tiny_draft, monkeypatch, caplog):
+    requests = [{}, {"prompt": [1, 2], "max_tokens": 9}]
+    expected = ids(run(engine_on("numba", tiny, {"method": "off"}), requests))
+    monkeypatch.setattr(graphs, "_MOST_GRAPHS", 3)
+    engine = engine_on("torch", tiny, drafted_by(tiny_draft))
+    device, tried = engine._runner._device, []
+    before = set(device._graphs)
+    assert ids(run(engine, requests, "draft_model")) == expected
+    assert len(device._graphs) == 3
+    assert set(device._graphs) != before
+
+    def fail(stage, tensors, constants):
+        tried.append((stage, constants, *[(name, each.shape) for name, each in tensors.items()]))
+        raise torch.OutOfMemoryError("no room")
+
+    monkeypatch.setattr(device, "_capture", fail)
+    assert ids(run(engine, requests, "draft_model")) == expected
+    assert 1 < len(tried) == len(set(tried))
+    assert caplog.text.count("could not be captured") == 1

@@ -10,7 +10,7 @@ import pytest
 from specserve import LLM, InvalidRequest, SamplingParams, Unavailable
 from specserve.core.config import Policy, parse_config
 from specserve.core.draft import Draft
-from specserve.core.methods import DrafterConfig
+from specserve.core.methods import DrafterConfig, parse_drafter
 from specserve.core.runtime import Capabilities, DraftCounts, Request, Sampling
 from specserve.core.sampling import Sampler
 from specserve.drafters.base import Candidate, Drafter, LoadedModel, Query
@@ -264,7 +264,8 @@ def test_the_target_as_its_own_draft_is_always_right(tiny, options):
 def test_a_drafter_that_sat_out_some_steps_keeps_no_wrong_guess(tiny):
     def started(tokens):
         request = Request(id="a", prompt=PROMPT, max_tokens=9)
-        drafter = ModelDrafter(None, LoadedModel(open_model(tiny, "numba"), network_of(tiny), 64))
+        loaded = LoadedModel(open_model(tiny, "numba"), network_of(tiny), 64)
+        drafter = ModelDrafter(parse_drafter({"model": str(tiny)}), loaded)
         drafter.start(sequence := Sequence(request, print, Sampler(request, VOCAB), list(tokens), 64, [0]), 0)
         return drafter, sequence
 

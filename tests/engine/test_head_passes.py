@@ -7,6 +7,7 @@ import torch
 from random_heads import METHODS, RandomHeads
 from specserve import ConfigError
 from specserve.backends.base import Segment
+from specserve.core.methods import parse_drafter
 from specserve.core.runtime import Request
 from specserve.core.sampling import Sampler
 from specserve.drafters.base import LoadedModel, Query
@@ -97,7 +98,8 @@ def test_an_accepted_path_takes_its_states_along(tmp_path, deep, backend):
 def test_eagles_cache_keeps_no_guessed_feature_even_of_a_right_guess(deep, deep_heads, method):
     heads, text = deep_heads[method], TEXT[:6]
     target, head = loaded(heads, deep, "numba")
-    drafter = EagleDrafter(None, LoadedModel(head, heads.open(deep).network(VOCAB), 512))
+    config = parse_drafter({"method": method, "model": "heads"})
+    drafter = EagleDrafter(config, LoadedModel(head, heads.open(deep).network(VOCAB), 512))
     request = Request(id="a", prompt=text, max_tokens=9)
     sequence = Sequence(request, print, Sampler(request, VOCAB), text, 99, BLOCKS)
     drafter.start(sequence, 0)

@@ -51,12 +51,13 @@ def test_a_prompt_is_scored_as_by_transformers_even_if_it_is_cached(model, backe
 def test_scoring_outlasts_preemption_and_changes_no_answer(model, monkeypatch, caching):
     preempted, grow = set(), Scheduler._grow
 
-    def preempt_in_the_prompt_and_after_it(scheduler):
-        grow(scheduler)
+    def preempt_in_the_prompt_and_after_it(scheduler, is_early):
+        has_grown = grow(scheduler, is_early)
         for sequence in scheduler.running:
             if sequence.num_computed and sequence.is_scoring not in preempted:
                 preempted.add(sequence.is_scoring)
                 scheduler._preempt(sequence)
+        return has_grown
 
     params = SamplingParams(max_tokens=20, ignore_eos=True)
     with LLM(model, [drafted_by(model)], enable_prefix_caching=caching, num_threads=1) as llm:
@@ -112,9 +113,9 @@ def test_choices_wait_for_a_place_and_share_nothing_with_other_clients(model):
 def test_a_pass_holds_the_logits_of_only_so_many_scored_rows(model, monkeypatch):
     rows, execute = [], HostRunner.execute
 
-    def counting(runner, batch):
+    def counting(runner, batch, meanwhile):
         rows.append(sum(len(each.scored) for each in batch))
-        return execute(runner, batch)
+        return execute(runner, batch, meanwhile)
 
     monkeypatch.setattr(HostRunner, "execute", counting)
     with LLM(model, max_num_batched_tokens=2048, num_threads=1) as llm:

@@ -3,6 +3,7 @@
 from dataclasses import replace
 from types import SimpleNamespace
 
+import numpy as np
 import pytest
 
 from specserve import LLM, SamplingParams
@@ -14,7 +15,8 @@ from support import EVERY_TOKEN, fit_of_tokens_2_and_3
 
 
 def request(prompt, answer=(), salt=""):
-    return SimpleNamespace(tokens=[*prompt, *answer], request=SimpleNamespace(prompt=prompt, cache_salt=salt))
+    tokens, asked = [*prompt, *answer], SimpleNamespace(prompt=prompt, cache_salt=salt)
+    return SimpleNamespace(tokens=tokens, text=np.array(tokens, np.int32), request=asked)
 
 
 def propose(text, answers=(), depth=2):

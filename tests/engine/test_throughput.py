@@ -62,12 +62,11 @@ class Server:
         target, draft, error = HOSTS[host]
         self.clock, self._ids = FakeClock(), count()
         self.target, self.draft = Simulated(self.clock, target), Simulated(self.clock, draft, error)
-        policy = parse_config({"speculative_config": {"model": "d", **drafter}}).policy
-        drafters = {
-            "draft_model": ModelDrafter(None, LoadedModel(self.draft, SimpleNamespace(token_ids=None), 4096))
-        }
+        config = parse_config({"speculative_config": {"model": "d", **drafter}})
+        loaded = LoadedModel(self.draft, SimpleNamespace(token_ids=None), 4096)
+        drafters = {"draft_model": ModelDrafter(config.drafters["draft_model"], loaded)}
         costs = {"target": PassCost(believed or target), "draft_model": PassCost(draft)}
-        speculator = Speculator(drafters, Controller(policy, self.clock), costs)
+        speculator = Speculator(drafters, Controller(config.policy, self.clock), costs)
         scheduler, limits = Scheduler(999, 32, 64), Capabilities(4096, VOCAB)
         self.engine = Engine(HostRunner(self.target), speculator, scheduler, Guides(None, 32), limits)
 

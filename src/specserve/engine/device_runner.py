@@ -74,13 +74,16 @@ class DeviceRunner:
     ) -> list[RunnerOutput | SpecserveError]:
         flat, hidden = self._model.launch([each.segment for each in batch])
         rows, jobs = _Rows(len(hidden)), [each for each in batch if each.segment.num_logits]
+        if is_guided := any(each.sampler.grammar for each in jobs):  # Masks may keep the events waiting.
+            meanwhile()
         for number, job in enumerate(jobs):
             rows.add(number, job)
         # Even a pass without logits is waited for, or a prompt's would all be queued ahead of other work.
         ends, *asked = (
             self._verify(jobs, rows, flat, hidden) if jobs else [self._device.fetch(self._no_probs[:0])]
         )
-        meanwhile()
+        if not is_guided:
+            meanwhile()
         self._device.wait()
         listed = zip(rows.asked, *(each.tolist() for each in asked), strict=True)
         log_probs = {row: tuple(zip(ids, values, strict=True)) for row, ids, values in listed}

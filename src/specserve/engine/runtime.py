@@ -124,7 +124,8 @@ class NativeRuntime:
             except Exception as error:
                 log.exception("a step failed")
                 failure = SpecserveError(f"the engine's step failed: {one_line(error)}")
-                self._engine.fail(failure, waiting_too=False)
+                # With none running, admission has failed, and would fail again for ever.
+                self._engine.fail(failure, waiting_too=not self._engine.status().running)
 
     def _next_command(self) -> Callable[[], None] | None:
         for seconds in IDLE_SECONDS, _PREFIX_SECONDS:

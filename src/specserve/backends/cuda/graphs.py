@@ -1,5 +1,7 @@
 """Replays a stage as one CUDA graph. Launching its kernels from Python takes longer than running them."""
 
+import logging
+from collections import OrderedDict
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -11,8 +13,10 @@ from torch import Tensor
 from specserve.backends.torch.device import Device, Inputs, Stage, Tensors, unpack
 from specserve.core.arrays import Array
 
-# Beyond so many graphs, or so much in their inputs and outputs, new shapes are launched kernel by kernel.
+# Beyond so many graphs, or so much in their inputs and outputs, the least recently used are dropped.
 _MOST_GRAPHS, _MOST_BYTES = 1024, 2**29
+
+log = logging.getLogger(__name__)
 
 
 @dataclass
@@ -23,6 +27,7 @@ class _Graph:
     given: Tensors  # These inputs are on the device already.
     replay: Callable[[], None]
     outputs: Sequence[Tensor]
+    size: int  # the bytes of its inputs and outputs
     used_after: int = -1  # so many waits
 
 
@@ -31,26 +36,40 @@ class GraphedDevice(Device):
 
     def __init__(self, name: str) -> None:
         super().__init__(name)
-        self._graphs: dict[Hashable, _Graph] = {}
+        self._graphs: OrderedDict[Hashable, _Graph] = OrderedDict()
+        self._failed: set[Hashable] = set()
         self._bytes = 0
 
     def replay(self, stage: Stage, inputs: Inputs, *constants: Hashable) -> Sequence[Tensor]:
         key = stage, constants, *inputs, *[each.shape for each in inputs.values()]
         with self.current():
             if graph := self._graphs.get(key):
+                self._graphs.move_to_end(key)
                 self._fill(graph, inputs)
                 graph.replay()
                 # All graphs share their memory, so the next may write over these.
                 return [each.clone() for each in graph.outputs]
             outputs = self.call(stage, inputs, *constants)
             size = sum(each.nbytes for each in [*inputs.values(), *outputs])
-            if len(self._graphs) < _MOST_GRAPHS and self._bytes + size <= _MOST_BYTES:
-                self._bytes += size
-                packed = (staged := self.stage(inputs)).to(self.name, copy=True)
-                given = {name: each.clone() for name, each in inputs.items() if isinstance(each, Tensor)}
-                captured = self._capture(stage, unpack(packed, inputs) | given, constants)
-                self._graphs[key] = _Graph(staged, self._views(staged, inputs), packed, given, *captured)
+            if key not in self._failed and size <= _MOST_BYTES // 8:
+                try:
+                    self._keep(key, self._graph(stage, inputs, constants, size))
+                except RuntimeError as error:  # Memory may have run out. The stage itself has its results.
+                    if not self._failed:
+                        log.warning("A CUDA graph could not be captured, so some steps are slower: %s", error)
+                    self._failed.add(key)
             return outputs
+
+    def _graph(self, stage: Stage, inputs: Inputs, constants: Sequence[Hashable], size: int) -> _Graph:
+        packed = (staged := self.stage(inputs)).to(self.name, copy=True)
+        given = {name: each.clone() for name, each in inputs.items() if isinstance(each, Tensor)}
+        replay, outputs = self._capture(stage, unpack(packed, inputs) | given, constants)
+        return _Graph(staged, self._views(staged, inputs), packed, given, replay, outputs, size)
+
+    def _keep(self, key: Hashable, graph: _Graph) -> None:
+        self._graphs[key], self._bytes = graph, self._bytes + graph.size
+        while len(self._graphs) > _MOST_GRAPHS or self._bytes > _MOST_BYTES:
+            self._bytes -= self._graphs.popitem(last=False)[1].size
 
     def _fill(self, graph: _Graph, inputs: Inputs) -> None:
         if graph.used_after == self.num_waits:  # Its last inputs may not have been copied yet.

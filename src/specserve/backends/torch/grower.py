@@ -57,7 +57,7 @@ class TorchGrower:
 
     def _inputs(self, orders: Sequence[Order], shape: Shape) -> dict[str, Array]:
         size, batch = power_above(len(orders)), flatten(segments := [each.segment for each in orders])
-        rows = power_above(len(batch.slots), size * _USUAL_ROWS)
+        rows = power_above(len(batch.slots), min(size * _USUAL_ROWS, ROW_COUNTS[-1]))
         inputs = self._model.inputs(segments, batch, rows, size, (shape.depth - 1) * shape.width)
         count = shape.depth if self._is_parallel and not self._model.is_stacked else 1  # rows with logits
         lines, selected, stop = [[0] * (_FORCED + shape.depth)] * size, [0] * size * count, 0

@@ -50,14 +50,17 @@ class Verifier:
         found = [torch.stack([last, picks[last]], dim=1).int()]
         if "asked" in inputs:
             asked, given = inputs["asked"]
-            own, log_probs = (
-                torch.where(given < 0, picks[asked], given),
-                logits[asked].float().log_softmax(-1),
-            )
-            best = logits[asked].sort(dim=-1, descending=True, stable=True)[1] if num_top else own[:, None]
-            ids = torch.cat([own.clamp(min=0)[:, None], best[:, :num_top]], dim=1)
-            found += [ids.int(), log_probs.gather(1, ids)]
+            own = torch.where(given < 0, picks[asked], given)
+            chunks = zip(torch.split(asked, _CHUNK), torch.split(own, _CHUNK), strict=True)
+            parts = [_log_probs(logits[some], ids, num_top) for some, ids in chunks]
+            found += map(torch.cat, zip(*parts, strict=True))
         return found
+
+
+def _log_probs(logits: Tensor, own: Tensor, num_top: int) -> tuple[Tensor, Tensor]:
+    best = logits.sort(dim=-1, descending=True, stable=True)[1] if num_top else own[:, None]
+    ids = torch.cat([own.clamp(min=0)[:, None], best[:, :num_top]], dim=1)
+    return ids.int(), logits.float().log_softmax(-1).gather(1, ids)
 
 
 def _pick(

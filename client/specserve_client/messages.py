@@ -242,3 +242,4 @@ class ServerInfo:
     max_prompt_words: int = 2**31  # No prompt with more words can fit the context.
     checkpoint: str = ""  # `model` is the served name, and this is the hub name or path that was loaded.
     revision: str | None = None
+    drafters: dict[str, dict[str, Any]] = field(default_factory=dict)  # the settings of each of `methods`

@@ -126,3 +126,25 @@ def test_traffic_that_the_gate_turns_away_gets_no_verdict(server, folder):
     assert "No verdict: no request of auto drafted, because of temperature" in result.stdout
     runs = read(folder / "loadtest.json")["runs"]
     assert [(run["arm"], run["users"]) for run in runs] == [("off", 1), ("off", 2), ("auto", 2)]
+
+
+@pytest.mark.parametrize(
+    ("flags", "requests"),
+    [
+        ("--steps=1,3 --requests=2", [2, 6]),
+        ("--rate=5 --step-time=1", [5]),
+        ("-u 3 -r 9 -t 4 --stop-timeout=60", None),
+    ],
+)
+def test_workers_share_one_load_and_the_master_has_its_figures(server, folder, flags, requests):
+    usual = "--prompts=short.txt --raw --max-tokens=3 --ttft=99s --tpot=99s"
+    usual += " --processes=2 --master-bind-host=127.0.0.1"
+    port = free_ports()[0]
+    code, log = headless(server.grpc, f"{usual} --master-bind-port={port} --master-port={port} {flags}")
+    steps = read(folder / "figures.json")["steps"]
+    assert (code, log.count("2 workers connected")) == (0, 1), log
+    assert [each["requests"] for each in steps] == (requests or [max(steps[0]["requests"], 3)])
+    assert all(
+        (each["met_share"], each["left_out"], each["output_tokens"]) == (1, 0, 3 * each["requests"])
+        for each in steps
+    )

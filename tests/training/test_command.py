@@ -101,6 +101,7 @@ def test_heads_learn(trained, method):
         "config.json",
         "model.safetensors",
         "report.json",
+        "run.json",
     }
 
 
@@ -185,6 +186,44 @@ def test_a_killed_run_resumes_to_the_same_heads(trained, tmp_path, capsys):
     assert "resumed after step" in printed.err
     assert "acceptance by position" in printed.out
     assert (tmp_path / "model.safetensors").read_bytes() == (trained / "eagle/model.safetensors").read_bytes()
+
+
+@pytest.mark.parametrize("method", ["medusa", "eagle", "eagle3"])
+def test_a_finished_run_goes_on_from_its_heads(trained, tmp_path, capsys, method):
+    shutil.copytree(trained / method, out := tmp_path / "out")
+    if method == "eagle":  # A release did not keep this file.
+        (out / "run.json").unlink()
+    before, heads = read(out / "report.json")["training"], load_file(out / "model.safetensors")
+    assert main(arguments(trained, method, out, "--steps", before["steps"] + 1, "--learning-rate", 1e-6)) == 0
+    assert f"resumed after step {before['steps']}" in capsys.readouterr().err
+    after = read(out / "report.json")["training"]
+    assert (after["steps"], after["curve"]) == (before["steps"] + 1, before["curve"])
+    torch.testing.assert_close(load_file(out / "model.safetensors"), heads, rtol=0.01, atol=1e-4)
+
+
+def test_a_tuned_model_goes_on_from_its_checkpoint(home, tuned, tmp_path):
+    shutil.copytree(tuned, out := tmp_path / "out")
+    assert main(arguments(home, "medusa", out, "--joint", steps=14)) == 0
+    before, after = (read(each / "report.json")["training"] for each in (tuned, out))
+    assert (after["steps"], after["curve"][:3]) == (14, before["curve"][:3])
+    assert read(out / "quality.json")["kl_divergence"] > 0
+
+
+def test_a_longer_run_replays_more_of_a_chat_log(home, tmp_path):
+    template, log = tmp_path / "chat.jinja", tmp_path / "log.jsonl"
+    template.write_text("{% for m in messages %}{{ m.content }} t1 {% endfor %}", encoding="utf-8")
+    records = [{"system": "t7", "prompt": f"t{n}", "temperature": 0} for n in range(10, 20)]
+    log.write_text(json.dumps(records), encoding="utf-8")
+    flags = ["--chat-template", template, "--prompts", log, "--max-tokens", 8, "--out", tmp_path / "out"]
+    for steps, count in (2, 3), (4, 9):
+        command = ["train", "medusa", home / "model", *flags, "--steps", steps, "--num-prompts", count]
+        assert main(list(map(str, command))) == 0
+        assert read(tmp_path / "out/report.json")["data"]["answers"] == count
+    examples = _read(tmp_path / "out/data/2.safetensors")
+    assert all(each.prompt.tolist()[:2] == [7, 1] for each in examples)
+    with LLM(home / "model", {"method": "off"}) as llm:
+        greedy = llm.generate([each.prompt.tolist() for each in examples], SamplingParams(max_tokens=8))
+    assert [each.outputs[0].token_ids for each in greedy] == [each.answer.tolist() for each in examples]
 
 
 def test_a_model_writes_its_own_prompts_within_a_time_budget(home, tmp_path):

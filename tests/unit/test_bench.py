@@ -1,13 +1,15 @@
 import json
 
 import pytest
+import yaml
 from rich.console import Console
 
 from specserve import ConfigError
-from specserve.bench import report, sweep
+from specserve.bench import advice, report, sweep
 from specserve.bench.prompts import BUILT_IN, Prompt, read_prompts
 from specserve.bench.run import Run, interleave
 from specserve.bench.timing import Timing
+from specserve.core.config import parse_config
 from specserve_client import Response
 
 
@@ -67,7 +69,7 @@ def test_figures_are_ratios_of_sums_and_a_changed_id_is_found():
         run(two, "off", [1, 2, 3], passes=3, first=3, decode=2),
         run(two, "ngram", [1, 2, 4], passes=3, first=3, decode=4, drafted=4),
     ]
-    summary = report.summarise(runs, compare_ids=True)
+    summary = report.summarise(runs)
     ngram = summary["overall"]["ngram"]
     assert (ngram["decode_tokens_per_s"], ngram["speedup"]) == (2, 2)
     assert (ngram["tokens_per_pass"], ngram["acceptance_rate"]) == (2, 0.5)
@@ -82,57 +84,107 @@ def test_figures_are_ratios_of_sums_and_a_changed_id_is_found():
 
 
 def test_answers_of_one_token_have_no_decode_speed():
-    summary = report.summarise([run(Prompt("1", "t", ""), "off", [1], 1, 1, 0)], compare_ids=False)
+    summary = report.summarise([run(Prompt("1", "t", ""), "off", [1], 1, 1, 0)])
     assert summary["overall"]["off"]["decode_tokens_per_s"] is None
     assert report.overall_table(summary).row_count == 1
 
 
-def swept(speedups, lengths=(), temperatures=(), undrafted=()):
+def swept(
+    speedups,
+    hottest=0,
+    forced=False,
+    lengths=(),
+    temperatures=(),
+    undrafted=(),
+    noise=0.0,
+    drafted=80,
+    **settings,
+):
     """`speedups` is by variant's name. Plain decoding is slower when it samples."""
     methods = ["off", *(name for name in speedups if " " not in name)]
     variants = sweep.variants(methods, 0.0, lengths, temperatures)
     assert {name for name in variants if not name.startswith("off")} == set(speedups)
     runs = [
         run(
-            Prompt("1", "t", ""),
+            Prompt(str(number), "t", ""),
             name,
             range(9),
             passes=9,
             first=1,
-            decode=(8 + variant.temperature) / speedups.get(name, 1),
-            drafted=4 * (name in speedups and name not in undrafted),
+            decode=(8 + variant.temperature) / speedups.get(name, 1) * (1 + noise * (-1) ** (number + place)),
+            drafted=drafted * (name in speedups and name not in undrafted),
         )
-        for name, variant in variants.items()
+        for place, (name, variant) in enumerate(variants.items())
+        for number in range(4)
     ]
-    rows = sweep.summarise(runs, variants, is_seeded=False)
+    rows = sweep.summarise(runs, variants)
     assert sweep.table(rows).row_count == len(variants)
-    return rows, sweep.recommend(rows, 0.0)
+    usual = {
+        name: {} if name == "medusa" else {"max_temperature": 1.0} for name in methods[1:] if name != "auto"
+    }
+    found = advice.recommend(rows, 0.0, usual | settings, hottest, forced)
+    if printed := found["text"].partition("In speculative_config, set\n")[2]:
+        entries = [
+            each | {"model": "m"} if each["method"] in ("eagle", "draft_model") else each
+            for each in yaml.safe_load(printed)
+        ]
+        assert parse_config({"speculative_config": entries}).drafters.keys() == found["configuration"].keys()
+    return rows, found
 
 
 @pytest.mark.parametrize(("fixed", "length"), [(2.04, None), (2.2, 4)])
 def test_a_fixed_length_is_recommended_only_if_it_clearly_beats_the_dynamic_one(fixed, length):
-    rows, advice = swept({"ngram": 2, "ngram at length 2": 1.5, "ngram at length 4": fixed}, lengths=[2, 4])
+    rows, found = swept({"ngram": 2, "ngram at length 2": 1.5, "ngram at length 4": fixed}, lengths=[2, 4])
     assert [row["num_draft_tokens"] for row in rows] == [None, None, 2, 4]
     assert [row["speedup"] for row in rows] == pytest.approx([1, 2, 1.5, fixed])
-    assert (advice["method"], advice["num_speculative_tokens"]) == ("ngram", length)
+    assert (found["method"], found["num_speculative_tokens"]) == ("ngram", length)
 
 
-def test_max_temperature_is_where_a_method_stops_paying():
+@pytest.mark.parametrize(
+    ("length", "drafted", "is_advised"), [(4, 30, True), (8, 30, False), (12, 96, False)]
+)
+def test_no_length_is_advised_that_heads_would_not_start_with(length, drafted, is_advised):
+    _, found = swept({"eagle": 1.5, f"eagle at length {length}": 2}, lengths=[length], drafted=drafted)
+    assert found["configuration"] == ({"eagle": {"num_speculative_tokens": length}} if is_advised else {})
+
+
+def test_max_temperature_moves_only_past_a_clear_loss_or_gain():
+    curves = {"ngram": (2, 0.7, 0.6), "eagle": (1.5, 1.3, 1.1), "suffix": (2, 1, 1), "medusa": (2, 1.1, 0.9)}
     speedups = {"auto": 1.98}
-    for method, curve in {
-        "a": (2, 1.2, 0.7),
-        "b": (1.5, 1.3, 1.1),
-        "c": (0.9, 1.1, 1),
-        "d": (2, 1.1, 1.1),
-    }.items():
-        names = [method, f"{method} at temperature 0.5", f"{method} at temperature 1"]
+    for method, curve in (curves | {"draft_model": (2, 1.2, 0.7)}).items():
+        names = [method, f"{method} at temperature 0.7", f"{method} at temperature 1.2"]
         speedups |= dict(zip(names, curve, strict=True))
-    rows, advice = swept(speedups, temperatures=[0, 0.5, 1], undrafted=["d at temperature 0.5"])
-    assert advice["max_temperature"] == {"a": 0.7, "b": 1.01, "c": None, "d": 0.01}
-    assert advice["method"] == "auto"
-    assert all((row["differences"] is None) == (row["temperature"] > 0) for row in rows)
+    undrafted = [name for name in speedups if name.startswith("medusa at")]
+    _, found = swept(speedups, temperatures=[0, 0.7, 1.2], undrafted=undrafted)
+    assert (found["method"], found["max_temperature"]) == ("auto", {"ngram": 0.7, "eagle": 1.21})
+    assert "medusa" not in found["text"]
 
 
-def test_no_method_is_recommended_on_noise():
-    assert swept({"ngram": 1.02})[1]["method"] == "off"
-    assert swept({"ngram": 1.5}, undrafted=["ngram"])[1]["method"] is None
+def test_a_method_that_clearly_beats_auto_switches_the_others_off():
+    assert swept({"auto": 1.5, "ngram": 2, "eagle": 1.2})[1]["configuration"] == {"eagle": {"enabled": False}}
+    assert swept({"ngram": 0.8})[1]["configuration"] == {"ngram": {"enabled": False}}
+
+
+@pytest.mark.parametrize("speedups", [{"auto": 1.2, "ngram": 2, "eagle": 1.8}, {"ngram": 0.8}])
+def test_nothing_is_switched_off_on_settings_that_the_server_does_not_use(speedups):
+    for changes, words in ({"hottest": 1}, "names the method"), ({"forced": True}, "a forced length"):
+        found = swept(speedups, **changes)[1]
+        assert (found["configuration"], words in found["text"]) == ({}, True)
+
+
+@pytest.mark.parametrize("speedup", [0.7, 1.02, 1.37])
+def test_nothing_is_advised_on_noise(speedup):
+    for changes in {"noise": 0.4}, {"undrafted": ["ngram"]}:
+        found = swept({"ngram": speedup}, **changes)[1]
+        assert (found["method"], found["configuration"]) == (None, {})
+
+
+def test_a_method_that_drafted_nothing_shows_no_speed_up_and_gives_a_warning():
+    runs = [
+        run(Prompt("1", "t", ""), name, range(9), 9, 1, decode)
+        for name, decode in (("off", 1.37), ("ngram", 1))
+    ]
+    console, summary = Console(record=True, width=120), report.summarise(runs)
+    console.print(report.overall_table(summary), report.task_table(summary))
+    assert ("1.37x" in (text := console.export_text()), text.count("no drafts")) == (False, 2)
+    assert "ngram drafted nothing and yet ran at 1.37x" in report.noise_warning(summary["overall"])

@@ -14,7 +14,7 @@ from specserve_client import Response, Unavailable
 from specserve_client.load import BadSetting, plan
 from specserve_client.load.figures import UNFINISHED, Sample, Target, goodput, summarise
 from specserve_client.load.prompts import Prompt, load_prompts
-from specserve_client.load.step import Load, Step
+from specserve_client.load.step import Load, Share, Step, merge
 from specserve_client.load.traffic import BUILT_IN, RequestSequence, Traffic, arrivals
 from support import wait_for
 
@@ -36,8 +36,8 @@ class Scripted:
     def __init__(self, before_chunk=lambda step, request, chunk: None):
         self.now, self.sent, self._before_chunk = 0.0, [], before_chunk
 
-    def step(self, load):
-        self._step = Step(self, TRAFFIC, load)
+    def step(self, load, share=None):
+        self._step = Step(self, TRAFFIC, load, share=share)
         self._step._now = lambda: self.now
         return self._step
 
@@ -87,6 +87,21 @@ def test_a_short_window_does_not_bias_the_rates(window, requests):
         == goodput([result], Target(2e3, 499))["met_share"]
         == 0
     )
+
+
+@pytest.mark.parametrize("load", [Load(users=2, requests=2), Load(users=2, seconds=20)])
+def test_workers_send_different_requests_and_their_rates_add_up(load):
+    def stop_once_done(step, *_):
+        if step.done.is_set():  # It goes on sending, since the other worker may not be done.
+            step.stop()
+
+    results, clients = [], [Scripted(stop_once_done) for _ in range(2)]
+    for number, client in enumerate(clients):
+        (step := client.step(load, Share([number], 2))).run_user()
+        results.append(step.close(TARGET))
+    assert not set.intersection(*({sample.prompt for sample in each.samples} for each in results))
+    merged = merge(results, load)
+    assert (goodput([merged], TARGET)["goodput_per_s"], merged.tokens_per_s) == pytest.approx((2 / 7, 26 / 7))
 
 
 def test_an_error_is_a_miss_and_takes_its_time():
@@ -143,10 +158,10 @@ def test_only_the_traffic_is_seeded_and_no_prompt_is_sent_twice():
         [each.prompt for each in first] == [each.prompt for each in again] != [each.prompt for each in other]
     )
     assert not any("seed" in each.options for each in first)
-    assert all(each.text.endswith(each.prompt.text) for each in first)
-    assert len({each.text for each in first + again}) >= 79  # six random digits may meet once
+    assert all(each.content.endswith(each.prompt.content) for each in first)
+    assert len({each.content for each in first + again}) >= 79  # six random digits may meet once
     bare = RequestSequence(read_plan("--no-prefix").traffic, "0")[0]
-    assert bare.text == bare.prompt.text
+    assert bare.content == bare.prompt.content
 
 
 def test_a_short_stretch_is_close_to_the_mix():

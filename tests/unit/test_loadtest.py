@@ -7,7 +7,7 @@ import pytest
 from specserve.bench.output import heading
 from specserve.cli import loadtest
 from specserve.cli.main import main
-from specserve.loadtest import page, report
+from specserve.loadtest import page, report, run
 from specserve.loadtest.run import Run, schedule
 from specserve.loadtest.verdict import configuration_line, judge
 from specserve_client import ServerInfo
@@ -20,20 +20,20 @@ TPOTS = [Limit(0.7, True), Limit(500, False)]
 DRAFTS = {"draft_tokens": 8, "accepted_draft_tokens": 4}
 
 
-def results(auto_ms, tpots=TPOTS, rates=False, **auto):
+def results(auto_ms, tpots=TPOTS, rates=False, rounds=2, noise=0.0, limit=8, **auto):
     """`auto_ms` is auto's time per token by load, or None if gated. Off's is 90 ms, plus 10 a user."""
     loads = [Load(rate=size) if rates else Load(users=size) for size in auto_ms]
     runs = []
-    for slot in schedule(loads, ARMS, 2, Load(users=1)):
+    for slot in schedule(loads, ARMS, rounds, Load(users=1)):
         size = slot.load.users or slot.load.rate
         own = auto_ms[size] if slot.arm == "auto" else None
         extra = DRAFTS | auto if own else {"gate_reason": "load" if slot.arm == "auto" else "requested"}
-        each = own or 90 + 10 * size
+        each = own * (1 + noise * (-1) ** slot.round) if own else 90 + 10 * size
         sample = Sample("1", "chat", 0, 0, 10 * each, each, [each] * 9, 10, 9, 10, **{"error": ""} | extra)
         seconds = 10 / size if rates else each / 10 / size
         runs.append(Run(slot, Result(seconds, 100 / seconds, [sample] * 10)))
     summary = report.summarise(runs, loads, list(ARMS), Limit(5000, False), tpots)
-    return summary | {"verdict": judge(summary, "auto", 0.05)}
+    return summary | {"verdict": judge(summary, "auto", 0.05, {"ngram": {"disable_by_batch_size": limit}})}
 
 
 def test_arms_take_turns_on_the_same_traffic():
@@ -58,10 +58,12 @@ def test_several_targets_are_scored_on_the_same_samples():
     ("auto_ms", "outcome", "setting", "words"),
     [
         ({1: 50, 2: 80, 4: 160, 8: 300}, "fail", "disable_by_batch_size: 2", "At 4 users it loses"),
-        ({1: 50, 4: 100, 8: 175}, "pass", "disable_by_batch_size: 4", "At 8 users it only breaks even"),
-        ({1: 50, 8: 150, 16: None}, "pass", "disable_by_batch_size: 8", "was not measured"),
-        ({1: 50, 2: 60}, "pass", "disable_by_batch_size: 2  # or more", "Try higher loads"),
+        ({1: 50, 4: 100, 8: 175}, "pass", "", "up to 4 users. At 8 users it neither pays nor loses"),
+        ({1: 50, 8: 150, 16: None}, "pass", "", "At 16 users the server hardly drafts"),
+        ({1: 50, 2: 60}, "pass", "", "Try higher loads"),
         ({1: 120, 2: 150}, "fail", "enabled: false", "switch it off"),
+        ({4: 160, 8: 300}, "fail", "disable_by_batch_size: 3", "At 4 users it loses"),
+        ({8: 100, 16: 400}, "fail", "", "below that already"),
         ({1: 120, 2: 60}, "fail", "", "may be noise"),
         ({1: 102}, "pass", "", "neither pays nor loses"),
         ({1: None, 2: None}, "none", "", "no request of auto drafted, because of load (40)"),
@@ -71,6 +73,17 @@ def test_the_verdict(auto_ms, outcome, setting, words):
     verdict = results(auto_ms)["verdict"]
     assert (verdict["outcome"], configuration_line(verdict)) == (outcome, setting)
     assert words in verdict["text"][-1]
+
+
+@pytest.mark.parametrize(("auto_ms", "outcome"), [(110, "pass"), (122, "pass"), (160, "none")])
+def test_a_difference_inside_its_range_gives_no_advice(auto_ms, outcome):
+    verdict = results({4: auto_ms}, rounds=3, noise=0.2)["verdict"]
+    assert (verdict["outcome"], verdict["by_load"], verdict["configuration"]) == (
+        outcome,
+        {"4 users": "even"},
+        {},
+    )
+    assert "single round" in results({4: auto_ms}, rounds=1)["verdict"]["text"][-1]
 
 
 def test_at_an_arrival_rate_the_limit_is_the_number_decoding():
@@ -96,7 +109,9 @@ def test_a_test_that_proves_nothing_has_no_verdict(changes, words):
 def test_the_page_stands_alone_and_keeps_text_as_text():
     server = ServerInfo("1", "<script>m</script>", "native", "cpu", 99, ["ngram"], ["interactive"])
     found = results({1: 50, 2: None}, error="ServerError: <script>")
-    html = page.render(heading(1, server, {"prompts": "<script>", "mix": {"<script>": 1}}) | found)
+    html = page.render(
+        heading(1, server, {"prompts": "<script>", "mix": {"<script>": 1}}) | found | {"warnings": []}
+    )
     assert "<script" not in html
     assert "&lt;script&gt;m" in html
     assert re.findall(r'(?:src|href)="(.{8})', html) == ["#verdict", *["data:ima"] * 3]
@@ -127,7 +142,7 @@ def test_a_bad_flag_is_one_line(tmp_path, monkeypatch, capsys, flags, message):
 
 
 def test_a_missing_extra_says_how_to_install_it(monkeypatch, capsys):
-    monkeypatch.setattr(loadtest, "find_spec", lambda name: None)
+    monkeypatch.setattr(run, "find_spec", lambda name: None)
     assert main(["loadtest"]) == 1
     (line,) = capsys.readouterr().err.splitlines()
     assert re.search(r"run: .*(setup.sh'? loadtest|pip install locust matplotlib)$", line)

@@ -65,7 +65,7 @@ def test_a_format_is_read_under_any_name(read, own_suffix):
     ids=range(8),
 )
 def test_ids_and_texts(read, name, content, expected):
-    assert {each.id: each.text for each in read(name, content)} == expected
+    assert {each.id: each.content for each in read(name, content)} == expected
 
 
 @pytest.mark.parametrize(
@@ -86,7 +86,7 @@ def test_ids_and_texts(read, name, content, expected):
 )
 def test_plain_text_stays_plain(read, lines):
     for name in ("p.txt", "prompts", "p.list"):
-        assert [each.text for each in read(name, "\n".join(lines))] == lines
+        assert [each.content for each in read(name, "\n".join(lines))] == lines
 
 
 @pytest.mark.parametrize(
@@ -107,7 +107,7 @@ def test_plain_text_stays_plain(read, lines):
         ("p.txt", '# Mine\n{"prompt": "One"}', ":1: not JSON"),
         ("p.json", '["One", 2]', "item 2: needs text"),
         ("p.json", '{"prompts": ["One"]}', ":1: needs text"),
-        ("p.txt", '[{"role": "user", "content": "One"}]\n' * 2, ":1: needs text"),
+        ("p.txt", '[{"speaker": "user", "content": "One"}]\n' * 2, ":1: a message's role should be"),
         ("p.json", "[" * 100_000, "nested too deeply"),
         ("p.jsonl", '{"prompt": "a", "task": "\\ud800"}', "half of a character"),
         ("p.txt", "One\nTwo".encode("utf-16"), ":1: not UTF-8"),
@@ -141,10 +141,12 @@ def test_any_text_comes_back_and_any_damage_gives_prompts_or_one_line(read):
         records = [{"id": str(at), "prompt": f"x{junk()}x"} for at in range(rng.randint(1, 3))]
         suffix, write = rng.choice(list(WRITERS.items()))
         name, text = "p" + rng.choice([suffix, ".txt"]), write(records)
-        assert [{"id": each.id, "prompt": each.text} for each in read(name, text)] == records
+        assert [{"id": each.id, "prompt": each.content} for each in read(name, text)] == records
         at = rng.randrange(len(text))
         try:
-            outcome = all(each.text.strip() for each in read(name, text[:at] + junk() + text[at + 2 :]))
+            outcome = all(
+                str(each.content).strip() for each in read(name, text[:at] + junk() + text[at + 2 :])
+            )
         except ConfigError as error:
             outcome = len(str(error).splitlines()) == 1
         assert outcome

@@ -1,8 +1,8 @@
-"""Computes figures from samples. docs/loadtest.md defines each one."""
+"""Computes figures from samples. docs/tuning.md defines each one."""
 
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -64,6 +64,10 @@ class Result:
     tokens_per_s: float
     samples: list[Sample]
     left_out: int = 0  # requests that were unfinished at a stop, and not yet late
+
+    @staticmethod
+    def from_dict(values: Figures) -> "Result":
+        return replace(Result(**values), samples=[Sample(**each) for each in values["samples"]])
 
 
 def all_samples(results: Iterable[Result]) -> list[Sample]:

@@ -15,6 +15,7 @@ from specserve_client.load.traffic import BATCH, BUILT_IN_MIX, Traffic
 from specserve_client.messages import Options
 
 _Value = TypeVar("_Value")
+_TEMPERATURES = "0=3,0.7=1"
 
 
 class Limit(NamedTuple):
@@ -42,7 +43,8 @@ def add_flag(
 def add_traffic_options(parser: ArgumentParser) -> None:
     add = partial(add_flag, parser)
     add("--mix TASK=W,...", f"weights of the prompts' tasks (default: {BUILT_IN_MIX}, or as in the file)", "")
-    add("--temperatures T=W,...", "temperatures and their weights", "0=3,0.7=1")
+    weights = f"temperatures and their weights (default: each prompt's own, or else {_TEMPERATURES})"
+    add("--temperatures T=W,...", weights, "")
     add("--max-tokens N", "the longest answer", "96")
     add("--requests N", "fixed work: each user sends exactly this many requests", "")
     add("--traffic-seed SEED", "fixes the order of the prompts and the arrival times", "0")
@@ -59,11 +61,19 @@ def read_traffic(options: Namespace, prompts: list[Prompt], is_built_in: bool) -
     if unknown := set(mix) - {*counts, BATCH}:
         raise BadSetting(f"--mix: no prompt has the task {min(unknown)!r}; there are {', '.join(counts)}")
     temperatures: dict[float, float] = {}
-    for text, weight in _weights("--temperatures", options.temperatures).items():
+    for text, weight in _weights("--temperatures", options.temperatures or _TEMPERATURES).items():
         temperature = number("--temperatures", text, may_be_zero=True)
         temperatures[temperature] = temperatures.get(temperature, 0) + weight
     max_tokens = whole("--max-tokens", options.max_tokens)
-    return Traffic(prompts, mix, temperatures, max_tokens, not options.raw, not options.no_prefix)
+    check_raw(prompts, options.raw)
+    switches = not options.raw, not options.no_prefix, bool(options.temperatures)
+    return Traffic(prompts, mix, temperatures, max_tokens, *switches)
+
+
+def check_raw(prompts: list[Prompt], is_raw: bool) -> None:
+    chats = (each for each in prompts if not isinstance(each.content, str) or "tools" in each.options)
+    if is_raw and (chat := next(chats, None)):
+        raise BadSetting(f"--raw: prompt {chat.id} has history or tools, which need the chat template")
 
 
 def read_inputs(flag: str, text: str) -> Options:

@@ -3,19 +3,30 @@
 import csv
 import io
 import json
+import logging
 import re
 from collections.abc import Iterator
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from specserve_client.load import BadSetting
+from specserve_client.load.records import (
+    CHAT_KEYS,
+    TEXT_KEYS,
+    are_messages,
+    chat_of,
+    content_of,
+    options_of,
+    unwrap,
+)
+from specserve_client.messages import Message, Options
 
 FORMATS = "plain text, JSON Lines, a JSON array, CSV or TSV"
 
-_TEXT_KEYS = ("prompt", "text_input", "text", "turns")
-_TEXT_COLUMNS = _TEXT_KEYS[:-1]
+_TEXT_COLUMNS = (*TEXT_KEYS, *CHAT_KEYS[:2])
+_MESSAGE_COLUMNS = {"role", "content"}
 # Spec-Bench reports MT-Bench's eight categories as one task.
 _CHAT_CATEGORIES = {"writing", "roleplay", "reasoning", "math", "coding", "extraction", "stem", "humanities"}
 
@@ -40,12 +51,24 @@ _NOT_BLANK = re.compile(r"\S")
 
 _Record = tuple[int, int, Any]  # line, default id, value
 
+log = logging.getLogger("specserve")
+
 
 @dataclass(frozen=True)
 class Prompt:
     id: str
     task: str
-    text: str
+    content: str | list[Message] = field(hash=False)  # A lone message of the user's is its text.
+    options: Options = field(default_factory=Options, hash=False)  # what its record says of the request
+
+    def request(self, usual: Options, forced: Options) -> Options:
+        """The record's options go over `usual`, whose `max_tokens` they cannot exceed, and under `forced`."""
+        options: Options = {**usual, **self.options, **forced}
+        if (most := usual.get("max_tokens") or 0) > 0 and not 0 < (options["max_tokens"] or 0) < most:
+            options["max_tokens"] = most
+        if not isinstance(self.content, str) or "tools" in options:
+            options["chat"] = isinstance(self.content, str) or None
+        return options
 
 
 def load_prompts(path: Path) -> list[Prompt]:
@@ -56,14 +79,16 @@ def load_prompts(path: Path) -> list[Prompt]:
     if not lines:
         prompts = []
     elif suffix in _JSON_SUFFIXES or _is_json(text, list(lines.values())):
-        prompts = [_prompt(record, path) for record in _json_records(text, path)]
+        prompts = [_prompt(record, path) for record in _grouped(_json_records(text, path))]
     elif delimiter := _find_delimiter(text, suffix):
-        prompts = [_prompt(record, path) for record in _table_records(text, delimiter, path)]
+        prompts = [_prompt(record, path) for record in _grouped([*_table_records(text, delimiter, path)])]
     else:
         prompts = [Prompt(str(number), "prompts", line) for number, line in lines.items()]
-    if not prompts:
+    if not (asking := [prompt for prompt in prompts if prompt.content]):
         raise BadSetting(f"{path}: holds no prompts")
-    return prompts
+    if left_out := len(prompts) - len(asking):  # ShareGPT has many conversations that were cut short.
+        log.warning("%s: %d of its conversations ask for nothing, and are left out.", path, left_out)
+    return asking
 
 
 def _read(path: Path) -> str:
@@ -82,15 +107,18 @@ def _read(path: Path) -> str:
         kinds.append("Markdown")
     if kinds:
         raise BadSetting(f"{path}: is {kinds[0]}, which is not read; save the prompts as {FORMATS}")
+    text = re.sub(r"\Asep=[,;\t|]\n", "\n", text)  # Excel takes its delimiter from such a line.
     return text.replace("\n\ufeff", "\n")  # Concatenated files have a byte-order mark at each seam.
 
 
 def _is_json(text: str, lines: list[str]) -> bool:
     """Plain text too may start with a bracket or a quotation mark."""
-    if re.match(r'\s*(\{|\[\s*\{|\[ *\n|\[ *(".*)?\]\s*\Z)', text, re.DOTALL):
+    if re.match(r'\s*(\{|(\[\s*){1,2}\{|\[ *\n|\[ *(".*)?\]\s*\Z)', text, re.DOTALL):
         return True
-    if any(re.match(rf'\{{.*"({"|".join(_TEXT_KEYS)})"\s*:', line) for line in lines):
+    if any(re.match(rf'\{{.*"({"|".join(_TEXT_COLUMNS)}|turns)"\s*:', line) for line in lines):
         return True
+    if lines[0].strip('"').lower() in _TEXT_COLUMNS:  # A table of one column may have every cell quoted.
+        return False
     with suppress(ValueError):
         return len(lines) > 1 and all(line[0] == '"' and json.loads(line) for line in lines)
     return False
@@ -115,6 +143,16 @@ def _json_records(text: str, path: Path) -> list[_Record]:
     return records
 
 
+def _grouped(records: list[_Record]) -> list[_Record]:
+    """Records that are single messages become one for each conversation."""
+    if not are_messages([value for *_, value in records]):
+        return records
+    chats: dict[str, _Record] = {}
+    for line, number, message in records:
+        chats.setdefault(chat_of(message), (line, number, []))[2].append(message)
+    return list(chats.values())
+
+
 def _find_delimiter(text: str, suffix: str) -> str | None:
     """A table is known by its header, which may be under a title, or may lack a column of text."""
     for number, line in enumerate(text.strip().split("\n", 5)[:5]):
@@ -134,8 +172,8 @@ def _find_delimiter(text: str, suffix: str) -> str | None:
 def _table_records(text: str, delimiter: str, path: Path) -> Iterator[_Record]:
     rows = _rows(text, delimiter, path)
     line, header = next(rows, (1, []))
-    names = [name.strip().lower() for name in header]
-    if not set(names) & set(_TEXT_COLUMNS):
+    names = [re.sub(r"[ -]", "_", name.strip().lower()) for name in header]
+    if not (set(names) & set(_TEXT_COLUMNS) or set(names) >= _MESSAGE_COLUMNS):
         raise BadSetting(
             f"{path}:{line}: a CSV or TSV file must start with a header that names one of the columns "
             f"{', '.join(_TEXT_COLUMNS)}; one prompt a line goes in a .txt file that starts with a sentence"
@@ -149,7 +187,8 @@ def _table_records(text: str, delimiter: str, path: Path) -> Iterator[_Record]:
                 f"a text that holds {delimiter!r} or a line break needs double quotes"
             )
         if row != header:  # Concatenated files repeat the header.
-            cells = zip(names, map(str.strip, row), strict=True)
+            # Code, and a stop string, may begin or end with white space.
+            cells = zip(names, (cell if "\n" in cell else cell.strip() for cell in row), strict=True)
             yield line, line, {name: cell for name, cell in cells if cell}
 
 
@@ -170,17 +209,14 @@ def _rows(text: str, delimiter: str, path: Path) -> Iterator[tuple[int, list[str
 def _prompt(found: _Record, path: Path) -> Prompt:
     line, number, value = found
     origin = f"{path}:{line}" if line else f"{path}: item {number}"
-    record: dict[str, Any] = value if isinstance(value, dict) else {"prompt": value}
-    key = next((key for key in _TEXT_KEYS if key in record), "")
-    text = record.get(key)
-    if key == "turns" and isinstance(text, list) and text:
-        text = text[0]
-    if not isinstance(text, str) or not text.strip():
-        raise BadSetting(f"{origin}: needs text under one of the keys {', '.join(_TEXT_KEYS)}")
-    task = str(record.get("task") or record.get("category") or "prompts")
-    if key == "turns" and task in _CHAT_CATEGORIES:
-        task = "chat"
-    prompt = Prompt(str(record.get("question_id", record.get("id", number))), task, text)
-    if re.search(r"[\ud800-\udfff]", prompt.id + task + text):
-        raise BadSetting(f"{origin}: holds half of a character, as a \\u escape without its pair")
-    return prompt
+    try:
+        record = unwrap(value)
+        content, options = content_of(record), options_of(record)
+        task = str(record.get("task") or record.get("category") or "prompts")
+        task = "chat" if "turns" in record and task in _CHAT_CATEGORIES else task
+        name = str(next((record[key] for key in ("question_id", "custom_id", "id") if key in record), number))
+        if re.search(r"[\ud800-\udfff]", json.dumps([name, task, content, options], ensure_ascii=False)):
+            raise ValueError("holds half of a character, as a \\u escape without its pair")
+    except (ValueError, RecursionError) as error:
+        raise BadSetting(f"{origin}: {error}") from None
+    return Prompt(name, task, content, options)

@@ -10,12 +10,13 @@ import math
 import threading
 import time
 import uuid
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from specserve_client.client import Client, Stream
 from specserve_client.errors import ClientError
-from specserve_client.load.figures import UNFINISHED, Result, Sample, Target
+from specserve_client.load.figures import UNFINISHED, Result, Sample, Target, all_samples
 from specserve_client.load.traffic import Request, RequestSequence, Traffic, arrivals
 from specserve_client.messages import Options
 
@@ -41,35 +42,52 @@ class Load:
         return f"{self.users} user{'s' * (self.users != 1)}" if self.users else "Whole test"
 
 
+class Share(NamedTuple):
+    """One process's part of a load. Without a set number of users, each process counts as one."""
+
+    users: Sequence[int]
+    total: int
+
+
 class Step:
     def __init__(
-        self, client: Client, traffic: Traffic, load: Load, on_sample: Callable[[Sample], object] = id
+        self,
+        client: Client,
+        traffic: Traffic,
+        load: Load,
+        on_sample: Callable[[Sample], object] = id,
+        share: Share | None = None,
     ) -> None:
-        self.load = load
+        self.load, self._share = load, share or Share(range(load.users or 1), load.users or 1)
         self.done = threading.Event()  # It is set when every scored request has ended.
         self.has_tokens = False
         self._client, self._traffic, self._on_sample = client, traffic, on_sample
         self._requests = RequestSequence(traffic, load.seed)
         self._began = time.perf_counter()
         self._stopping = threading.Event()
-        self._users, self._shared_indices, self._finished = (itertools.count() for _ in range(3))
+        self._users, self._finished = itertools.count(), itertools.count(1)
+        self._shared_indices = itertools.count(self._share.users[0], self._share.total)
         self._user_times: list[list[float]] = []  # when each user came and left
         self._streams: set[Stream] = set()
         self._samples: list[Sample] = []
         self._window = (0.0, math.inf)  # Tokens that come between these times are counted.
         self._window_tokens = 0
 
+    @property
+    def is_idle(self) -> bool:
+        return all(left < math.inf for _, left in self._user_times)
+
     def run_user(self) -> None:
         """Each user calls this once. With a rate, the first user makes all the arrivals."""
-        user = next(self._users)
-        if user >= (1 if self.load.rate else self.load.users or math.inf):
+        place, own = next(self._users), self._share.users
+        if place >= len(own) and (self.load.rate or self.load.users):
             return  # Locust's page has added this user to a step whose load is set.
         self._user_times.append(times := [self._now(), math.inf])
         try:
             if self.load.rate:
                 self._open_loop()
             else:
-                self._closed_loop(user)
+                self._closed_loop(own[place % len(own)])
         finally:
             times[1] = self._now()
 
@@ -114,9 +132,10 @@ class Step:
             self._send(self._requests[index], is_scored=True)
             if self._now() >= (load.seconds or math.inf):
                 break
-        if next(self._finished) == load.users - 1:
+        if load.users and next(self._finished) == len(self._share.users):
             self.done.set()
-        while load.seconds and not (self.done.is_set() or self._stopping.is_set()):
+        is_alone = len(self._share.users) == self._share.total  # Other processes' answers may be open still.
+        while load.seconds and not ((is_alone and self.done.is_set()) or self._stopping.is_set()):
             self._send(self._requests[next(indices)])
 
     def _open_loop(self) -> None:
@@ -141,6 +160,8 @@ class Step:
                 ending.start()
             if self._stopping.wait(max(lead_in + at - self._now(), 0)):
                 break
+            if index % self._share.total not in self._share.users:
+                continue
             is_scored = 0 <= at < span
             thread = threading.Thread(target=self._send, args=(self._requests[index], is_scored), daemon=True)
             thread.start()
@@ -158,7 +179,7 @@ class Step:
         if is_scored:
             self._samples.append(sample)
         try:
-            with self._client.stream(request.text, **options) as stream:
+            with self._client.stream(request.content, **options) as stream:
                 self._streams.add(stream)
                 try:
                     if is_scored or not self._stopping.is_set():
@@ -195,6 +216,17 @@ class Step:
 
     def _now(self) -> float:
         return time.perf_counter() - self._began
+
+
+def merge(results: Sequence[Result], load: Load) -> Result:
+    """Joins the processes' results, so that their rates add up. Fixed work ends with its last answer."""
+    samples, seconds = all_samples(results), max(each.seconds for each in results)
+    tokens_per_s = sum(
+        each.tokens_per_s * (each.seconds / seconds if load.requests else 1) for each in results
+    )
+    if samples and not load.requests:
+        seconds = len(samples) / sum(len(each.samples) / each.seconds for each in results if each.samples)
+    return Result(seconds, tokens_per_s, samples, sum(each.left_out for each in results))
 
 
 def _ms(seconds: float) -> float:

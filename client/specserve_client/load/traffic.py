@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import NamedTuple, TypeVar
 
 from specserve_client.load.prompts import Prompt
-from specserve_client.messages import Options
+from specserve_client.messages import Message, Options
 
 BUILT_IN = Path(__file__).with_name("traffic.jsonl")
 BUILT_IN_MIX = "chat=5,summarization=2,rag=2,batch=1"
@@ -36,12 +36,13 @@ class Traffic:
     max_tokens: int
     chat: bool = True
     prefix: bool = True
+    forces_temperatures: bool = False  # Otherwise they are only for prompts that have none.
 
 
 class Request(NamedTuple):
     prompt: Prompt
     task: str
-    text: str
+    content: str | list[Message]
     options: Options
 
 
@@ -66,17 +67,22 @@ class RequestSequence:
             self._drawn.append((next(self._prompts[task]), task, next(self._temperatures)))
         prompt, task, temperature = self._drawn[index]
         traffic = self._traffic
-        options: Options = {
-            **NEUTRAL,
-            "chat": traffic.chat,
-            "max_tokens": traffic.max_tokens,
-            "temperature": temperature,
-        }
+        usual: Options = {**NEUTRAL, "chat": traffic.chat, "max_tokens": traffic.max_tokens}
+        drawn: Options = {"temperature": temperature}
+        options = prompt.request(usual | drawn, drawn if traffic.forces_temperatures else {})
         if task == BATCH:
             options["workload"] = BATCH
-        # The prefix is never seeded: a prefix cache must not know the prompt from an earlier request or run.
-        prefix = f"[{secrets.randbelow(10**6):06}] " if traffic.prefix else ""
-        return Request(prompt, task, prefix + prompt.text, options)
+        return Request(prompt, task, _numbered(prompt.content) if traffic.prefix else prompt.content, options)
+
+
+def _numbered(content: str | list[Message]) -> str | list[Message]:
+    """The number varies the answer, so it is never seeded. In a conversation, the last question gets it."""
+    number = f"[{secrets.randbelow(10**6):06}] "
+    if isinstance(content, str):
+        return number + content
+    last = max((at for at, each in enumerate(content) if each["role"] == "user"), default=0)
+    asked: Message = {**content[last], "content": number + (content[last]["content"] or "")}
+    return [*content[:last], asked, *content[last + 1 :]]
 
 
 def arrivals(rate: float, count: int, seed: str) -> Iterator[float]:

@@ -1,11 +1,13 @@
 """`transformers` decoding on this machine, to show that `off` is a fair baseline."""
 
 import time
+from collections.abc import Callable
 from typing import Any
 
 import torch
 import transformers
 
+from specserve.bench.prompts import Prompt
 from specserve.bench.timing import Timing, from_steps
 from specserve.core.errors import ConfigError, one_line
 from specserve.models.checkpoint import Checkpoint
@@ -35,7 +37,7 @@ class Baseline:
         model: str,
         device: str,
         dtype: str,
-        chat: bool,
+        encode: Callable[[Prompt], list[int]],
         max_tokens: int,
         draft: str | None = None,
         revision: str | None = None,
@@ -44,32 +46,29 @@ class Baseline:
         refuse_gguf(model, "--transformers")
         transformers.logging.disable_progress_bar()
         self._name, self._revision, self._draft, self._device = model, revision, draft, device
-        self._chat, self._max_tokens = chat, max_tokens
+        self._encode, self._max_tokens = encode, max_tokens
         self.trials: dict[str, float] = {}  # tokens/s by dtype
         if dtype == "best":
             for candidate in DTYPES:
                 self._load(candidate)
-                timing = self._generate("Count to twenty.", 12, min_new_tokens=12)
+                timing = self._generate(Prompt("", "", "Count to twenty."), 12, min_new_tokens=12)
                 self.trials[candidate] = timing.decode_tokens / timing.decode_seconds
             dtype = max(self.trials, key=self.trials.__getitem__)
         self.dtype = dtype
         self._load(dtype)
 
-    def __call__(self, text: str) -> Timing:
-        return self._generate(text, self._max_tokens)
+    def __call__(self, prompt: Prompt) -> Timing:
+        return self._generate(prompt, prompt.request({"max_tokens": self._max_tokens}, {})["max_tokens"] or 0)
 
     def _load(self, dtype: str) -> None:
         self._model: Any = None  # The last copy is freed before the next is loaded.
         try:
-            self._tokenizer = transformers.AutoTokenizer.from_pretrained(
-                self._name, revision=self._revision, trust_remote_code=False
-            )
             self._model = self._open(self._name, self._revision, dtype)
             self._assistant = self._open(self._draft, None, dtype) if self._draft else None
         except (OSError, ValueError) as error:
             cause = one_line(error)[:200]
             raise ConfigError(f"--transformers: cannot load {self._name!r} here: {cause}") from None
-        self._generate("Hello", 2)  # A first answer pages the weights in.
+        self._generate(Prompt("", "", "Hello"), 2)  # A first answer pages the weights in.
 
     def _open(self, name: str, revision: str | None, dtype: str) -> Any:
         refuse_quantized(Checkpoint.open(name, revision), "the baseline is timed only on floats")
@@ -78,14 +77,12 @@ class Baseline:
         )
         return model.to(self._device)
 
-    def _generate(self, text: str, max_tokens: int, **options: int) -> Timing:
+    def _generate(self, prompt: Prompt, max_tokens: int, **options: int) -> Timing:
+        ids = torch.tensor([self._encode(prompt)], device=self._device)
         streamer = _TimingStreamer()
-        if self._chat:
-            message = [{"role": "user", "content": text}]
-            text = self._tokenizer.apply_chat_template(message, tokenize=False, add_generation_prompt=True)
-        prompt = self._tokenizer(text, add_special_tokens=not self._chat, return_tensors="pt")
         self._model.generate(
-            **prompt.to(self._device),
+            ids,
+            attention_mask=torch.ones_like(ids),
             do_sample=False,
             repetition_penalty=1.0,  # The server too is asked to ignore the checkpoint's default.
             max_new_tokens=max_tokens,
@@ -93,4 +90,4 @@ class Baseline:
             streamer=streamer,
             **options,
         )
-        return from_steps(prompt.input_ids.shape[1], streamer.steps[1:])
+        return from_steps(ids.shape[1], streamer.steps[1:])

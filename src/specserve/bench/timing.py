@@ -1,10 +1,15 @@
 """The timing of one streamed answer."""
 
 import time
+import uuid
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
-from specserve_client import Response, Stream
+from specserve.bench.prompts import Prompt
+from specserve_client import Client, Options, Response, Stream
+from specserve_client.load.traffic import NEUTRAL
+
+GREEDY_CHAT: Options = {**NEUTRAL, "temperature": 0, "chat": True}
 
 
 @dataclass(frozen=True)
@@ -13,6 +18,10 @@ class Timing:
     first_token_seconds: float
     decode_seconds: float  # from the first response to the last
     decode_tokens: int  # tokens after the first response
+    is_repeatable: bool = True  # Sampling without a seed is not.
+
+
+Runner = Callable[[Prompt], Timing]
 
 
 def from_steps(prompt_length: int, steps: Sequence[tuple[float, Sequence[int]]]) -> Timing:
@@ -45,3 +54,20 @@ def timed(start: Callable[[], Stream], on_chunk: Callable[[Response], object] = 
     answer = Response.join(chunks)
     decode_tokens = len(answer.token_ids) - len(chunks[0].token_ids)
     return Timing(answer, times[0] - began, times[-1] - times[0], decode_tokens)
+
+
+def asker(client: Client, usual: Options, forced: Options) -> Runner:
+    """Replays prompts. Without a salt of its own, a request could draft from another method's answer."""
+
+    def ask(prompt: Prompt) -> Timing:
+        options = prompt.request({**GREEDY_CHAT, "cache_salt": uuid.uuid4().hex, **usual}, forced)
+        timing = timed(lambda: client.stream(prompt.content, **options))
+        is_repeatable = not options["temperature"] or options.get("seed") not in (None, -1)
+        return replace(timing, is_repeatable=is_repeatable)
+
+    return ask
+
+
+def encoder(client: Client, chat: bool = True) -> Callable[[Prompt], list[int]]:
+    """Another program gets the very ids that the server reads."""
+    return lambda prompt: client.tokenize(prompt.content, **prompt.request({"chat": chat}, {})).ids

@@ -1,24 +1,21 @@
 """`specserve bench`: one user against a running server. Exits with 1 if speculation changed any ids."""
 
 import json
-import uuid
 from argparse import Namespace
-from functools import partial
 from pathlib import Path
 
 from rich.console import Console
 from rich.progress import track
 
-from specserve.bench import report, sweep
+from specserve.bench import advice, report, sweep
 from specserve.bench.output import check_writable, heading, table_console, unfailing_stderr, write_json
-from specserve.bench.prompts import BUILT_IN, read_prompts
+from specserve.bench.prompts import BUILT_IN, Prompt, read_prompts
 from specserve.bench.report import PLAIN, TRANSFORMERS, Figures
-from specserve.bench.run import Runner, interleave
-from specserve.bench.timing import Timing, timed
+from specserve.bench.run import busy_warning, interleave
+from specserve.bench.timing import Runner, asker, encoder
 from specserve.core.errors import ConfigError
 from specserve_client import Client, Options
-from specserve_client.load.options import listed, number, whole
-from specserve_client.load.traffic import NEUTRAL
+from specserve_client.load.options import check_raw, listed, number, whole
 
 
 @unfailing_stderr()
@@ -31,13 +28,15 @@ def run(options: Namespace) -> int:
         raise ConfigError("--draft-lengths does not go with --num-draft-tokens")
     lengths = sorted(set(listed(whole, "--draft-lengths", options.draft_lengths)))
     temperatures = sorted(set(listed(number, "--temperatures", options.temperatures, may_be_zero=True)))
-    temperature, chat = options.temperature or 0.0, not options.raw
-    if options.transformers and temperature:
-        raise ConfigError("--transformers is timed greedily, so it does not go with --temperature")
+    check_raw(prompts, options.raw)
+    hottest = max(prompt.options.get("temperature") or 0 for prompt in prompts)
+    temperature = 0.0 if options.temperature is None and not hottest else options.temperature
+    hottest = hottest if temperature is None else temperature
+    if options.transformers and temperature != 0:
+        raise ConfigError("--transformers is timed greedily, so it goes only with --temperature 0")
     request: Options = {
-        "chat": chat,
+        "chat": not options.raw,
         "max_tokens": options.max_tokens,
-        "temperature": temperature,
         "seed": options.seed,
         "num_draft_tokens": options.num_draft_tokens,
     }
@@ -49,15 +48,15 @@ def run(options: Namespace) -> int:
         variants = sweep.variants(list(methods), temperature, lengths, temperatures)
         runners: dict[str, Runner] = {}
         for name, variant in variants.items():
-            asked: Options = {**NEUTRAL, **request, **variant.inputs}
-            runners[name] = partial(_ask, client, asked)
+            runners[name] = asker(client, request, variant.inputs)
             # A short request warms the method up, and finds a bad setting before the timed runs.
-            _ask(client, {**asked, "max_tokens": min(4, options.max_tokens)}, "Hello")
+            runners[name](Prompt("", "", "Hello", {"max_tokens": 4}))
         settings = {
             "url": options.url,
             "prompts": str(options.prompts or "built-in"),
             "repeat": options.repeat,
             **request,
+            "temperature": temperature,
             "draft_lengths": lengths,
             "temperatures": temperatures,
         }
@@ -65,24 +64,27 @@ def run(options: Namespace) -> int:
             from specserve.bench.baseline import Baseline
 
             model, dtype = server.checkpoint or server.model, options.transformers
-            baseline = Baseline(
-                model, server.device, dtype, chat, options.max_tokens, revision=server.revision
-            )
+            encode, most = encoder(client, not options.raw), options.max_tokens
+            baseline = Baseline(model, server.device, dtype, encode, most, revision=server.revision)
             runners[TRANSFORMERS] = baseline
             settings |= {"transformers_dtype": baseline.dtype, "transformers_trials": baseline.trials}
-        pending = interleave(prompts, runners, options.repeat)
+        was_busy, pending = busy_warning(), interleave(prompts, runners, options.repeat)
         total, console = len(prompts) * len(runners) * options.repeat, Console(stderr=True)
         # The bar is redrawn only once a second, since it may share its cores with the server.
         runs = list(track(pending, "Timing", total, console=console, refresh_per_second=1, update_period=1))
 
-    is_seeded = options.seed is not None
     usual_runs = [each for each in runs if each.method in (*methods, TRANSFORMERS)]
-    swept = sweep.summarise(runs, variants, is_seeded)
+    swept, summary = sweep.summarise(runs, variants), report.summarise(usual_runs)
     results = {
         **heading(report.FORMAT_VERSION, server, settings),
-        **report.summarise(usual_runs, compare_ids=not temperature or is_seeded),
+        **summary,
         "sweep": swept if lengths or temperatures else None,
-        "recommendation": sweep.recommend(swept, temperature),
+        "recommendation": advice.recommend(
+            swept, temperature, server.drafters, hottest, bool(options.num_draft_tokens)
+        ),
+        "warnings": list(
+            filter(None, [was_busy or busy_warning(), report.noise_warning(summary["overall"])])
+        ),
     }
     try:
         if to_stdout:
@@ -92,12 +94,6 @@ def run(options: Namespace) -> int:
     finally:  # A full disk leaves at least the tables.
         exact = _print(results, table_console(120, stderr=to_stdout))
     return 0 if exact else 1
-
-
-def _ask(client: Client, request: Options, text: str) -> Timing:
-    """Without a salt, every method but the first would find the prompt cached, and its answer known."""
-    salted: Options = {**request, "cache_salt": uuid.uuid4().hex}
-    return timed(lambda: client.stream(text, **salted))
 
 
 def _print(results: Figures, console: Console) -> bool:
@@ -114,8 +110,10 @@ def _print(results: Figures, console: Console) -> bool:
             console.print(f"The gate withheld drafts from {method}: {', '.join(figures['gate_reasons'])}.")
     if (baseline := results["overall"].get(TRANSFORMERS)) and baseline["speedup"]:
         dtype = results["settings"]["transformers_dtype"]
-        console.print(f"{PLAIN} decodes {1 / baseline['speedup']:.2f}x as fast as transformers in {dtype}.")
-    console.print(results["recommendation"]["text"])
+        console.print(
+            f"{PLAIN} decodes {report.speedup(baseline).inverse} as fast as transformers in {dtype}."
+        )
+    console.print(*results["warnings"], results["recommendation"]["text"], sep="\n")
     # The sweep's rows include the usual ones, which are listed once.
     compared = [results["differences"], *(row["differences"] for row in results["sweep"] or [])]
     changed = [each for differences in compared for each in differences or []]

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 from importlib.metadata import version
+from pathlib import Path
 
 from specserve.cli.parser import Parser
 from specserve_client.load.options import add_flag, add_traffic_options
@@ -28,6 +29,9 @@ def make_parser() -> ArgumentParser:
     _generate(command("generate", "Stream a chat answer from a running server."))
     _bench(command("bench", "Time each method of a running server against plain decoding, with one user."))
     _loadtest(command("loadtest", "Compare goodput with speculation on and off, at several loads."))
+    command("tune", "Find the drafters and gates that suit your traffic.").add_late_flags = _tune
+    examples = command("examples", "Write out the example configurations, the locust file and the dashboard.")
+    examples.add_argument("folder", metavar="DIR", type=Path, nargs="?", default=Path(), help="default: here")
     return parser
 
 
@@ -129,7 +133,7 @@ def _generate(parser: ArgumentParser) -> None:
 
 def _bench(parser: ArgumentParser) -> None:
     add = partial(add_flag, parser)
-    add("--prompts FILE", "plain text, JSON Lines or Spec-Bench's format")
+    add("--prompts FILE", "requests or chat logs: JSON Lines, JSON, CSV, TSV or plain text")
     add("--ids A,B", "only the prompts with these ids", type=_words)
     add("--methods A,B", "default: each loaded method, and auto", type=_words)
     _request(parser, max_tokens=96)
@@ -163,6 +167,17 @@ def _loadtest(parser: ArgumentParser) -> None:
     add("--html FILE", default="loadtest.html")
     add("--json FILE", default="loadtest.json")
     add("--plot FILE", "also write the goodput plot, as .png, .svg or .pdf")
+
+
+def _tune(parser: ArgumentParser) -> None:
+    add = partial(add_flag, parser)
+    add("--prompts FILE", "your traffic, as for bench (default: bench's own prompts)")
+    add("--minutes MINUTES", "the time budget", "10", type=_amount)
+    add("--max-tokens N", "the longest answer", 96, type=_whole(2))
+    add("--raw", "send the text as it is, without the chat template")
+    add("--out FILE", "the new configuration (default: tuned.yaml, or the next free name)")
+    add("--html FILE", "the page (default: tuned.html, likewise)")
+    _settings(parser)
 
 
 def _url(parser: ArgumentParser) -> None:

@@ -1,20 +1,19 @@
 """`specserve loadtest`: exits with 1 if speculation loses goodput, and with 3 if the test proves nothing."""
 
 import re
-import shlex
 import sys
 from argparse import Namespace
 from dataclasses import replace
-from importlib.util import find_spec
 from itertools import cycle
 from pathlib import Path
 
 from specserve.bench import output
 from specserve.bench.prompts import read_prompts
 from specserve.bench.report import PLAIN, Figures, new_table
+from specserve.bench.run import busy_warning
 from specserve.core.errors import ConfigError
 from specserve.loadtest import report
-from specserve.loadtest.run import Run, run_locust, schedule
+from specserve.loadtest.run import Run, check_extra, run_locust, schedule
 from specserve.loadtest.verdict import configuration_line, judge
 from specserve_client import Client, InvalidRequest, Options
 from specserve_client.load.figures import show_counts
@@ -29,7 +28,7 @@ _SECONDS = 20.0
 
 @output.unfailing_stderr()
 def run(options: Namespace) -> int:
-    _check_extra()
+    check_extra()
     prompts = read_prompts(options.prompts or BUILT_IN)
     traffic = read_traffic(options, prompts, is_built_in=not options.prompts)
     loads, arms = _read_loads(options), _read_arms(options.arm or ["auto"])
@@ -46,7 +45,7 @@ def run(options: Namespace) -> int:
     is_relative = any(each.is_relative for each in (ttft, *tpots))
     alone = replace(loads[0], users=1, rate=0.0) if is_relative else None
     slots = schedule(loads, arms, options.repeat, alone)
-    runs: list[Run] = []
+    runs, was_busy = list[Run](), busy_warning()
     for result in run_locust(options.url, Plan(traffic, [slot.load for slot in slots], timeout)):
         runs.append(Run(slot := slots[len(runs)], result))
         print(
@@ -68,11 +67,12 @@ def run(options: Namespace) -> int:
         "tolerance": tolerance,
     }
     summary = report.summarise(runs, loads, list(arms), ttft, tpots)
-    verdict = judge(summary, list(arms)[1], tolerance)
+    verdict = judge(summary, list(arms)[1], tolerance, server.drafters)
     results = {
         **output.heading(report.FORMAT_VERSION, server, settings),
         **summary,
         "verdict": verdict,
+        "warnings": list(filter(None, [was_busy or busy_warning()])),
         "runs": list(map(report.record, runs)),
     }
     written = ""
@@ -82,15 +82,6 @@ def run(options: Namespace) -> int:
     finally:  # A full disk leaves at least the table.
         _print(results, written)
     return _EXIT_CODES[verdict["outcome"]]
-
-
-def _check_extra() -> None:
-    if missing := [name for name in ("locust", "matplotlib") if find_spec(name) is None]:
-        setup = Path(__file__).parents[3] / "scripts/setup.sh"
-        is_set_up = setup.exists() and Path(sys.prefix).resolve() == (setup.parents[1] / ".venv").resolve()
-        pip = [sys.executable, "-m", "pip", "install", *missing]
-        command = [str(setup), "loadtest"] if is_set_up else pip
-        raise ConfigError(f"needs the loadtest extra ({', '.join(missing)}); run: {shlex.join(command)}")
 
 
 def _read_loads(options: Namespace) -> list[Load]:
@@ -178,6 +169,6 @@ def _print(results: Figures, written: str) -> None:
             if cell["errors"]:
                 print(f"{load['label']}, {arm}: failed with {show_counts(cell['errors'])}")
     print(written)
-    print("\n".join(results["verdict"]["text"]))
+    print(*results["warnings"], *results["verdict"]["text"], sep="\n")
     if line := configuration_line(results["verdict"]):
-        print(f"In each entry of speculative_config, set\n  {line}")
+        print(f"In each entry of speculative_config that allows more, set\n  {line}")

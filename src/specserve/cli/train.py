@@ -66,7 +66,7 @@ Trained on {seen:,} answer tokens, from {written:,} written. On {results["prompt
   draft vocabulary        {report["draft_vocab_size"]:,} tokens, {covered:.1%} of the answers
 """)
     if rates["tree_5"] < 1.2:
-        print("That is too few to gain speed. Train for longer, or on a GPU.\n")
+        print("That is too few to gain speed. Run this again with more --minutes or --steps to go on.\n")
     model, heads = options.model, options.out
     if options.joint:
         model, heads = str(options.out), options.out / JOINT_HEADS

@@ -47,7 +47,7 @@ class NativeKeys(Section):
     kv_cache_dtype: Literal["auto", "float16", "float32"] = "auto"
     kv_cache_memory_bytes: Bytes | None = key(None, "the KV cache's budget, such as 2GiB")
     num_threads: Positive | None = key(None, "threads of a CPU pass")
-    enforce_eager: bool = key(False, "on CUDA, no graphs and no paged attention kernel")
+    enforce_eager: bool = key(False, "on CUDA, no graphs and none of our kernels")
     enable_prefix_caching: bool = key(True, "whether prompts reuse cached prefixes")
 
 

@@ -13,6 +13,7 @@ from specserve.core.methods import DrafterConfig, name_methods, parse_drafter
 
 LIVE_KEYS = {"speculation", "workloads", "health", "allow_request_override", "default_temperature"}
 LIVE_DRAFTER_KEYS = {"enabled", "num_speculative_tokens", "disable_by_batch_size", "max_temperature"}
+RELOADED, IGNORED = "Configuration reloaded.", "The configuration change is ignored: "
 
 
 class Source(BaseModel):

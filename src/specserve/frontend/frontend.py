@@ -11,7 +11,7 @@ from specserve.core.errors import InvalidRequest
 from specserve.core.options import MAX_PROMPT_IDS
 from specserve.core.runtime import Capabilities, Request, Runtime
 from specserve.frontend import words
-from specserve.frontend.chat.conversation import Json, Tools, parse_messages, parse_tools
+from specserve.frontend.chat.conversation import Json, Tools, parse_tools
 from specserve.frontend.chat.shape import Shape
 from specserve.frontend.chat.template import ChatTemplate
 from specserve.frontend.generation import Generation
@@ -128,8 +128,7 @@ class Frontend:
             return _Prompt(
                 self._tokenizer.encode(text, inputs.add_special_tokens is not False, limit), Shape()
             )
-        messages = parse_messages(text) if inputs.conversation else [{"role": "user", "content": text}]
-        tools = parse_tools(inputs)
+        messages, tools = inputs.messages(), parse_tools(inputs)
         ids = self._template.encode(messages, tools, inputs, limit)
         thinking = self._template.thinking(ids, inputs.thinking_token_budget)
         if has_guide and not inputs.separate_reasoning:  # The whole text must then match the guide.

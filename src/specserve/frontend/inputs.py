@@ -9,6 +9,7 @@ from pydantic import Field, ValidationError, model_validator
 from specserve.core.errors import InvalidRequest, invalid_request
 from specserve.core.options import MAX_PROMPT_IDS, ChatOptions, ClientOptions, Sampling
 from specserve.core.runtime import Guide
+from specserve.frontend.chat.conversation import Json, parse_messages
 
 MAX_SALT_LENGTH = 128
 
@@ -85,6 +86,10 @@ class Inputs(ClientOptions):
     @property
     def is_chat(self) -> bool:
         return self.chat or self.conversation
+
+    def messages(self) -> list[Json]:
+        text = self.text_input
+        return parse_messages(text) if self.conversation else [{"role": "user", "content": text}]
 
     @property
     def guide(self) -> Guide | None:

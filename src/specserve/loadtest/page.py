@@ -2,7 +2,6 @@
 
 import base64
 import io
-from pathlib import Path
 
 import jinja2
 from matplotlib.figure import Figure
@@ -25,25 +24,31 @@ _REASONS = {
 
 
 def render(results: Figures) -> str:
-    source = Path(__file__).with_name("page.html").read_text(encoding="utf-8")
-    template = jinja2.Template(source, autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True)
     cells = [(load["label"], arm, cell) for load in results["loads"] for arm, cell in load["arms"].items()]
     seen = {reason for *_, cell in cells for reason in (*cell["not_drafted"], *cell["partly_gated"])}
     figures = (plots.goodput, plots.throughput, plots.latency)
-    page: str = template.render(
+    return fill(
+        "loadtest/page.html",
         **results,
         cells=cells,
         overview=report.overview(results),
         configuration=configuration_line(results["verdict"]),
         reasons={reason: meaning for reason, meaning in _REASONS.items() if reason in seen},
-        plots={plot.__name__: _embed(plot(results)) for plot in figures},
+        plots={plot.__name__: embed(plot(results)) for plot in figures},
         show=show,
         show_percentiles=show_percentiles,
         show_counts=show_counts,
     )
-    return page
 
 
-def _embed(figure: Figure) -> str:
+def fill(template: str, **values: object) -> str:
+    loader = jinja2.PackageLoader("specserve", "")
+    pages = jinja2.Environment(
+        loader=loader, autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True
+    )
+    return pages.get_template(template).render(values)
+
+
+def embed(figure: Figure) -> str:
     figure.savefig(image := io.BytesIO(), format="svg")
     return "data:image/svg+xml;base64," + base64.b64encode(image.getvalue()).decode()

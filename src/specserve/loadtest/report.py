@@ -1,13 +1,14 @@
-"""From runs to figures by load and arm. docs/loadtest.md defines each figure and the format."""
+"""From runs to figures by load and arm. docs/tuning.md defines each figure and the format."""
 
 from collections.abc import Sequence
 from dataclasses import asdict
 from statistics import median
 
+from specserve.bench.ranges import Rate, Ratio, compare
 from specserve.bench.report import PLAIN
 from specserve.loadtest.run import Run
 from specserve_client.load import figures
-from specserve_client.load.figures import Figures, Result, Target, ratio, show
+from specserve_client.load.figures import Figures, Result, Target, ratio
 from specserve_client.load.options import Limit
 from specserve_client.load.step import Load
 
@@ -44,22 +45,28 @@ def record(run: Run) -> Figures:
 
 def overview(results: Figures) -> tuple[list[str], list[list[str]]]:
     """The terminal and the page show the same headers and rows."""
-    headers = ["load", "arm", "tokens/s", "gain\n(range of repeats)", "drafted", "errors"]
+    headers = ["load", "arm", "tokens/s", "gain (range)", "drafted", "errors"]
     headers += [f"goodput at {label}\nrequests/s (met)" for label in results["targets"]]
     rows = []
     for load in results["loads"]:
         for arm, cell in load["arms"].items():
-            gains = [each for each in cell["gain_by_round"] if each is not None]
-            spread = f" ({min(gains):.2f} to {max(gains):.2f})" if len(gains) > 1 else ""
             speed = f"{cell['tokens_per_s']:.1f}"
             if arm == PLAIN:
                 row = [load["label"], arm, speed, "", ""]
             else:
-                row = ["", arm, speed, show(cell["gain"], "{:.3f}x") + spread, f"{cell['drafted_share']:.0%}"]
+                row = ["", arm, speed, str(gain(cell)), f"{cell['drafted_share']:.0%}"]
             row.append(f"{sum(cell['errors'].values())} of {cell['requests']}")
             row += map("{goodput_per_s:.3f} ({met_share:.0%})".format_map, cell["goodput"].values())
             rows.append(row)
     return headers, rows
+
+
+def gain(cell: Figures) -> Ratio:
+    return Ratio(cell["gain"], cell["gain_range"])
+
+
+def goodput_ratio(cell: Figures, target: str) -> Ratio:
+    return Ratio(cell["goodput"][target]["ratio"], cell["goodput"][target]["ratio_range"])
 
 
 def _size(load: Load) -> Figures:
@@ -79,27 +86,26 @@ def _milliseconds(limit: Limit, baseline: float | None) -> float | None:
 
 
 def _cell(own: list[Result], plain: list[Result], targets: dict[str, Target], has_rate: bool) -> Figures:
-    def gain(own: list[Result], plain: list[Result]) -> float | None:
-        return ratio(_speed(own, has_rate), _speed(plain, has_rate))
-
-    cell = figures.summarise(own)
+    """Requests of one run share the machine's state at its time, so a range comes from the rounds alone."""
+    cell, speeds = figures.summarise(own), [[speed(each, has_rate) for each in arm] for arm in (own, plain)]
     cell["tokens_per_s_by_round"] = [result.tokens_per_s for result in own]
-    cell["gain"] = gain(own, plain)
-    cell["gain_by_round"] = [gain([ours], [theirs]) for ours, theirs in zip(own, plain, strict=True)]
+    cell["gain"], cell["gain_range"] = compare(*speeds)
+    cell["gain_by_round"] = [compare([ours], [theirs]).value for ours, theirs in zip(*speeds, strict=True)]
     cell["goodput"] = {}
     for label, target in targets.items():
-        pooled = figures.goodput(own, target)
-        cell["goodput"][label] = {
-            **pooled,
-            "ratio": ratio(pooled["goodput_per_s"], figures.goodput(plain, target)["goodput_per_s"]),
-            "by_round": [figures.goodput([result], target)["goodput_per_s"] for result in own],
-        }
+        met = [[_met(each, target) for each in arm] for arm in (own, plain)]
+        found = cell["goodput"][label] = figures.goodput(own, target)
+        found["ratio"], found["ratio_range"] = compare(*met)
+        found["by_round"] = [ratio(*each) or 0.0 for each in met[0]]
     return cell
 
 
-def _speed(results: Sequence[Result], has_rate: bool) -> float | None:
+def _met(result: Result, target: Target) -> Rate:
+    return figures.goodput([result], target)["goodput_per_s"] * result.seconds, result.seconds
+
+
+def speed(result: Result, has_rate: bool = False) -> Rate:
     """At a fixed arrival rate the load sets the throughput, so the speed is that of the single answers."""
     if not has_rate:
-        return float(figures.summarise(results)["tokens_per_s"])
-    samples = figures.all_samples(results)
-    return ratio(sum(each.output_tokens for each in samples), sum(each.total_ms for each in samples))
+        return result.tokens_per_s * result.seconds, result.seconds
+    return sum(each.output_tokens for each in result.samples), sum(each.total_ms for each in result.samples)

@@ -3,19 +3,23 @@
 import json
 import os
 import pickle
+import shlex
 import subprocess
 import sys
 import tempfile
-from collections.abc import Iterator, Mapping, Sequence
+import threading
+import time
+from collections.abc import Generator, Mapping, Sequence
 from dataclasses import replace
 from importlib.resources import files
+from importlib.util import find_spec
 from pathlib import Path
 from typing import NamedTuple
 
 from specserve.bench.report import PLAIN
-from specserve.core.errors import SpecserveError
+from specserve.core.errors import ConfigError, SpecserveError
 from specserve_client import Options
-from specserve_client.load.figures import Result, Sample
+from specserve_client.load.figures import Result
 from specserve_client.load.plan import Plan
 from specserve_client.load.step import Load
 
@@ -29,6 +33,15 @@ class Slot(NamedTuple):
 class Run(NamedTuple):
     slot: Slot
     result: Result
+
+
+def check_extra() -> None:
+    if missing := [name for name in ("locust", "matplotlib") if find_spec(name) is None]:
+        setup = Path(__file__).parents[3] / "scripts/setup.sh"
+        is_set_up = setup.exists() and Path(sys.prefix).resolve() == (setup.parents[1] / ".venv").resolve()
+        pip = [sys.executable, "-m", "pip", "install", *missing]
+        command = [str(setup), "loadtest"] if is_set_up else pip
+        raise ConfigError(f"needs the loadtest extra ({', '.join(missing)}); run: {shlex.join(command)}")
 
 
 def schedule(
@@ -46,8 +59,11 @@ def schedule(
     return slots
 
 
-def run_locust(url: str, plan: Plan) -> Iterator[Result]:
-    """Locust gets a process of its own, since gevent patches whatever process imports it."""
+def run_locust(url: str, plan: Plan, seconds: float | None = None) -> Generator[Result, None, None]:
+    """Locust gets a process of its own, since gevent patches whatever process imports it.
+
+    After `seconds` it is ended, and the runs that are left have no results.
+    """
     with tempfile.TemporaryDirectory(prefix="specserve-loadtest-") as folder:
         Path(folder, "plan").write_bytes(pickle.dumps(plan))
         # Locust splits a path at its commas, and reads settings from its working folder. So it gets a copy.
@@ -66,17 +82,20 @@ def run_locust(url: str, plan: Plan) -> Iterator[Result]:
         ) as locust:
             assert locust.stdout is not None
             left, last_line = len(plan.loads), b""
+            began, timer = time.monotonic(), threading.Timer(seconds or 0, locust.kill)
+            if seconds is not None:
+                timer.start()
             try:
                 for line in locust.stdout:
                     if line.startswith(b'{"seconds"'):
                         left -= 1
-                        values = json.loads(line)
-                        yield Result(**values | {"samples": [Sample(**each) for each in values["samples"]]})
+                        yield Result.from_dict(json.loads(line))
                     else:
                         last_line = line.strip() or last_line
             finally:
+                timer.cancel()
                 locust.kill()
-        if left:
+        if left and (seconds is None or time.monotonic() < began + seconds):
             logged = log.read_bytes().splitlines() if log.exists() else []
             cause = (logged[-1] if logged else last_line).decode(errors="replace")
             raise SpecserveError(f"locust ended with {left} runs to go: {cause}")

@@ -4,7 +4,7 @@ import json
 import logging
 import math
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import count
 from pathlib import Path
@@ -79,6 +79,7 @@ def collect(
     num_prompts: int | None,
     seed: int,
     show: Callable[[float, str], None],
+    may_grow: bool = False,
 ) -> Data:
     """Reads the folder, and first completes it if no run has. Runs that share it wait for each other."""
     with exclusive(folder, on_wait=lambda: show(0, f"waiting for another run to fill {folder}")):
@@ -87,6 +88,8 @@ def collect(
         state: dict[str, Any] = {"rounds": 0, "prompts": 0, "seconds": 0.0, "complete": False}
         if state_file.exists():
             state = json.loads(state_file.read_bytes())
+        if may_grow and (num_prompts > state["prompts"] if num_prompts else seconds > 1.5 * state["seconds"]):
+            state["complete"] = False
         # Round 0 is the held-out set.
         rounds = [_read(folder / f"{index}.safetensors") for index in range(state["rounds"])]
         began, rate = time.monotonic() - state["seconds"], 0.0
@@ -107,7 +110,7 @@ def collect(
                 size = int(np.clip(affordable, 1, largest))
             prompts, held_out = source.take(first, size, _WRITING_SHARE * (end - started))
             barred = [example.prompt for example in rounds[0]] if rounds else held_out
-            kept, temperatures = _choose(prompts, barred, seen)
+            kept, temperatures = _choose(prompts, barred, seen, source.temperatures)
             greedy = [0.0] * len(held_out)
             examples = writer.answer(held_out + kept, greedy + temperatures, end - time.monotonic())
             for part in [examples] if rounds else [examples[: len(held_out)], examples[len(held_out) :]]:
@@ -123,15 +126,16 @@ def collect(
 
 
 def _choose(
-    prompts: Sequence[Array], held_out: Sequence[Array], seen: set[bytes]
+    prompts: Sequence[Array], held_out: Sequence[Array], seen: set[bytes], own: Mapping[bytes, float]
 ) -> tuple[list[Array], list[float]]:
     """Returns the prompts that are not held out, and a temperature for each."""
     barred = {prompt.tobytes() for prompt in held_out}
     prompts = [prompt for prompt in prompts if prompt.tobytes() not in barred]
     temperatures = []
     for prompt, chance in zip(prompts, torch.rand(len(prompts)).tolist(), strict=True):
+        first = own.get(prompt.tobytes(), _TEMPERATURE if chance < _SAMPLED_SHARE else 0.0)
         # A second greedy answer would be the first again.
-        temperatures.append(_TEMPERATURE if prompt.tobytes() in seen or chance < _SAMPLED_SHARE else 0.0)
+        temperatures.append(first or _TEMPERATURE * (prompt.tobytes() in seen))
         seen.add(prompt.tobytes())
     return prompts, temperatures
 

@@ -78,7 +78,8 @@ class TrainableHead(nn.Module):
         """Takes some of what `tensors` gives."""
         for name, tensor in stored.items():
             module = self.get_submodule(name.rpartition(".")[0])
-            self.get_parameter(name).copy_(tensor / module.gain if isinstance(module, _Linear) else tensor)
+            gain = module.gain if isinstance(module, _Linear) and name.endswith(".weight") else 1
+            self.get_parameter(name).copy_(tensor / gain)
 
 
 class Medusa(TrainableHead):

@@ -42,12 +42,18 @@ class Spent:
 
 
 def fit(
-    student: Student, data: Data, schedule: Schedule, checkpoint: Path, show: Callable[[float, str], None]
+    student: Student,
+    data: Data,
+    schedule: Schedule,
+    before: Spent,
+    checkpoint: Path,
+    show: Callable[[float, str], None],
 ) -> Spent:
+    """`before` has gone into the student as it comes. A checkpoint replaces both."""
     optimisers = student.optimisers(schedule.learning_rate)
     rates = [optimiser.defaults["lr"] for optimiser in optimisers]
     weights = [weight for optimiser in optimisers for weight in optimiser.param_groups[0]["params"]]
-    spent = _restore(checkpoint, weights, optimisers) if checkpoint.exists() else Spent()
+    spent = _restore(checkpoint, weights, optimisers) if checkpoint.exists() else before
     batches = endless(data.examples, schedule.batch_tokens // _BATCHES_A_STEP, schedule.seed)
     stream = islice(batches, spent.steps * _BATCHES_A_STEP, None)
     began, saved = time.monotonic() - spent.seconds, time.monotonic()

@@ -12,12 +12,15 @@ from typing import Protocol
 import numpy as np
 import yaml
 
+from specserve.bench.encode import local_encoder
 from specserve.bench.prompts import read_prompts
 from specserve.core.arrays import Array
-from specserve.core.errors import ConfigError
+from specserve.core.errors import ConfigError, InvalidRequest
 from specserve.core.files import read_text
 from specserve.training.generate import Job, generate
 from specserve.training.target import Target
+from specserve_client import ClientError
+from specserve_client.load.options import check_raw
 
 _SLOT = re.compile(r"\{(\w+)\}")
 _USES_OF_A_TEXT = 3  # A long text costs more to write than its answer does.
@@ -32,7 +35,7 @@ class Encoder:
     def __init__(self, target: Target, raw: bool, max_model_len: int | None) -> None:
         if not raw and not target.tokenizer.has_chat_template:
             raise ConfigError(f"model {target.name!r} has no chat template; give --chat-template or --raw")
-        self.raw = raw
+        self.raw, self._tokenizer = raw, target.tokenizer
         self.window = target.spec.context(target.name, max_model_len or min(target.spec.max_positions, 2048))
         self._encode = target.tokenizer.encode if raw else target.tokenizer.encode_chat
 
@@ -46,27 +49,36 @@ class Encoder:
     def fits(self, prompt: Array) -> bool:
         return 0 < len(prompt) <= self.window - 8
 
-    def read(self, path: Path) -> dict[str, Array]:
-        """Returns the file's distinct prompts, by their text."""
-        prompts = read_prompts(path)
-        encoded = self([prompt.text for prompt in prompts])
-        for prompt, ids in zip(prompts, encoded, strict=True):
+    def read(self, path: Path) -> dict[bytes, tuple[Array, float | None]]:
+        """Returns the file's distinct prompts by their ids, each with its temperature if it has one."""
+        prompts, found, encode = read_prompts(path), {}, local_encoder(self._tokenizer, not self.raw)
+        check_raw(prompts, self.raw)
+        for prompt in prompts:
+            try:
+                ids = np.array(encode(prompt), np.int32)
+            except (InvalidRequest, ClientError) as error:
+                raise ConfigError(f"{path}: prompt {prompt.id}: {error}") from None
             if not self.fits(ids):
                 raise ConfigError(
                     f"{path}: prompt {prompt.id} has {len(ids)} tokens, which leaves no room for an answer "
                     f"within {self.window} (--max-model-len)"
                 )
-        return {prompt.text: ids for prompt, ids in zip(prompts, encoded, strict=True)}
+            found[ids.tobytes()] = ids, prompt.options.get("temperature")
+        return found
 
 
 class Source(Protocol):
+    temperatures: dict[bytes, float]  # The prompts of these ids came with their own.
+
     def take(self, first: int, count: int, seconds: float) -> tuple[list[Array], list[Array]]:
         """Returns up to `count` prompts from `first` on, and the held-out ones if `first` is 0."""
 
 
 class FilePrompts:
     def __init__(self, encoder: Encoder, path: Path, num_held_out: int) -> None:
-        prompts = list(encoder.read(path).values())
+        found = encoder.read(path)
+        prompts = [ids for ids, _ in found.values()]
+        self.temperatures = {key: own for key, (_, own) in found.items() if own is not None}
         if len(prompts) < 2:
             raise ConfigError(f"{path}: needs two different prompts or more, since some are held out")
         random.Random(0).shuffle(prompts)
@@ -84,6 +96,7 @@ class WrittenPrompts:
 
     def __init__(self, target: Target, encoder: Encoder, seed: int, num_held_out: int) -> None:
         self._target, self._encoder, self._seed, self._num_held_out = target, encoder, seed, num_held_out
+        self.temperatures: dict[bytes, float] = {}
         recipe = yaml.safe_load(read_text(Path(__file__).with_name("tasks.yaml")))
         self._tasks, self._written = recipe["tasks"], recipe["written"]
         self._words = {name: re.split(r",\s+", words) for name, words in recipe["words"].items()}

@@ -11,7 +11,7 @@ from typing import Any, NoReturn
 
 import numpy as np
 import torch
-from safetensors.torch import save
+from safetensors.torch import load_file, save
 
 from specserve.core.errors import ConfigError
 from specserve.core.files import read_text, write_whole
@@ -26,7 +26,7 @@ from specserve.training.acceptance import measure
 from specserve.training.convert import check_convertible
 from specserve.training.data import DATA_SETTINGS, Data, Example, Writer, collect, num_held_out
 from specserve.training.files import FORMAT_VERSION, LOCK, check_settings, exclusive, write_json
-from specserve.training.loop import Schedule, fit
+from specserve.training.loop import Schedule, Spent, fit
 from specserve.training.prompts import Encoder, FilePrompts, Source, WrittenPrompts
 from specserve.training.quality import check_comparable, compare
 from specserve.training.student import Student
@@ -34,6 +34,7 @@ from specserve.training.target import Target, open_device
 
 Show = Callable[[str, float, str], None]  # the stage, the share of it that is done, and a remark
 REPORT, QUALITY, JOINT_HEADS = "report.json", "quality.json", "medusa"
+_CHECKPOINT, _SETTINGS = "checkpoint.pt", "run.json"
 
 
 @dataclass(frozen=True)
@@ -85,8 +86,7 @@ def train(options: Options, show: Show) -> dict[str, Any]:
         raise ConfigError("--joint needs peft: pip install 'specserve[train]'")
     if options.joint:
         refuse_gguf(options.model, "--joint")
-    if (out / REPORT).exists():
-        raise ConfigError(f"{out} holds a finished run; name another folder")
+    before = _finished_run(options)
     if options.data and out.resolve().is_relative_to(options.data.resolve()):
         raise ConfigError("--data and --out must be different folders, and --out not inside --data")
     writer, encoder = options.open(options.model)
@@ -108,16 +108,18 @@ def train(options: Options, show: Show) -> dict[str, Any]:
     with exclusive(out, on_wait=refuse):
         target.load()
         batch_tokens = options.batch_tokens or (16384 if target.on_gpu else 2048)
-        data = _begin(options, writer, source, show)
+        data = _begin(options, writer, source, show, bool(before))
         if not any(len(example.answer) > 1 for example in data.examples):
             raise ConfigError(f"model {target.name!r} gave no answer of two tokens or more to learn from")
 
         torch.manual_seed(options.seed)
         student = _student(options, target, data, eagle)
+        if before and not options.joint:
+            _load_heads(student, out)
         # Shared answers take nothing from the budget, and a round that ran late does not take all of it.
         seconds = 60 * options.minutes - (0 if options.data else min(data.seconds, options.answering_seconds))
         schedule = Schedule(seconds, options.steps, options.learning_rate, batch_tokens, options.seed)
-        spent = fit(student, data, schedule, out / "checkpoint.pt", partial(show, "Training"))
+        spent = fit(student, data, schedule, before or Spent(), out / _CHECKPOINT, partial(show, "Training"))
 
         show("Measuring", 0, f"{len(data.held_out)} held-out prompts")
         held_out, quality = data.held_out, None
@@ -141,7 +143,8 @@ def train(options: Options, show: Show) -> dict[str, Any]:
             "held_out": measure(student.ranks(held_out, batch_tokens), options.depth),
         }
         write_json(out / REPORT, report)  # This goes last, since it marks the run as finished.
-        for name in ("checkpoint.pt", "run.json", LOCK):
+        # A joint run can go on only from its checkpoint, since the result has its adapters merged.
+        for name in [LOCK] if options.joint else [_CHECKPOINT, LOCK]:
             (out / name).unlink(missing_ok=True)
     return report | {"quality": quality}
 
@@ -154,7 +157,7 @@ def report_quality(prompting: Prompting, original: str | None, show: Show) -> di
     after = replace(before, target=Target(prompting.model, before.target.device, compares=True))
     check_comparable(before.target, after.target)
     after.target.spec.context(prompting.model, before.window)
-    prompts = list(encoder.read(prompting.prompts).values()) if prompting.prompts else None
+    prompts = [ids for ids, _ in encoder.read(prompting.prompts).values()] if prompting.prompts else None
     before.target.load()
     after.target.load()
     torch.manual_seed(0)
@@ -165,7 +168,39 @@ def report_quality(prompting: Prompting, original: str | None, show: Show) -> di
     return compare(before.target, after.target, before.answer(prompts), after.answer(prompts))
 
 
-def _begin(options: Options, writer: Writer, source: Source, show: Show) -> Data:
+def _finished_run(options: Options) -> Spent | None:
+    """A finished run goes on if it is given more steps or more time than it has had."""
+    out = options.out
+    if not (out / REPORT).exists():
+        return None
+    report = Checkpoint(str(out), out).read_json(REPORT)
+    try:
+        spent, answering = Spent(**report["training"]), 0 if options.data else report["data"]["seconds"]
+    except (KeyError, TypeError):
+        raise ConfigError(f"{out} already holds {REPORT}; name a new or empty folder") from None
+    if report["method"] != options.method or (out / QUALITY).exists() != options.joint:
+        raise ConfigError(f"{out} holds a finished run of another kind; name another folder")
+    if options.joint and not (out / _CHECKPOINT).exists():
+        raise ConfigError(f"{out} holds a finished run without its {_CHECKPOINT}; name another folder")
+    minutes = (spent.seconds + answering + 1) / 60  # Both times were rounded.
+    if options.steps <= spent.steps if options.steps else options.minutes <= minutes:
+        raise ConfigError(
+            f"{out} holds a finished run of {spent.steps:,} steps and {minutes:.1f} minutes; "
+            "give more --steps or --minutes to go on, or name another folder"
+        )
+    return spent
+
+
+def _load_heads(student: Student, folder: Path) -> None:
+    stored = {name: each for name, each in load_file(folder / "model.safetensors").items() if name != "d2t"}
+    shapes = [{name: each.shape for name, each in own.items()} for own in (stored, student.heads.tensors())]
+    made_for = Checkpoint(str(folder), folder).read_json("config.json")["specserve"]["target_fingerprint"]
+    if shapes[0] != shapes[1] or made_for != student.target.fingerprint:
+        raise ConfigError(f"{folder} holds other heads; give the model and the flags that began the run")
+    student.heads.load({name: each.to(student.target.device) for name, each in stored.items()})
+
+
+def _begin(options: Options, writer: Writer, source: Source, show: Show, goes_on: bool) -> Data:
     """Claims the folders, or checks that they are this run's, and gets the answers."""
 
     def digest(path: Path | None) -> str | None:
@@ -184,9 +219,12 @@ def _begin(options: Options, writer: Writer, source: Source, show: Show) -> Data
     of_run |= {f"--{key.replace('_', '-')}": getattr(options, key) for key in fixed}
     folder = options.data or options.out / "data"
     check_settings(folder, DATA_SETTINGS, of_data, claim=False)  # A refusal here claims nothing.
-    check_settings(options.out, "run.json", of_data | of_run)
-    amount = (options.answering_seconds, options.num_prompts)
-    return collect(folder, of_data, writer, source, *amount, options.seed, partial(show, "Answering"))
+    if not goes_on or (options.out / _SETTINGS).exists():  # Without that file, `_load_heads` checks.
+        check_settings(options.out, _SETTINGS, of_data | of_run)
+    amount, may_grow = (options.answering_seconds, options.num_prompts), goes_on and not options.data
+    return collect(
+        folder, of_data, writer, source, *amount, options.seed, partial(show, "Answering"), may_grow
+    )
 
 
 def _student(options: Options, target: Target, data: Data, eagle: DraftHead | None) -> Student:

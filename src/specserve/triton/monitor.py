@@ -6,7 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from specserve.core.files import read_settings
-from specserve.core.reload import Reloader, Source
+from specserve.core.reload import IGNORED, RELOADED, Reloader, Source
 from specserve.core.runtime import Runtime, Status
 from specserve.frontend.frontend import Frontend
 from specserve.triton.metrics import Metrics
@@ -39,9 +39,7 @@ class Monitor:
             error = self._reloader.error
             if self._folder and not error:  # The launcher reads this if it has to start Triton again.
                 self._folder.write_source(self._reloader.source)
-            log.warning(
-                "%s", f"The configuration change is ignored: {error}" if error else "Configuration reloaded."
-            )
+            log.warning("%s", IGNORED + error if error else RELOADED)
             self._metrics.declare(self._frontend.config)
             self._metrics.show_reload(not error)
 

@@ -184,7 +184,7 @@ def launch(
             encoding="utf-8",
             errors="replace",
             start_new_session=True,  # Ctrl-C reaches only us, and the session holds Triton and its stubs.
-            preexec_fn=_die_with_parent(),
+            preexec_fn=die_with_parent(),
         )
         cleaner = subprocess.Popen(
             [*_PYTHON, "specserve.triton.cleanup", str(process.pid), name, folder.shm_prefix],
@@ -206,11 +206,11 @@ def _start(*arguments: str, env: dict[str, str]) -> subprocess.Popen[bytes]:
         env=env,
         stdin=subprocess.DEVNULL,
         start_new_session=True,
-        preexec_fn=_die_with_parent(),
+        preexec_fn=die_with_parent(),
     )
 
 
-def _die_with_parent() -> Callable[[], object]:
+def die_with_parent() -> Callable[[], object]:
     """Returns a function for a child to run, so that it dies if the launcher is killed outright."""
     libc = ctypes.CDLL(None)
     return lambda: libc.prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)

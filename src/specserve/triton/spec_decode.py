@@ -25,7 +25,7 @@ from specserve.triton.monitor import Monitor
 from specserve.triton.stub import Responder, finished_calls, loading, read_inputs
 from specserve.triton.tensors import to_outputs, to_values
 from specserve.triton.watchdog import Watchdog
-from specserve.triton.wire import NAME_VARIABLE, REVISION_VARIABLE
+from specserve.triton.wire import FOLLOW_VARIABLE, NAME_VARIABLE, REVISION_VARIABLE
 from specserve.trtllm.manifest import read_manifest
 from specserve.trtllm.runtime import TensorRtRuntime
 
@@ -51,7 +51,7 @@ class TritonPythonModel:
         each_second = self._metrics.close_if_replaced, monitor.follow_file, monitor.show_status
         self._threads = [
             self._repeat(self._watchdog.pause, self._watchdog.drain, self._watchdog.end_unwanted),
-            self._repeat(lambda: 1, *each_second),
+            self._repeat(lambda: float(os.environ.get(FOLLOW_VARIABLE, 1)), *each_second),
         ]
 
     def execute(self, requests: list[Any]) -> None:
@@ -144,6 +144,7 @@ class TritonPythonModel:
     def _describe(self) -> str:
         config = self._frontend.config
         checkpoint = unquote(os.environ.get(NAME_VARIABLE, "")) or config.model
+        enabled = {name: each for name, each in config.drafters.items() if config.policy.is_enabled(name, "")}
         description = {
             "specserve_version": version("specserve"),
             "model": config.served_model_name or checkpoint,
@@ -153,7 +154,11 @@ class TritonPythonModel:
             "device": config.device if config.runtime == "native" else "cuda",
             "max_model_len": self._frontend.limits.max_model_len,
             "max_prompt_words": self._frontend.max_prompt_words,
-            "methods": [name for name in config.drafters if config.policy.is_enabled(name, "")],
+            "methods": list(enabled),
+            "drafters": {
+                name: each.model_dump(exclude=each.refused_keys | {"method", "model", "revision"})
+                for name, each in enabled.items()
+            },
             "workloads": list(config.workloads),
             "max_in_flight": config.max_num_seqs + config.max_queue,
             "precision": config.model_dump(include=_PRECISION_KEYS, exclude_defaults=True),

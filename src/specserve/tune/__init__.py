@@ -1,0 +1,1 @@
+"""`specserve tune`: bench and loadtest on a server of its own, and the configuration that follows."""

@@ -5,17 +5,18 @@
 In process. Attention is the part of a pass that goes away when the same rows have no context.
 """
 
-import argparse
 import statistics
 import time
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 from specserve.backends.base import Model, Segment, blocks_for
-from specserve.bench.prompts import read_prompts
+from specserve.bench.encode import local_encoder
+from specserve.bench.prompts import prompts_parser, read_prompts
+from specserve.bench.run import time_in_turns
 from specserve.core.files import load_config
 from specserve.core.runtime import Request
 from specserve.engine import runner
@@ -76,31 +77,21 @@ def pass_costs(name: str, model: Model) -> None:
     blocks = list(range(blocks_for(max(CONTEXTS) + max(ROWS))))
     for block in blocks:
         model.move_slots([0, block], [0] * 64, 64)
-    passes: dict[tuple[int, int], Callable[[], object]] = {
-        (context, rows): partial(model.forward, [Segment([0] * rows, context, blocks, rows % 64)])
-        for context in CONTEXTS
-        for rows in ROWS
-    }
-    times: dict[tuple[int, int], list[float]] = {key: [] for key in passes}
-    for key in [*passes] * 3:
-        started = time.perf_counter()
-        passes[key]()
-        times[key].append(time.perf_counter() - started)
+    segments = {(at, rows): Segment([0] * rows, at, blocks, rows % 64) for at in CONTEXTS for rows in ROWS}
+    times = time_in_turns({key: partial(model.forward, [each]) for key, each in segments.items()}, 3)
     print(f"{name}, ms for {ROWS} rows, of which 64 are a prompt's and need no logits:")
     for context in CONTEXTS:
         print(f"{context:5}", *(f"{1e3 * statistics.median(times[context, rows]):7.1f}" for rows in ROWS))
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("prompts", type=Path)
-    parser.add_argument("--ids", type=lambda text: text.split(","))
+    parser = prompts_parser(__doc__)
     parser.add_argument("--config", type=Path)
     options = parser.parse_args()
     config = load_config(options.config, {})
     plan = make_plan(config)
     models = load_models(plan)
-    prompts = [plan.tokenizer.encode_chat(each.text) for each in read_prompts(options.prompts, options.ids)]
+    prompts = list(map(local_encoder(plan.tokenizer), read_prompts(options.prompts, options.ids)))
     account(plan, assemble(config, plan, models), models, prompts)
     for name, model in models.items():
         pass_costs(name, model)

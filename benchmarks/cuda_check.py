@@ -22,9 +22,9 @@ def parts(options: argparse.Namespace) -> dict[str, tuple[int, list[str]]]:
     timing = ["benchmarks/cuda_speed.py", f"--device={options.device}", f"--shape={options.shape}"]
     on_gpu = "(cuda or test_kernels) and not real" if options.device != "cpu" else "test_kernels and noise"
     return {
-        "The backend's tests, with each method": (150, ["-m", "pytest", "-q", "-n4", *TESTS, "-k", on_gpu]),
-        "Passes and steps, on random weights": (110, [*timing, "passes"]),
-        "`off` against the baseline, on random weights": (140, [*timing, "baseline"]),
+        "The backend's tests, with each method": (140, ["-m", "pytest", "-q", "-n4", *TESTS, "-k", on_gpu]),
+        "Passes and steps, on random weights": (100, [*timing, "passes"]),
+        "`off` against the baseline, on random weights": (120, [*timing, "baseline"]),
         "SmolLM2-135M and its heads, through Triton": (70, [*timing, "served"]),
     }
 
@@ -43,10 +43,12 @@ def run(arguments: list[str], seconds: int) -> tuple[str, str]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--device", default="cuda")
-    parser.add_argument("--shape", default="auto", help="8b, 1b or tiny; by default, the largest that fits")
+    parser.add_argument(
+        "--shape", default="auto", help="8b, 1b or tiny; by default 8b for the passes, if it fits"
+    )
     parser.add_argument("--out", type=Path, default=Path("cuda-check"))
     options = parser.parse_args()
-    verdict, machine = run(["benchmarks/cuda_speed.py", f"--device={options.device}", "machine"], 60)
+    verdict, machine = run(["benchmarks/cuda_speed.py", f"--device={options.device}", "machine"], 30)
     if verdict != "passed":
         sys.exit(machine.strip())
     options.out.mkdir(parents=True, exist_ok=True)

@@ -4,7 +4,6 @@ import argparse
 import statistics
 import subprocess
 import sys
-import time
 from collections.abc import Callable, Mapping
 from functools import partial
 from importlib.util import find_spec
@@ -19,6 +18,8 @@ from random_llama import CONTEXT, DEPTH, NODES
 
 from specserve.backends.base import Segment, blocks_for
 from specserve.backends.torch.model import TorchModel
+from specserve.bench.run import time_in_turns
+from specserve.bench.servers import serving
 from specserve.core.config import DEFAULT_DRAFT_MODEL, GIB
 from specserve.core.runtime import Request
 from specserve.engine.engine import Engine
@@ -30,13 +31,7 @@ Run = Callable[[], object]
 
 def medians(runs: Mapping[str, Run], rounds: int) -> dict[str, float]:
     """Each run must wait for the device. The first two rounds compile and capture."""
-    seconds: dict[str, list[float]] = {name: [] for name in runs}
-    for _ in range(2 + rounds):
-        for name, run in runs.items():
-            started = time.perf_counter()
-            run()
-            seconds[name].append(time.perf_counter() - started)
-    return {name: statistics.median(each[2:]) for name, each in seconds.items()}
+    return {name: statistics.median(each) for name, each in time_in_turns(runs, rounds, warm_up=2).items()}
 
 
 def per_token(generators: Mapping[str, Callable[[int], object]]) -> dict[str, float]:
@@ -48,17 +43,14 @@ def per_token(generators: Mapping[str, Callable[[int], object]]) -> dict[str, fl
     return {name: (seconds[f"{name} 72"] - seconds[f"{name} 24"]) / 48 for name in generators}
 
 
-def start(engine: Engine, methods: tuple[str, ...], count: int) -> None:
-    request = Request(
-        id="", prompt=PROMPT, max_tokens=count, methods=methods, overrides=True, cache_salt=None
-    )
-    engine.add(engine.prepare(request, lambda _: None))
-
-
 def take_steps(engine: Engine, methods: tuple[str, ...], count: int) -> None:
-    start(engine, methods, 1000)
+    """A drafter that has failed, or that was not run, would make its steps look cheap."""
+    request = Request(id="", prompt=PROMPT, max_tokens=1000, methods=methods, overrides=True, cache_salt=None)
+    engine.add(sequence := engine.prepare(request, lambda _: None))
     for _ in range(count):
         engine.step()
+    assert (engine.is_idle, sequence.counts.passes, sequence.gate_reason) == (False, count, "")
+    assert sequence.counts.drafted >= bool(methods) * DEPTH * (count - 2)
     engine.cancel("")
 
 
@@ -125,28 +117,13 @@ def vllm(folder: Path, device: str) -> Callable[[int], object]:
 def served(device: str) -> None:
     if not isinstance(try_to_load_from_cache(DEFAULT_DRAFT_MODEL, "model.safetensors"), str):
         return print(f"Not measured: {DEFAULT_DRAFT_MODEL} is not in the cache, and heads need real weights.")
-    command, ports = (
-        [sys.executable, "-m", "specserve"],
-        ["--http-port=18000", "--grpc-port=18001", "--metrics-port=18002"],
-    )
-    serve = [*command, "serve", "--config=configs/heads.yaml", f"--device={device}", *ports]
-    with subprocess.Popen(serve, stdout=subprocess.PIPE, text=True) as server:
-        try:
-            assert server.stdout
-            if not any("specserve is ready" in line for line in server.stdout):
-                sys.exit("The server did not start.")
-            # A first run captures the graphs.
-            for output in (subprocess.DEVNULL, None):
-                bench = [
-                    *command,
-                    "bench",
-                    "--url=127.0.0.1:18001",
-                    f"--max-tokens={8 if device == 'cpu' else 96}",
-                ]
-                status = subprocess.run(bench, stdout=output).returncode
-            sys.exit(status)
-        finally:
-            server.terminate()
+    with serving(["--config=configs/heads.yaml", f"--device={device}"]) as server:
+        bench = [sys.executable, "-m", "specserve", "bench", f"--url={server.grpc}"]
+        bench.append(f"--max-tokens={8 if device == 'cpu' else 96}")
+        subprocess.run(
+            [*bench, "--ids=chat-1,code-1"], stdout=subprocess.DEVNULL
+        )  # This captures the graphs.
+        sys.exit(subprocess.run(bench).returncode)
 
 
 def main() -> None:
@@ -164,9 +141,9 @@ def main() -> None:
         )
     if options.part == "served":
         return served(device)
-    if shape == "auto":  # The baseline has a copy of its own.
-        needed = (38 if options.part == "baseline" else 21) * GIB
-        shape = "tiny" if not is_gpu else "8b" if torch.cuda.mem_get_info(device)[0] > needed else "1b"
+    if shape == "auto":  # Compiling the baseline for the 8B would take most of the check's time.
+        is_large = is_gpu and options.part == "passes" and torch.cuda.mem_get_info(device)[0] > 21 * GIB
+        shape = "8b" if is_large else "1b" if is_gpu else "tiny"
     print(f"Shape: {shape}")
     with TemporaryDirectory() as folder:
         random_llama.save(Path(folder), shape)

@@ -1,62 +1,57 @@
-"""How far the options that round more take the target from the default, over the default's own answers.
+"""How far the settings that round more take the target from the default, over the default's own answers.
 
-.venv/bin/python benchmarks/distance.py PROMPTS [--ids A,B] [--model NAME]
+.venv/bin/python benchmarks/distance.py PROMPTS [--ids A,B] [--model NAME] [--gguf FILE ...]
 """
 
-import argparse
 from collections.abc import Sequence
-from pathlib import Path
 
 import numpy as np
+import torch
 
 from specserve import LLM, ConfigError, SamplingParams
 from specserve.backends.base import Segment, blocks_for
-from specserve.bench.prompts import read_prompts
-from specserve.core.arrays import Doubles
+from specserve.bench.encode import local_encoder
+from specserve.bench.prompts import prompts_parser, read_prompts
 from specserve.core.config import DEFAULT_MODEL, parse_config
 from specserve.engine.load import load_models
 from specserve.engine.plan import make_plan
 
-OPTIONS = {"activation_dtype": "bfloat16", "kv_cache_dtype": "float16"}
+ROUNDED = [("activation_dtype", "bfloat16"), ("kv_cache_dtype", "float16")]
+ROUNDED += [("quantization", "int8"), ("quantization", "int4")]
 
 
-def log_probs(settings: dict[str, str], texts: Sequence[tuple[list[int], list[int]]]) -> Doubles:
-    """[tokens of all answers, vocab]"""
-    config = parse_config(settings)
-    model = load_models(make_plan(config))["target"]
+def log_probs(settings: dict[str, str], texts: Sequence[tuple[list[int], list[int]]]) -> torch.Tensor:
+    """Gives [tokens of all answers, vocabulary]."""
+    model = load_models(make_plan(parse_config(settings)))["target"]
     passes = [
-        Segment(prompt + answer[:-1], 0, range(blocks_for(len(prompt + answer))), len(answer))
-        for prompt, answer in texts
+        Segment(ids + more[:-1], 0, range(blocks_for(len(ids + more))), len(more)) for ids, more in texts
     ]
-    logits = np.concatenate([model.forward([each]) for each in passes], dtype=np.float64)
-    logits -= logits.max(axis=1, keepdims=True)
-    return np.asarray(logits - np.log(np.exp(logits).sum(axis=1, keepdims=True)))
+    return torch.tensor(np.concatenate([model.forward([each]) for each in passes])).double().log_softmax(1)
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("prompts", type=Path)
-    parser.add_argument("--ids", type=lambda text: text.split(","))
+    parser = prompts_parser(__doc__)
     parser.add_argument("--model", default=DEFAULT_MODEL)
+    parser.add_argument("--gguf", nargs="+", default=[], help="quantised files of the same model")
     options = parser.parse_args()
-    prompts = [each.text for each in read_prompts(options.prompts, options.ids)]
-    greedy = SamplingParams(max_tokens=96, temperature=0, repetition_penalty=1)
-    results = LLM(options.model).generate(prompts, greedy, chat=True)
+    encode = local_encoder(make_plan(parse_config(usual := {"model": options.model})).tokenizer)
+    prompts = list(map(encode, read_prompts(options.prompts, options.ids)))
+    with LLM(options.model) as llm:
+        results = llm.generate(prompts, SamplingParams(max_tokens=96, temperature=0, repetition_penalty=1))
     texts = [(list(each.prompt_token_ids), list(each.outputs[0].token_ids)) for each in results]
-    exact, ends = log_probs({"model": options.model}, texts), np.cumsum([len(answer) for _, answer in texts])
-    for key, value in OPTIONS.items():
+    exact = log_probs(usual, texts)
+    for key, value in ROUNDED + [("model", file) for file in options.gguf]:
         try:
-            rounded = log_probs({"model": options.model, key: value}, texts)
+            rounded = log_probs(usual | {key: value}, texts)
         except ConfigError as error:
             print(error)
             continue
-        divergence = (np.exp(exact) * (exact - rounded)).sum(axis=1)
-        agrees = exact.argmax(axis=1) == rounded.argmax(axis=1)
+        agrees = exact.argmax(1) == rounded.argmax(1)
+        unchanged = sum(map(all, torch.split(agrees, [len(more) for _, more in texts])))
         print(
-            f"{key}: {value}: KL divergence {divergence.mean():.2g} nats, at most {divergence.max():.2g}; "
-            f"the same first choice for {agrees.mean():.1%} of {len(agrees)} tokens; "
-            f"{sum(map(all, np.split(agrees, ends[:-1])))} of {len(texts)} answers unchanged",
-            flush=True,
+            f"{key}: {value}: KL divergence {(exact.exp() * (exact - rounded)).sum(1).mean():.2g} nats; "
+            f"the same first choice for {agrees.double().mean():.1%} of {len(agrees)} tokens; "
+            f"{unchanged} of {len(texts)} answers unchanged"
         )
 
 

@@ -1,56 +1,49 @@
-"""Decode speed when editing a file, with and without a `prediction`. Needs a running server.
+"""Decode speed when a file is edited, or asked for again with one change. Needs a running server.
 
 .venv/bin/python benchmarks/edit.py
 """
 
 import uuid
-from collections import Counter
-from functools import partial
+from pathlib import Path
 
-from specserve.bench.timing import timed
-from specserve_client import Client, Options
-from specserve_client.load.traffic import NEUTRAL
+from specserve.bench import report
+from specserve.bench.prompts import Prompt
+from specserve.bench.run import interleave
+from specserve.bench.timing import Runner, Timing, asker
+from specserve_client import Client, Message, Options
 
-FILE = '''class Basket:
-    """What a customer is about to buy."""
-
-    def __init__(self):
-        self.items = {}
-
-    def add(self, name, price, count=1):
-        if count < 1:
-            raise ValueError("count must be positive")
-        _, held = self.items.get(name, (price, 0))
-        self.items[name] = (price, held + count)
-
-    def remove(self, name):
-        if name not in self.items:
-            raise KeyError(f"{name} is not in the basket")
-        del self.items[name]
-
-    def total(self, discount=0.0):
-        full = sum(price * count for price, count in self.items.values())
-        return round(full * (1 - discount), 2)
-'''
-PROMPT = f"Rename `items` to `lines` in this code. Reply with the code only.\n\n```python\n{FILE}```"
-ARMS: dict[str, Options] = {"off": {"speculation": "off"}, "auto": {}, "prediction": {"prediction": FILE}}
-CHAT: Options = {**NEUTRAL, "temperature": 0, "chat": True}
+FILE = Path(__file__).with_name("basket.txt").read_text(encoding="utf-8")
+EDIT = f"Rename `items` to `lines` in this code. Reply with the code only.\n\n```python\n{FILE}```"
+FILES = {  # Each is asked for under its first name, and then under the second.
+    ("Basket", "Cart"): "Write a Python class {} with the methods add, remove, count, clear and total.",
+    ("Ledger", "Account"): "Write a Python class {} with deposit, withdraw, transfer and a history.",
+    ("Queue", "Line"): "Write a JavaScript class {} with enqueue, dequeue, peek, size and clear.",
+}
 
 
-def main() -> None:
-    seconds, passes, answers = dict.fromkeys(ARMS, 0.0), Counter[str](), set()
-    with Client() as client:
-        for name in [*ARMS, *reversed(ARMS)]:
-            options: Options = {**CHAT, "cache_salt": uuid.uuid4().hex}  # No arm may know another's answer.
-            timing = timed(partial(client.stream, PROMPT, **ARMS[name] | options))
-            seconds[name] += timing.decode_seconds
-            passes[name] += timing.answer.num_target_passes
-            answers.add(timing.answer.token_ids)
-    (answer,) = answers  # every arm gives the same
-    for name in ARMS:
-        speedup, per_pass = seconds["off"] / seconds[name], 2 * len(answer) / passes[name]
-        print(f"{name}: {speedup:.2f}x, {per_pass:.2f} tokens per pass, {len(answer)} tokens")
+def main(client: Client) -> None:
+    prompts, earlier = [Prompt("edit", "an edit of a given file", EDIT)], {}
+    off, auto = asker(client, {}, {"speculation": "off"}), asker(client, {}, {})
+    for (old, new), request in FILES.items():
+        first, again = (
+            Prompt(n, "a new chat", request.format(n) + " Reply with the code only.") for n in (old, new)
+        )
+        texts = str(first.content), auto(first).answer.text, f"Write it again, with {old} named {new}."
+        turns = [
+            Message(role=role, content=text)
+            for role, text in zip(("user", "assistant", "user"), texts, strict=True)
+        ]
+        prompts, earlier[new] = [*prompts, again, Prompt(new, "the same chat", turns)], first
+
+    def after_its_first_request(prompt: Prompt) -> Timing:
+        ask = asker(client, {"cache_salt": uuid.uuid4().hex}, {})
+        return [ask(each) for each in (earlier.get(prompt.id), prompt) if each][-1]
+
+    predicted: Options = {"prediction": FILE}
+    arms: dict[str, Runner] = {"off": off, "auto": after_its_first_request}
+    report.show_runs(list(interleave(prompts[:1], arms | {"prediction": asker(client, {}, predicted)}, 3)))
+    report.show_runs(list(interleave(prompts[1:], arms, 1)))
 
 
 if __name__ == "__main__":
-    main()
+    main(Client())

@@ -23,6 +23,7 @@ from specserve.backends.cuda.graphs import GraphedDevice
 from specserve.backends.torch.backend import TorchBackend
 from specserve.backends.torch.device import Device, Inputs, Stage, Tensors
 from specserve.backends.torch.paged import PagedNet
+from specserve.bench.encode import local_encoder
 from specserve.bench.prompts import read_prompts
 from specserve.core.config import parse_config
 from specserve.core.options import Sampling
@@ -110,7 +111,7 @@ def main() -> None:
     assert isinstance(plan.backend, TorchBackend)
     plan.backend.machine = (device := Taped()), PagedNet
     models = load.load_models(plan)
-    prompts = [plan.tokenizer.encode_chat(each.text) for each in read_prompts(options.prompts)]
+    prompts = list(map(local_encoder(plan.tokenizer), read_prompts(options.prompts)))
     for name, (count, methods, sampling) in CASES.items():
         usual = partial(
             Request, max_tokens={1: 160, 8: 48}.get(count, 24), methods=methods, sampling=sampling

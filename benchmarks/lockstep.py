@@ -18,6 +18,7 @@ from itertools import cycle, islice
 from pathlib import Path
 
 from specserve.backends.base import Model, Segment
+from specserve.bench.encode import local_encoder
 from specserve.bench.prompts import read_prompts
 from specserve.core.arrays import Floats
 from specserve.core.config import DEFAULT_DRAFT_MODEL, Config, parse_config
@@ -132,7 +133,7 @@ def main() -> None:
         Arm(name, with_blocks(BLOCKS), *(Share(each, BLOCKS * at) for each in models))
         for at, name in enumerate(names)
     ]
-    prompts = cycle([plan.tokenizer.encode_chat(each.text) for each in read_prompts(options.prompts)])
+    prompts = cycle(list(map(local_encoder(plan.tokenizer), read_prompts(options.prompts))))
     race(arms, [next(prompts)], 8)  # touches the caches
     for users in map(int, options.users.split(",")):
         for arm in arms:

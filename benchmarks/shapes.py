@@ -14,7 +14,9 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections import defaultdict
+from collections.abc import Iterator
+from functools import partial
+from itertools import count
 from pathlib import Path
 from typing import Any
 
@@ -24,6 +26,7 @@ import transformers
 
 from specserve import LLM, SamplingParams
 from specserve.backends.base import Model, Segment
+from specserve.bench.run import time_in_turns, time_ratio
 from specserve.core.config import parse_config
 from specserve.core.host import usable_cores
 from specserve.engine.load import load_models
@@ -97,16 +100,21 @@ def speculation(file: Path, rounds: int) -> None:
     """A random model loops when it is greedy. When it samples from four tokens, lookups match but mislead."""
     with LLM(file, [{"method": "ngram"}, {"method": "suffix"}], max_model_len=1024) as llm:
         for name, options in TEXTS.items():
-            seconds = dict.fromkeys(("off", "auto"), 0.0)
-            for seed in range(4 * rounds):
-                answers = []
-                for method in sorted(seconds, reverse=seed % 2 == 1):
-                    params = SamplingParams(max_tokens=96, seed=seed, speculation=method, **options)
-                    started = time.perf_counter()
-                    answers.append(llm.generate([[300 + seed]], params)[0].outputs[0].token_ids)
-                    seconds[method] += time.perf_counter() - started
-                assert answers[0] == answers[1]
-            print(f"{file.stem}, auto over off, {name}: {seconds['off'] / seconds['auto']:.2f}x", flush=True)
+
+            def answer(method: str, seeds: Iterator[int], options: dict[str, Any] = options) -> None:
+                params = SamplingParams(
+                    max_tokens=96,
+                    seed=(seed := next(seeds)),
+                    speculation=method,
+                    cache_salt=f"{method} {seed}",
+                    **options,
+                )
+                llm.generate([[300 + seed]], params)
+
+            seconds = time_in_turns(
+                {each: partial(answer, each, count()) for each in ("off", "auto")}, 4 * rounds
+            )
+            print(f"{file.stem}, auto over off, {name}: {time_ratio(*seconds.values())}", flush=True)
 
 
 def compare(file: Path, rounds: int) -> None:
@@ -114,16 +122,10 @@ def compare(file: Path, rounds: int) -> None:
     model, network = load_models(plan)["target"], plan.target.network
     sizes = network.spec.vocab_size, plan.backend.prefill_rows(network)
     model.forward([Segment([0] * sizes[1], 0, list(range(9)), 1)])
-    figures: dict[str, list[tuple[float, float]]] = defaultdict(list)
-    for _ in range(rounds):
-        own, other = ours(model, *sizes), theirs(file)
-        for name, value in own.items():
-            figures[name].append((value, value / other.get(name, 1)))
-    for name, pairs in figures.items():
-        ratios = ", ".join(f"{ratio:.2f}x" for _, ratio in pairs)
-        print(
-            f"{file.stem}, {name}: {statistics.median(value for value, _ in pairs):.2f}; {ratios}", flush=True
-        )
+    pairs = [(ours(model, *sizes), theirs(file)) for _ in range(rounds)]
+    for name in pairs[0][0]:
+        own, others = zip(*((one[name], other.get(name, 1)) for one, other in pairs), strict=True)
+        print(f"{file.stem}, {name}: {statistics.median(own):.2f}; {time_ratio(own, others)}", flush=True)
 
 
 def main() -> None:

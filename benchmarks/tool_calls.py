@@ -1,26 +1,26 @@
 """Scores an OpenAI server on the single-call cases of the Berkeley Function Calling Leaderboard (BFCL).
 
-    .venv/bin/python benchmarks/tool_calls.py DATA http://127.0.0.1:9000/v1 replies.jsonl [--stream]
+    .venv/bin/python benchmarks/tool_calls.py DATA [http://127.0.0.1:9000/v1] [--cases 100]
 
-DATA is berkeley-function-call-leaderboard/bfcl_eval/data in github.com/ShishirPatil/gorilla. Replies are
-written as they come, and a second run asks only for the missing ones, so give each server a file of its own.
+DATA is berkeley-function-call-leaderboard/bfcl_eval/data in github.com/ShishirPatil/gorilla. Without a URL,
+the cases are printed as a file of prompts, for `specserve bench` and scripts/peers to time.
 """
 
 import argparse
 import json
 import re
-from collections.abc import Iterable
-from concurrent.futures import ThreadPoolExecutor, as_completed
+from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import jsonschema  # type: ignore[import-untyped]
 from openai import OpenAI
-from openai.types.chat import ChatCompletionChunk
 
 CATEGORY = "BFCL_v4_simple_python.json"
-VERDICTS = ("right", "wrong", "no call", "malformed")
+NO_THINKING = {"chat_template_kwargs": {"enable_thinking": False}}
 JSON_TYPES = {"dict": "object", "float": "number", "tuple": "array", "any": "string"}
 # The last pattern is a call written as bare JSON.
 MARKUP = re.compile(r'</?tool_call>|\[TOOL_CALLS]|<\|python_tag\|>|"name":\s*"[^"]*",\s*"(argum|param)')
@@ -136,98 +136,39 @@ def from_text(reply: Json) -> Json:
     return reply | {"content": TAGGED.sub("", reply["content"]), "calls": reply["calls"] + calls}
 
 
-def join(chunks: Iterable[ChatCompletionChunk]) -> Json:
-    content, finish_reason = "", None
-    calls: dict[int, Json] = {}
-    for choice in (choice for chunk in chunks for choice in chunk.choices):
-        content += choice.delta.content or ""
-        finish_reason = choice.finish_reason or finish_reason
-        for piece in choice.delta.tool_calls or ():
-            call = calls.setdefault(piece.index, {"name": "", "arguments": ""})
-            for key in call:
-                call[key] += getattr(piece.function, key, None) or ""
-    return {"content": content, "calls": list(calls.values()), "finish_reason": finish_reason}
+def request(case: Case) -> Json:
+    tools = [{"type": "function", "function": case.function}]
+    return {"messages": case.messages, "tools": tools, "temperature": 0, "max_tokens": 256}
 
 
-def ask(client: OpenAI, model: str, case: Case, stream: bool) -> Json:
-    request: Json = {
-        "model": model,
-        "messages": case.messages,
-        "tools": [{"type": "function", "function": case.function}],
-        "tool_choice": "auto",
-        "temperature": 0,
-        "max_tokens": 256,
-        "extra_body": {"chat_template_kwargs": {"enable_thinking": False}},
-    }
-    completion = client.chat.completions.create(**request)
-    (choice,) = completion.choices
-    reply = {
-        "id": case.id,
-        "content": choice.message.content or "",
-        "calls": [
-            call.function.to_dict() for call in choice.message.tool_calls or () if call.type == "function"
-        ],
-        "finish_reason": choice.finish_reason,
-        "usage": completion.usage and completion.usage.to_dict(),
-    }
-    if stream:
-        reply["streamed"] = join(client.chat.completions.create(**request, stream=True))
-    return reply
-
-
-def collect(cases: list[Case], options: argparse.Namespace) -> None:
-    """Appends each case's reply to the file."""
-    client = OpenAI(base_url=options.url, api_key=options.api_key, max_retries=0)
+def score(client: OpenAI, case: Case) -> str:
     model = client.models.list().data[0].id
-    pool = ThreadPoolExecutor(options.concurrency)
-    try:
-        asked = {pool.submit(ask, client, model, case, options.stream): case for case in cases}
-        for future in as_completed(asked):
-            reply = future.result()
-            with options.replies.open("a", encoding="utf-8") as file:
-                print(json.dumps(reply), file=file)
-            print(f"{reply['id']}: {judge(asked[future], reply)}", flush=True)
-    finally:
-        pool.shutdown(cancel_futures=True)
-
-
-def report(cases: list[Case], replies: dict[str, Json]) -> None:
-    verdicts = {case.id: judge(case, replies[case.id]) for case in cases}
-    groups = {verdict: [key for key in verdicts if verdicts[key] == verdict] for verdict in VERDICTS}
-    unread = [case for case in cases if verdicts[case.id] == "malformed"]
-    groups["of those, right but left in the text"] = [
-        case.id for case in unread if judge(case, from_text(replies[case.id])) == "right"
-    ]
-    groups["cut off at max_tokens"] = [key for key in verdicts if replies[key]["finish_reason"] == "length"]
-    if streamed := [replies[key] for key in verdicts if "streamed" in replies[key]]:
-        differing = [each["id"] for each in streamed if each["streamed"]["calls"] != each["calls"]]
-        groups[f"streams, of {len(streamed)}, whose calls differ"] = differing
-    print(f"Of {len(cases)} cases:")
-    for name, keys in groups.items():
-        numbers = ", ".join(key.rpartition("_")[2] for key in keys)
-        print(f"{len(keys):4} {name}" + (f" (cases {numbers})" if keys and "right" not in name else ""))
+    message = (
+        client.chat.completions.create(model=model, **request(case), extra_body=NO_THINKING)
+        .choices[0]
+        .message
+    )
+    calls = [call.function.to_dict() for call in message.tool_calls or () if call.type == "function"]
+    verdict = judge(case, reply := {"content": message.content or "", "calls": calls})
+    if verdict == "malformed" and judge(case, from_text(reply)) == "right":
+        verdict = "right, but left in the text"
+    print(f"{case.id}: {verdict}", flush=True)
+    return verdict
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("data", type=Path)
-    parser.add_argument("url", help="the server's base URL, with /v1")
-    parser.add_argument("replies", type=Path, help="a JSONL file to write, or to resume from")
+    parser.add_argument("url", nargs="?", help="the server's base URL, with /v1")
     parser.add_argument("--cases", type=int, default=100, help="how many, evenly spread over the data")
-    parser.add_argument("--concurrency", type=int, default=1)
-    parser.add_argument("--stream", action="store_true", help="stream each case too, and compare the calls")
-    parser.add_argument("--api-key", default="none")
-    options = parser.parse_args()
-    every = read_cases(options.data)
-    if not 0 < options.cases <= len(every):
-        parser.error(f"--cases must be from 1 to {len(every)}")
+    every = read_cases((options := parser.parse_args()).data)
     cases = [every[number * len(every) // options.cases] for number in range(options.cases)]
-    options.replies.touch()
-    needed = "streamed" if options.stream else "calls"
-    replies = read_rows(options.replies)
-    if missing := [case for case in cases if needed not in replies.get(case.id, ())]:
-        collect(missing, options)
-    report(cases, read_rows(options.replies))
+    if not options.url:
+        return print(
+            *(json.dumps({"id": each.id, **request(each), **NO_THINKING}) for each in cases), sep="\n"
+        )
+    with ThreadPoolExecutor(4) as pool:
+        print(Counter(pool.map(partial(score, OpenAI(base_url=options.url, api_key="none")), cases)))
 
 
 if __name__ == "__main__":

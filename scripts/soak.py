@@ -10,9 +10,6 @@ a burst of ten times the slots.
 import argparse
 import json
 import random
-import signal
-import statistics
-import subprocess
 import sys
 import threading
 import time
@@ -21,13 +18,14 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from contextlib import closing, contextmanager, suppress
 from http.client import HTTPConnection
-from itertools import pairwise, product
+from itertools import islice, pairwise, product, takewhile
 from multiprocessing import get_context
 from typing import Any
 
 import harm
 import psutil
 
+from specserve.bench.servers import serving
 from specserve.engine.runtime import IDLE_SECONDS
 from specserve_client import Client, ClientError, InvalidRequest, Response, Unavailable
 
@@ -66,16 +64,11 @@ BAD: list[dict[str, Any]] = [
 class Soak:
     def __init__(self, server: psutil.Process) -> None:
         self._server = server
-        self._clients = [
-            Client(url, timeout=HUNG_SECONDS) for url in ("127.0.0.1:8001", "http://127.0.0.1:8000")
-        ]
-        self.model = self._clients[0].info().model
-        self._methods = ["auto", "auto", "off", *self._clients[0].info().methods]
+        self._clients = [Client(url, timeout=HUNG_SECONDS) for url in (harm.GRPC, f"http://{harm.HTTP}")]
+        self._client, info = self._clients[0], self._clients[0].info()
+        self.model, self._methods = info.model, ["auto", "auto", "off", *info.methods]
         self._cases = [(prompt, {"max_tokens": 6} | options) for prompt, options in product(PROMPTS, OPTIONS)]
-        self._expected = [
-            _text(self._clients[0].generate(prompt, speculation="off", **options))
-            for prompt, options in self._cases
-        ]
+        self._expected = [_text(self._client.generate(p, speculation="off", **own)) for p, own in self._cases]
 
     def traffic(self, numbers: range) -> Counter[str]:
         with ThreadPoolExecutor(USERS) as pool:
@@ -105,50 +98,34 @@ class Soak:
             "anonymous": sum(size.rss - size.shared for size in sizes) >> 20,
         }
 
-    def long_prompt(self) -> dict[str, Any]:
-        client = self._clients[0]
+    def long_prompt(self) -> dict[str, float]:
         with (
-            client.stream(PROMPTS[0], max_tokens=8000, end_id=-1) as neighbour,
+            self._client.stream(PROMPTS[0], max_tokens=8000, end_id=-1) as other,
             ThreadPoolExecutor(1) as pool,
         ):
-            next(neighbour)
-            times = [time.monotonic()]
-            long = pool.submit(client.generate, " red green blue white" * 2000, max_tokens=1)
-            while not long.done() and next(neighbour, None):
-                times.append(time.monotonic())
+            times = [time.monotonic() for _ in islice(other, 1)]
+            long = pool.submit(self._client.generate, " red green blue white" * 2000, max_tokens=1)
+            times += [time.monotonic() for _ in takewhile(lambda _: not long.done(), other)]
             gaps = [after - before for before, after in pairwise(times)]
             return {
                 "tokens": long.result().num_input_tokens,
-                "first_token_s": round(times[-1] - times[0], 1),
-                "neighbour_median_gap_s": round(statistics.median(gaps), 2),
-                "neighbour_longest_gap_s": round(max(gaps), 2),
+                "first_token_s": sum(gaps),
+                "longest_gap_s": max(gaps),
             }
 
-    def burst(self) -> dict[str, Any]:
+    def burst(self) -> Counter[str]:
         options: dict[str, Any] = {"max_tokens": 64, "end_id": -1}
-        expected = _text(self._clients[0].generate(PROMPTS[0], speculation="off", **options))
+        expected = _text(self._client.generate(PROMPTS[0], speculation="off", **options))
 
-        def send(_: int) -> tuple[str, float]:
-            started = time.monotonic()
-            try:
-                outcome = (
-                    "served"
-                    if _text(self._clients[0].generate(PROMPTS[0], **options)) == expected
-                    else "wrong"
+        def send(_: int) -> str:
+            with suppress(Unavailable):
+                return (
+                    "served" if _text(self._client.generate(PROMPTS[0], **options)) == expected else "wrong"
                 )
-            except Unavailable:
-                outcome = "refused"
-            return outcome, time.monotonic() - started
+            return "refused"
 
         with ThreadPoolExecutor(10 * SLOTS) as pool:
-            results = list(pool.map(send, range(10 * SLOTS)))
-        return {
-            kind: {
-                "requests": count,
-                "slowest_s": round(max(took for each, took in results if each == kind), 2),
-            }
-            for kind, count in Counter(outcome for outcome, _ in results).items()
-        }
+            return Counter(pool.map(send, range(10 * SLOTS)))
 
     def _send_until_taken(self, number: int) -> str:
         while (outcome := self._send(number)).startswith("Unavailable: the queue is full"):
@@ -258,13 +235,8 @@ def measure(soak: Soak, requests: int) -> bool:
     is_unharmed = judge_harm(calm, harmed)
     after = soak.resident_mib()
     growth = max(after[kind] / before[kind] - 1 for kind in before)
-    figures = {
-        "warm_mib": before,
-        "last_mib": after,
-        "growth": round(growth, 4),
-        "seconds": round(time.monotonic() - started),
-    }
-    print(json.dumps({"outcomes": outcomes, **figures}), flush=True)
+    figures = {"warm_mib": before, "last_mib": after, "seconds": round(time.monotonic() - started)}
+    print(json.dumps({"outcomes": outcomes, "growth": round(growth, 4), **figures}), flush=True)
     burst = soak.burst()
     print(json.dumps({"burst": burst, "long_prompt": soak.long_prompt()}))
     is_right = (
@@ -277,25 +249,9 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
     parser.add_argument("--requests", type=int, default=10_000)
     options, flags = parser.parse_known_args()
-    command = [
-        sys.executable,
-        "-m",
-        "specserve",
-        "serve",
-        *flags,
-        f"--max-num-seqs={SLOTS}",
-        f"--max-queue={QUEUE}",
-        "--openai-port=9000",
-    ]
-    with subprocess.Popen(command, stdout=subprocess.PIPE) as server:
-        try:
-            assert server.stdout
-            if not any(line.startswith(b"curl") for line in server.stdout):
-                return 1
-            is_well = measure(Soak(psutil.Process(server.pid)), options.requests)
-        finally:
-            server.send_signal(signal.SIGINT)
-    return 0 if is_well else 1
+    sizes = f"--max-num-seqs={SLOTS}", f"--max-queue={QUEUE}", "--openai-port=9000"
+    with serving([*flags, *sizes], fixed_ports=(8001, 8000, 8002)) as served:
+        return 0 if measure(Soak(psutil.Process(served.pid)), options.requests) else 1
 
 
 if __name__ == "__main__":

@@ -2,37 +2,35 @@
 
     .venv/bin/python scripts/peers PROMPTS [flags]
 
-docs/peers.md says how to set the peers up. All contenders are loaded at once and take turns on each prompt.
+docs/performance.md says how to set the peers up. All are loaded at once, and take turns on each prompt.
 """
 
 import argparse
 import io
 import sys
-import time
 import uuid
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from functools import partial
+from operator import truediv
 from typing import Any
 
 import figures
 import flags
 from bandwidth import Bandwidth
-from contenders import Arena
+from contenders import CONTEXT, Arena
 
-from specserve.bench import output
+from specserve.bench import output, report
 from specserve.bench.prompts import Prompt, read_prompts
 from specserve.bench.report import PLAIN
-from specserve.bench.run import Runner, interleave
-from specserve.bench.timing import Timing
+from specserve.bench.run import interleave, time_in_turns
+from specserve.bench.timing import Runner
 from specserve.core.errors import ConfigError, SpecserveError
 from specserve_client import ClientError
 
 FORMAT_VERSION = 1
-PREFIX = (
-    "The harbour office opens at nine and closes at five. Boats of over twenty metres need a pilot. " * 50
-)
+PREFIX = "The harbour office opens at nine and closes at five. Boats over twenty metres need a pilot. " * 54
 
 
 def catalogue(arena: Arena, options: argparse.Namespace) -> dict[str, Callable[[], Runner]]:
@@ -58,44 +56,32 @@ def catalogue(arena: Arena, options: argparse.Namespace) -> dict[str, Callable[[
 
 
 def one_user(arena: Arena, runners: Mapping[str, Runner], prompts: Sequence[Prompt], rounds: int) -> Any:
-    bandwidth, limits = Bandwidth(), list[tuple[Timing, float]]()
-
-    def plain(text: str) -> Timing:
-        """Other tenants' use of the memory changes within a run, so it is measured around each request."""
-        before, timing, after = bandwidth(), runners[PLAIN](text), bandwidth()
-        limits.append((timing, (before + after) / 2))
-        return timing
-
-    runs = []
-    for run in interleave(prompts, {**runners, PLAIN: plain} if PLAIN in runners else runners, rounds):
+    memory, runs = Bandwidth(arena.network), []
+    watched = {PLAIN: partial(memory.around, runners[PLAIN])} if PLAIN in runners else {}
+    for run in interleave(prompts, {**runners, **watched}, rounds):
         runs.append(run)
-        timing = run.timing
-        print(
-            f"{run.prompt.id:>6} {run.method}: {timing.first_token_seconds:.1f} s, then "
-            f"{timing.decode_tokens} tokens in {timing.decode_seconds:.1f} s",
-            file=sys.stderr,
-        )
-    return figures.of_runs(runs) | {"memory": figures.against_limit(limits, arena.network)}
+        print(*map("{0[0]} {0[1]}".format, report.record(run).items()), sep=", ", file=sys.stderr)
+    return figures.of_runs(runs) | {"memory": memory.figures()}
 
 
 def many_users(runners: Mapping[str, Runner], prompts: Sequence[Prompt], users: int, rounds: int) -> Any:
     """Output tokens a second, prompts included, in each round. A user who is done takes the next prompt."""
-    speeds: dict[str, list[float]] = {name: [] for name in runners}
-    for number in range(rounds):
-        for name in reversed(speeds) if number % 2 else speeds:
-            began = time.perf_counter()
-            with ThreadPoolExecutor(users) as pool:
-                timings = list(pool.map(runners[name], (prompt.text for prompt in prompts)))
-            tokens = sum(timing.answer.num_output_tokens for timing in timings)
-            speeds[name].append(tokens / (time.perf_counter() - began))
-            print(f"{name}: {speeds[name][-1]:.2f} tokens/s", file=sys.stderr)
-    return {"tokens_per_s": speeds}
+    tokens: dict[str, list[int]] = {name: [] for name in runners}
+
+    def send_all(name: str) -> None:
+        with ThreadPoolExecutor(users) as pool:
+            tokens[name].append(
+                sum(each.answer.num_output_tokens for each in pool.map(runners[name], prompts))
+            )
+
+    seconds = time_in_turns({name: partial(send_all, name) for name in runners}, rounds)
+    return {"tokens_per_s": {name: list(map(truediv, tokens[name], seconds[name])) for name in runners}}
 
 
 def cached_prefix(arena: Arena) -> Any:
     """One long start with two endings."""
     run = arena.specserve("auto", {}, cache_salt=uuid.uuid4().hex, max_tokens=2)
-    cold, warm = (run(PREFIX + question) for question in ("When does it open?", "Who needs a pilot?"))
+    cold, warm = (run(Prompt("", "", PREFIX + end)) for end in ("When does it open?", "Who needs a pilot?"))
     return {
         "prompt_tokens": warm.answer.num_input_tokens,
         "cached_tokens": warm.answer.num_cached_tokens,
@@ -114,12 +100,13 @@ def measure(options: argparse.Namespace) -> None:
     with ExitStack() as stack:
         arena = Arena(stack, options.model, options.draft_model, options.max_tokens, options.users)
         for prompt in prompts:
-            arena.check_length(prompt)
+            if (length := len(arena.encode(prompt)) + options.max_tokens) > CONTEXT:
+                raise ConfigError(f"prompt {prompt.id} and --max-tokens make {length}, of at most {CONTEXT}")
         known = catalogue(arena, options)
         chosen = flags.choose(list(known), options)
         runners = {name: known[name]() for name in chosen}
         for runner in runners.values():
-            runner("Say hello.")  # compiles, and touches the weights
+            runner(Prompt("", "", "Say hello."))  # This compiles, and touches the weights.
         if options.users > 1:
             results = many_users(runners, prompts, options.users, options.repeat)
         else:
@@ -127,7 +114,7 @@ def measure(options: argparse.Namespace) -> None:
         try:
             if options.json:
                 settings = {name: str(value) for name, value in vars(options).items()}
-                heading = output.heading(FORMAT_VERSION, arena.info(), settings)
+                heading = output.heading(FORMAT_VERSION, arena.serve({}).info(), settings)
                 output.write_json(options.json, heading | results)
         finally:  # a full disk leaves at least the figures on the screen
             (print if options.users > 1 else partial(figures.show, options.model))(results)

@@ -4,12 +4,15 @@ import argparse
 import re
 import shlex
 from collections.abc import Iterator, Sequence
+from functools import partial
 from itertools import product
 from pathlib import Path
 from typing import NamedTuple
 
+from specserve.bench.prompts import prompts_parser
 from specserve.core.config import DEFAULT_DRAFT_MODEL, DEFAULT_MODEL
 from specserve.core.errors import ConfigError
+from specserve_client.load.options import whole
 
 
 class Fork(NamedTuple):
@@ -28,6 +31,8 @@ FORKS = {
     ),
     "ik": Fork("ik_llama.cpp", "-rtr", "--spec-type draft:n_max=3,p_min=0.4"),
 }
+_ONLY = """who runs beside auto: off, 'auto int8' (or int4, bf16), 'llama.cpp FILE', 'ik_llama.cpp FILE',
+OpenVINO, 'OpenVINO f32' and transformers. A peer's name may go on with ' + draft'"""
 _NEEDS = [
     ("gguf", "llama_server", "ik_server"),
     ("draft_gguf", "gguf"),
@@ -38,13 +43,10 @@ _NEEDS = [
 
 
 def parser(description: str) -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(description=description, allow_abbrev=False)
-    add = parser.add_argument
-    add("prompts", type=Path)
-    add("--ids", type=lambda text: text.split(","), metavar="A,B")
-    add("--only", default="off|.*llama.*|OpenVINO.*", metavar="REGEX", help="who runs beside auto")
+    add, positive = (parser := prompts_parser(description)).add_argument, partial(whole, "a count")
+    add("--only", default="off|.*llama.*|OpenVINO.*", metavar="REGEX", help=_ONLY)
     add("--model", default=DEFAULT_MODEL)
-    add("--draft-model", default=DEFAULT_DRAFT_MODEL)
+    add("--draft-model", default=DEFAULT_DRAFT_MODEL, help="empty for lookup alone; auto for the defaults")
     add("--gguf", type=Path, nargs="+", default=[], help="targets; each is named after its file")
     add("--draft-gguf", type=Path)
     for key, fork in FORKS.items():
@@ -59,12 +61,6 @@ def parser(description: str) -> argparse.ArgumentParser:
     add("--max-tokens", type=positive, default=96)
     add("--json", type=Path)
     return parser
-
-
-def positive(text: str) -> int:
-    if int(text) < 1:
-        raise ValueError(text)
-    return int(text)
 
 
 def llama_contenders(options: argparse.Namespace) -> Iterator[tuple[str, Path, list[str]]]:

@@ -4,7 +4,6 @@ import json
 import runpy
 
 import pytest
-from openai.types.chat import ChatCompletionChunk
 
 from support import ROOT
 
@@ -90,14 +89,3 @@ def test_a_call_that_is_left_in_the_text_is_judged_too(script, case):
         reply = {"content": f"<tool_call>\n{written}\n</tool_call>", "calls": []}
         assert script["judge"](case, reply) == "malformed"
         assert script["judge"](case, script["from_text"](reply)) == verdict
-
-
-def test_a_stream_that_loses_a_piece_is_reported(script, case, capsys):
-    whole = call()
-    pieces = [whole | {"arguments": whole["arguments"][:5]}, {"arguments": whole["arguments"][5:]}]
-    deltas = [{"tool_calls": [{"index": 0, "function": piece}]} for piece in pieces]
-    chunks = [ChatCompletionChunk.construct(choices=[{"delta": delta}]) for delta in deltas]
-    reply = {"id": case.id, "content": "", "calls": [whole], "finish_reason": "tool_calls"}
-    for received, differing in ((chunks, 0), (chunks[:1], 1)):
-        script["report"]([case], {case.id: reply | {"streamed": script["join"](received)}})
-        assert f" {differing} streams, of 1, whose calls differ" in capsys.readouterr().out

@@ -29,7 +29,7 @@ class Ratio(NamedTuple):
     def __str__(self) -> str:
         if self.value is None:
             return "-"
-        if not self.range or self.range[1] > 100 * max(self.value, 1):
+        if not self.range or self.range[1] > 10 * max(self.value, 1):
             return f"{self.value:.2f}x (no range)"
         return f"{self.value:.2f}x ({self.range[0]:.2f} to {self.range[1]:.2f})"
 

@@ -6,8 +6,8 @@ import sys
 import time
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from contextlib import closing
-from dataclasses import dataclass, field
+from contextlib import closing, suppress
+from dataclasses import dataclass, field, replace
 from itertools import cycle, islice
 from pathlib import Path
 from statistics import mean
@@ -90,6 +90,9 @@ class Trials:
         racing, began, share = set(runs), time.monotonic(), _ONE_USERS_SHARE * clock.left
         for name, setting in settings.items():  # This warms each drafter up.
             self._ask(name, setting, Prompt("", "", "Hello", {"max_tokens": 8}))
+        # A server's first real prompt is slow, which would count against `off`.
+        with suppress(InvalidRequest, RequestTimeout):
+            self._ask(PLAIN, None, replace(prompts[0], options={**prompts[0].options, "max_tokens": 1}))
         for prompt, order in zip(islice(cycle(prompts[:]), _MOST_PROMPTS), in_turns(runs), strict=False):
             done, spent = len(runs[PLAIN]), time.monotonic() - began
             if done >= _FEWEST_PROMPTS and spent + spent / done / 2 > share:

@@ -2,6 +2,7 @@
 
 import random
 import string
+from contextlib import closing
 
 import numpy as np
 import pytest
@@ -158,6 +159,13 @@ def test_a_failing_drafter_falls_back_and_says_so(settings, method, fault):
     assert outcome(plain) == outcome(hit) == outcome(later)
     assert (hit[-1].gate_reason, later[-1].gate_reason) == ("fault", "")
     assert later[-1].counts.drafted > hit[-1].counts.drafted > 0
+
+
+def test_a_request_that_cannot_be_admitted_fails_and_does_not_hang(tiny):
+    engine = load_engine(parse_config({"model": str(tiny)}))
+    engine._scheduler._allocate = lambda _: 1 / 0
+    with closing(NativeRuntime(engine, 9)) as runtime, pytest.raises(Exception, match="step failed"):
+        list(runtime.submit(Request(id="a", prompt=[1], max_tokens=4)))
 
 
 def test_a_failed_step_spares_waiting_requests_and_a_dead_loop_fails_all(tiny):

@@ -81,6 +81,12 @@ def test_traffic_that_no_drafter_takes_is_tried_with_higher_limits_and_no_lower_
     assert [each.max_temperature for each in setting.values()] == [0.71, 2, 1]
 
 
+def test_settings_that_treat_a_request_alike_have_one_effect():
+    found = drafters(MEDUSA, {"method": "ngram"})
+    settings = [{}, *found.candidates({0, 1}).values()]
+    assert [len({found.effect(each, at) for each in settings}) for at in (0, 1)] == [4, 2]
+
+
 def test_the_other_keys_and_classes_are_kept():
     keys = {"openai_port": 9000, "allowed_origins": ["https://a.example"]}
     found = drafters(DRAFT, workloads={"code": {"methods": ["draft_model"]}}, **keys)

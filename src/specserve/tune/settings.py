@@ -81,6 +81,14 @@ class Drafters:
         firsts = [next(name for name in dumps if dumps[name] == own) for own in dumps.values() if own]
         return {name: found[name] for name in firsts}
 
+    def effect(self, setting: Setting, temperature: float) -> str:
+        """Settings with the same effect treat a request at this temperature alike."""
+        is_replaced = self.config.workloads[INTERACTIVE].max_temperature
+        entries = (setting if is_replaced else _open(setting, temperature)).items()
+        return repr(
+            {method: each.model_dump(exclude={"max_temperature"}) for method, each in sorted(entries)}
+        )
+
     def on_trial(self, setting: Setting) -> Values:
         """Every drafter is loaded, so that going from one setting to the next needs no restart."""
         values = self._with({**self.own, **self.added}, setting)
@@ -123,11 +131,15 @@ def _for_temperatures(settings: dict[str, Setting], temperatures: Collection[flo
     if 0 in temperatures and (mildest := min(filter(None, temperatures), default=None)):
         wide = {m: each for m, each in settings[ALL].items() if each.max_temperature > mildest}
         found[f"{ALL}, for greedy requests"] = {**settings[ALL], **changed(wide, max_temperature=mildest)}
+    return {name: each for name, each in found.items() if any(_open(each, at) for at in temperatures)}
 
-    def may_draft(entry: DrafterConfig) -> bool:
-        return 0 in temperatures or (not entry.is_greedy_only and min(temperatures) < entry.max_temperature)
 
-    return {name: each for name, each in found.items() if any(map(may_draft, each.values()))}
+def _open(setting: Setting, temperature: float) -> Setting:
+    return {
+        method: each
+        for method, each in setting.items()
+        if temperature < each.max_temperature and not (temperature and each.is_greedy_only)
+    }
 
 
 def to_yaml(values: Values) -> str:

@@ -5,7 +5,7 @@ import random
 import sys
 import time
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import closing, suppress
 from dataclasses import dataclass, field, replace
 from itertools import cycle, islice
@@ -99,7 +99,7 @@ class Trials:
                 break
             try:
                 names = [name for name in order if name in racing and prompt in prompts]
-                found = [self._ask(name, settings.get(name), prompt, done) for name in names]
+                found = list(self._ask_each({name: settings.get(name, {}) for name in names}, prompt, done))
             except RequestTimeout:
                 break
             except InvalidRequest as error:
@@ -162,6 +162,14 @@ class Trials:
         if not (runs := runs[: len(runs) // 2 * 2]):
             return None
         return dict(report.summarise(runs, [load], list(_ARMS), Limit(1, False), [])["loads"][0])
+
+    def _ask_each(self, settings: Mapping[str, Setting], prompt: Prompt, number: int) -> Iterator[Run]:
+        """Settings that treat the prompt alike share one run, which saves time and keeps noise out."""
+        runs: dict[str, Run] = {}
+        for name, setting in settings.items():
+            if (effect := self.drafters.effect(setting, prompt.options["temperature"] or 0)) not in runs:
+                runs[effect] = self._ask(name, setting, prompt, number)
+            yield replace(runs[effect], method=name)
 
     def _ask(self, name: str, setting: Setting | None, prompt: Prompt, number: int = 0) -> Run:
         if setting:

@@ -102,7 +102,8 @@ class Arena:
             drafters = [{"method": "ngram"}, *[{"model": self._draft}] * bool(self._draft)]
             flags = [f"--speculative-config={json.dumps(drafters)}"] * (self._draft != "auto")
             # Every prompt is new, so prefixes would only fill memory that the other contenders need.
-            flags += ["--kv-cache-memory-bytes=1GiB"] * (self._users == 1)
+            # If the target's context filled that cache, a default drafter would be left out.
+            flags += ["--kv-cache-memory-bytes=1GiB", f"--max-model-len={CONTEXT}"] * (self._users == 1)
             served = serving([self._model, *flags, *(f"--{name}={each}" for name, each in settings.items())])
             self._clients[key] = self._stack.enter_context(Client(self._stack.enter_context(served).grpc))
         return self._clients[key]

@@ -38,7 +38,7 @@ _LIMITED = {
     "allowed-methods": (['["*"]'], "an allowed origin may use every route"),
     "allowed-headers": (['["*"]'], "an allowed origin may send any header"),
 }
-_NO_ADAPTERS = "a server has one model; give an adapter's folder as the model"
+_NO_ADAPTERS = "adapters are not chosen by request; give one's folder as the model"
 _NO_TLS = "there is no TLS; put a reverse proxy in front"
 # Any other flag is refused too, but without a reason.
 _REFUSED = {

@@ -47,10 +47,11 @@ def take_steps(engine: Engine, methods: tuple[str, ...], count: int) -> None:
     """A drafter that has failed, or that was not run, would make its steps look cheap."""
     request = Request(id="", prompt=PROMPT, max_tokens=1000, methods=methods, overrides=True, cache_salt=None)
     engine.add(sequence := engine.prepare(request, lambda _: None))
-    for _ in range(count):
+    while sequence.counts.passes < count and not engine.is_idle:  # The prompt may take several steps.
         engine.step()
-    assert (engine.is_idle, sequence.counts.passes, sequence.gate_reason) == (False, count, "")
-    assert sequence.counts.drafted >= bool(methods) * DEPTH * (count - 2)
+    assert (engine.is_idle, sequence.gate_reason) == (False, ""), sequence.gate_reason
+    # The count is of the kept tree's depth. Every level is grown, but a random head's best nodes are shallow.
+    assert sequence.counts.drafted >= bool(methods) * (count - 1)
     engine.cancel("")
 
 

@@ -157,7 +157,7 @@ class Sampler:
         return weights
 
     def changes_logits(self, branch: Sequence[int]) -> bool:
-        is_early = len(self._output) + len(branch) < self.options.min_tokens
+        is_early = self.position + len(branch) < self.options.min_tokens
         return self.reads_history or is_early or len(self.bias[0]) > 0
 
     def allowed(self, branch: Sequence[int]) -> Array | None:

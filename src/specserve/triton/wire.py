@@ -18,8 +18,8 @@ NAME_VARIABLE = "SPECSERVE_MODEL_NAME"  # It holds the user's name for the model
 REVISION_VARIABLE = "SPECSERVE_MODEL_REVISION"  # It holds the revision that the link leads to.
 RUN_VARIABLE = "SPECSERVE_RUN"  # It names the `RunFolder`.
 # The launcher sets this once it has checked memory. A second check would count what Triton now takes twice.
-FOLLOW_VARIABLE = "SPECSERVE_FOLLOW_SECONDS"  # `tune` edits its file often, and always at once.
 PLANNED_VARIABLE = "SPECSERVE_PLANNED"
+FOLLOW_VARIABLE = "SPECSERVE_FOLLOW_SECONDS"  # `tune` edits its file often, and always at once.
 
 TICKET_PARAMETER = "specserve_ticket"  # The proxy can cancel a request by this parameter's value.
 # The proxy, the gateway and the relay pass this many requests over the limit, for `spec_decode` to refuse.

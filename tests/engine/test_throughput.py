@@ -6,6 +6,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
+from specserve.backends.blocks import BlockPool
 from specserve.core.config import parse_config
 from specserve.core.runtime import Capabilities, Request
 from specserve.drafters.base import LoadedModel
@@ -15,6 +16,7 @@ from specserve.engine.guides.pool import Guides
 from specserve.engine.runner import HostRunner
 from specserve.engine.scheduler import Scheduler
 from specserve.engine.speculator import Speculator
+from specserve.policy import budget
 from specserve.policy.controller import Controller
 from specserve.policy.cost import PassCost
 from support import FakeClock, add_request
@@ -156,3 +158,20 @@ def test_a_long_prompt_is_not_read_for_a_short_answer():
         add_request(server.engine, id="a", prompt=[1] * 2000, max_tokens=tokens, methods=["draft_model"])
         server.speed(0)
         assert (server.draft.passes > 0) == is_read
+
+
+def test_another_scope_drafts_as_on_a_fresh_server(monkeypatch):
+    monkeypatch.setattr(budget, "_PLAIN_PERIOD", 10**9)  # The host is timed whoever is asking.
+
+    def drafts(server, salt):
+        server.engine._scheduler.pool = BlockPool(999)  # The simulated text depends on the first block.
+        server.speed(1, 60, cache_salt=salt)
+        return [event.counts for event in server.events]
+
+    fresh, used = drafts(Server("cpu"), "a"), Server("cpu")
+    for error in (9.0, 0.0):
+        used.draft.error = error
+        for salt in ("b", None):
+            drafts(used, salt)
+        used.draft.error = 1.0
+        assert drafts(used, f"new {error}") == fresh != drafts(used, "b")

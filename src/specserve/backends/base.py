@@ -78,6 +78,9 @@ class Model(Protocol):
     def forward(self, segments: Sequence[Segment]) -> Floats:
         """Caches every row's keys and values. Returns the logits asked for, in order: [rows, vocab]."""
 
+    def rehearse(self, segments: Sequence[Segment]) -> None:
+        """Runs a pass as a step would, only to be timed."""
+
     def move_slots(self, block_table: Sequence[int], sources: Sequence[int], start: int) -> None:
         """Copies the slots `sources` to `start` and after, which makes an accepted path part of the text."""
 

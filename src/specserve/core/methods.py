@@ -67,6 +67,10 @@ class DrafterConfig(Section):
         """On TensorRT-LLM, a head's tree is fixed at this depth when its engine is built."""
         return min(4, self.max_tree_nodes or 4) if self.length == DYNAMIC else self.length
 
+    def drafts_at(self, temperature: float, limit: float | None = None) -> bool:
+        """`limit` takes the place of `max_temperature`."""
+        return not temperature or (not self.is_greedy_only and temperature < (limit or self.max_temperature))
+
     @field_validator("num_speculative_tokens")
     @classmethod
     def _check_length(cls, length: int) -> int:

@@ -1,14 +1,14 @@
 """Runs the drafters as the planner decides, and tells the policy what came of it."""
 
 import logging
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 
 from specserve.drafters.base import Answers, Drafter
 from specserve.engine.planner import Planner, Proposal
 from specserve.engine.sequence import Sequence
 from specserve.engine.tree import Tree
-from specserve.policy.budget import Budget, Throughput
+from specserve.policy.budget import Budget, Throughput, Traffic
 from specserve.policy.controller import Controller
 from specserve.policy.cost import PassCost
 from specserve.policy.health import Pass
@@ -38,7 +38,7 @@ class Speculator:
         self, sequences: list[Sequence], background: list[Sequence], rows: int, load: int, prefill_rows: int
     ) -> dict[Sequence, Proposal]:
         """`rows` are in the pass already. The `background` requests have only rows that were to spare."""
-        budget = Budget(self.cost, rows, self._throughput.rate(load))
+        budget = Budget(self.cost, rows, self._throughput.rate(_traffic(sequences, load)))
         planner = Planner(self.drafters, self._costs, self.controller, budget, load)
         for sequence in sequences + background:
             planner.add(sequence, sequence in background)
@@ -70,7 +70,9 @@ class Speculator:
         if emitted:
             drafting = sum(tree.seconds for each in emitted for tree in proposals[each].trees.values())
             num_tokens = sum(map(len, emitted.values()))
-            self._throughput.observe(load, num_tokens, len(emitted), drafting + verifying)
+            self._throughput.observe(
+                _traffic(proposals, load), num_tokens, len(emitted), drafting + verifying
+            )
 
     def _run(self, name: str, trees: dict[Sequence, Tree], planner: Planner, prefill_rows: int) -> None:
         started = self.controller.clock()
@@ -129,6 +131,10 @@ class Speculator:
         _add(
             name, trees, parents, self.drafters[name].propose([query for query in queries if query.branches])
         )
+
+
+def _traffic(sequences: Iterable[Sequence], load: int) -> Traffic:
+    return Traffic(load, next(iter(sequences)).request.cache_salt if load == 1 else None)
 
 
 def _add(

@@ -34,6 +34,5 @@ def _time_pass(loaded: LoadedModel, rows: int) -> float:
     counts = [min(longest, rows - start) for start in range(0, rows, longest)]
     # Equal tokens would all wake the same experts of a mixture.
     texts = ([7 * at % loaded.network.spec.vocab_size for at in range(count)] for count in counts)
-    run = getattr(loaded.model, "rehearse", loaded.model.forward)
-    run([Segment(text, 0, [0], num_logits=len(text)) for text in texts])
+    loaded.model.rehearse([Segment(text, 0, [0], num_logits=len(text)) for text in texts])
     return time.perf_counter() - started

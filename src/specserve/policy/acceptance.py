@@ -3,6 +3,7 @@
 import math
 from dataclasses import dataclass
 
+MOST_SCOPES = 4096  # So many records of recent traffic are kept, at about 2 KB each.
 _USUAL_CHANCE = 0.65
 _DOUBT = 0.4  # about the standard deviation of one outcome
 _PRIOR_WEIGHT = 6  # A drafter's own confidence is worth so many observations.

@@ -6,8 +6,10 @@ in tokens too, at the rate that the server is achieving. The best plan has the m
 
 from collections import Counter
 from collections.abc import Sequence
+from functools import lru_cache
 from typing import NamedTuple
 
+from specserve.policy.acceptance import MOST_SCOPES
 from specserve.policy.cost import PassCost
 
 LEAST_SURVIVAL = 0.02  # A less likely node is not even offered.
@@ -83,26 +85,31 @@ class Budget:
         return best, chosen
 
 
+class Traffic(NamedTuple):
+    load: int
+    scope: str | None = None  # A lone request's cache scope is named, so that no other's text sets its price.
+
+
 class Throughput:
-    """The rate that drafts have lately achieved at each load. It is the price of time in the next step."""
+    """The rate that drafts have lately achieved for such traffic. It is the next step's price of time."""
 
     def __init__(self, cost: PassCost) -> None:
         self._cost = cost
         self._steps: Counter[int] = Counter()
-        self._recent: dict[int, tuple[float, float]] = {}  # by load: tokens, and time in plain tokens' worth
+        # A record has tokens, and time in plain tokens' worth.
+        self._recent = lru_cache(MOST_SCOPES)(lambda traffic: [3.0 * traffic.load] * 2)
 
-    def rate(self, load: int) -> float:
+    def rate(self, traffic: Traffic) -> float:
         """It is now and then prohibitive: without a plain pass, dear drafts would look like a slower host."""
+        load, (tokens, spent) = traffic.load, self._recent(traffic)
         self._steps[load] += 1
         if self._steps[load] % _PLAIN_PERIOD == _PLAIN_PERIOD // 8:
             return _PROHIBITIVE_RATE
-        tokens, spent = self._recent.get(load, (1, 1))
         return max(1, tokens / spent) * load / self._cost(load)
 
-    def observe(self, load: int, tokens: int, passes: int, extra_seconds: float) -> None:
-        before, spent = self._recent.get(load, (3 * load, 3 * load))
-        took = passes + extra_seconds * load / self._cost(load)
-        self._recent[load] = _MEMORY * before + tokens, _MEMORY * spent + took
+    def observe(self, traffic: Traffic, tokens: int, passes: int, extra_seconds: float) -> None:
+        record, took = self._recent(traffic), passes + extra_seconds * traffic.load / self._cost(traffic.load)
+        record[:] = _MEMORY * record[0] + tokens, _MEMORY * record[1] + took
 
 
 def estimate_gain(cost: PassCost, level: PassCost, chance: float, load: int, depth: int) -> tuple[float, int]:

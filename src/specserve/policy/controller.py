@@ -6,13 +6,14 @@ Whoever runs the step loop has one controller, and tells it the load and what ea
 import threading
 import time
 from collections.abc import Callable, Mapping
+from functools import lru_cache
 from typing import NamedTuple
 
 from specserve.core.config import Policy
 from specserve.core.errors import ConfigError
 from specserve.core.methods import DYNAMIC, Choices
 from specserve.core.runtime import Lane, LaneStatus, Request
-from specserve.policy.acceptance import Acceptance
+from specserve.policy.acceptance import MOST_SCOPES, Acceptance
 from specserve.policy.health import Health, Pass
 
 _LONGEST_DYNAMIC = 15
@@ -64,7 +65,7 @@ class Controller:
         self._gates = {method: LoadGate() for method in policy.drafters}
         self._load = 0
         self._health: dict[Lane, Health] = {}
-        self._acceptance: dict[tuple[Lane, bool], Acceptance] = {}
+        self._acceptance = lru_cache(MOST_SCOPES)(lambda *key: Acceptance(clock()))
 
     def update_policy(self, policy: Policy) -> None:
         """A verdict that was reached under other settings no longer holds, so its window starts afresh."""
@@ -111,14 +112,16 @@ class Controller:
             return DraftLimits(limit, least, length != DYNAMIC, reason, entry.max_tree_nodes, entry.choices)
 
     def acceptance(self, request: Request, method: str) -> Acceptance:
-        """Seeded requests are apart, since shared noise is accepted at another rate than free draws."""
-        lane, now = request.lane(method), self.clock()
-        key = lane, lane.sampling == "sampled" and request.sampling.seed is not None
+        """Each cache scope has its own, so one client's text neither shapes nor shows in another's drafts.
+
+        Seeded requests are apart, since shared noise is accepted at another rate than free draws.
+        """
+        lane = request.lane(method)
+        is_seeded = lane.sampling == "sampled" and request.sampling.seed is not None
         with self._lock:
-            if key not in self._acceptance:
-                self._acceptance[key] = Acceptance(now)
-            self._acceptance[key].age(now)
-            return self._acceptance[key]
+            acceptance = self._acceptance(request.cache_salt, lane, is_seeded)
+            acceptance.age(self.clock())
+            return acceptance
 
     def charge(self, request: Request, method: str, seconds: float) -> None:
         if not request.is_dictated:

@@ -1,5 +1,6 @@
 """Applies the gate's rules that need only the request. The runtime applies the others as it decodes."""
 
+import math
 from collections.abc import Mapping
 from typing import NamedTuple
 
@@ -59,11 +60,11 @@ def _withhold(config: Config, drafter: DrafterConfig, request: Request, override
         return "operator"
     if workload.methods is not None and drafter.method not in workload.methods and not overrides:
         return "workload"
-    if drafter.is_greedy_only and temperature > 0:
-        return "temperature"
-    if temperature >= (workload.max_temperature or drafter.max_temperature) and not overrides:
-        return "temperature"
-    return ""
+    return (
+        ""
+        if drafter.drafts_at(temperature, math.inf if overrides else workload.max_temperature)
+        else "temperature"
+    )
 
 
 def _honours(

@@ -135,11 +135,7 @@ def _for_temperatures(settings: dict[str, Setting], temperatures: Collection[flo
 
 
 def _open(setting: Setting, temperature: float) -> Setting:
-    return {
-        method: each
-        for method, each in setting.items()
-        if temperature < each.max_temperature and not (temperature and each.is_greedy_only)
-    }
+    return {method: each for method, each in setting.items() if each.drafts_at(temperature)}
 
 
 def to_yaml(values: Values) -> str:

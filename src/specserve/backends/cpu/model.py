@@ -76,6 +76,9 @@ class CpuModel:
         self._last_pass = segments
         return logits[:, : min(output.width, self._options.vocab_size)]
 
+    def rehearse(self, segments: Sequence[Segment]) -> None:
+        self.forward(segments)
+
     def move_slots(self, block_table: Sequence[int], sources: Sequence[int], start: int) -> None:
         self._cache.move_slots(block_table, sources, start)
 

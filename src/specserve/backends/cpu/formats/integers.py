@@ -25,7 +25,9 @@ from specserve.models.blocks import BLOCK, Blocks, Layout
 from specserve.models.weight import Weight
 
 _BYTES = 0x01010101  # Times a mask, this repeats it in each byte of a word.
-_PREFETCH_BYTES = 1024  # There are many planes, so each is fetched less far ahead than a float's.
+# There are many planes, so each is fetched less far ahead than a float's. A drafter's matrices are short, and
+# the start of a plane, as far as this, is never fetched ahead.
+_PREFETCH_BYTES = 384 if LANES == 8 else 1024
 _CHUNK_WEIGHTS = 2**20  # So many are packed at a time, which keeps the copies in the CPU's cache.
 
 
@@ -98,11 +100,14 @@ class _Loop:
 
     def emit(self) -> None:
         builder, tile, layout, size = self.builder, self.tile, self.layout, self.format.factor_bytes
+        share = size * BLOCK // layout.span
         with cgutils.for_range(builder, tile.turns) as span:
             self.inputs = emit_address(builder, tile.left, (span.index, tile.rows * self.record.size))
             self.factors = emit_address(builder, tile.extra, (span.index, size))
-            emit_prefetch(builder, self.factors, size)
             with cgutils.for_range(builder, I64(layout.span // BLOCK)) as block:
+                # Each block fetches a share of the factors, since all at once would hold up the loop.
+                own = emit_address(builder, self.factors, (block.index, share))
+                emit_prefetch(builder, own, share, max(size, _PREFETCH_BYTES))
                 at = (span.index, layout.span // BLOCK * 4 * HALF), (block.index, 4 * HALF)
                 for first in range(0, BLOCK, self.record.group):
                     sums = self._sum_group(emit_address(builder, tile.panel, *at), block.index, first)

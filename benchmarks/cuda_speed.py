@@ -1,4 +1,4 @@
-"""The timed parts of cuda_check.py. Each figure is a ratio of medians, from runs that take turns."""
+"""The timed parts of scripts/cuda_check.sh. Each figure is a ratio of medians, from runs that take turns."""
 
 import argparse
 import statistics
@@ -7,6 +7,7 @@ import sys
 from collections.abc import Callable, Mapping
 from functools import partial
 from importlib.util import find_spec
+from operator import truediv
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
@@ -14,6 +15,7 @@ import random_llama
 import torch
 import transformers
 from huggingface_hub import try_to_load_from_cache
+from local import Local
 from random_llama import CONTEXT, DEPTH, NODES
 
 from specserve.backends.base import Segment, blocks_for
@@ -21,9 +23,7 @@ from specserve.backends.torch.model import TorchModel
 from specserve.bench.run import time_in_turns
 from specserve.bench.servers import serving
 from specserve.core.config import DEFAULT_DRAFT_MODEL, GIB
-from specserve.core.runtime import Request
 from specserve.engine.engine import Engine
-from specserve.engine.load import assemble
 
 PROMPT, LONG = list(range(100)), 8000
 Run = Callable[[], object]
@@ -36,33 +36,29 @@ def medians(runs: Mapping[str, Run], rounds: int) -> dict[str, float]:
 
 def per_token(generators: Mapping[str, Callable[[int], object]]) -> dict[str, float]:
     """The difference between a long answer and a short one leaves the prompt out."""
-    runs = {
-        f"{name} {count}": partial(each, count) for name, each in generators.items() for count in (72, 24)
-    }
-    seconds = medians(runs, 5)
+    seconds = medians({f"{name} {n}": partial(f, n) for name, f in generators.items() for n in (72, 24)}, 5)
     return {name: (seconds[f"{name} 72"] - seconds[f"{name} 24"]) / 48 for name in generators}
 
 
-def take_steps(engine: Engine, methods: tuple[str, ...], count: int) -> None:
+def take_steps(local: Local, engine: Engine, methods: tuple[str, ...], count: int) -> None:
     """A drafter that has failed, or that was not run, would make its steps look cheap."""
-    request = Request(id="", prompt=PROMPT, max_tokens=1000, methods=methods, overrides=True, cache_salt=None)
-    engine.add(sequence := engine.prepare(request, lambda _: None))
+    (sequence,) = local.send(engine, [PROMPT], max_tokens=1000, methods=methods, overrides=True)
     while sequence.counts.passes < count and not engine.is_idle:  # The prompt may take several steps.
         engine.step()
     assert (engine.is_idle, sequence.gate_reason) == (False, ""), sequence.gate_reason
     # The count is of the kept tree's depth. Every level is grown, but a random head's best nodes are shallow.
     assert sequence.counts.drafted >= bool(methods) * (count - 1)
-    engine.cancel("")
+    engine.cancel(sequence.request.id)
 
 
 def passes(folder: Path, device: str) -> None:
-    config, plan, models = random_llama.load(folder, device, with_head=True)
-    target, blocks = models["target"], list(range(blocks_for(CONTEXT)))
+    local = random_llama.load(folder, device, with_head=True)
+    target, blocks = local.models["target"], list(range(blocks_for(CONTEXT)))
     assert isinstance(target, TorchModel)
     for first in range(0, LONG, 1000):
         target.forward([Segment(PROMPT * 10, first, blocks, 0)])
-    weights = [*target.parameters.held.values()][1:]  # A pass reads only a row of the first, the embedding.
-    block = torch.ones(min(GIB, sum(each.nbytes for each in weights)) // 4, device=device)
+    size = sum(n.nbytes for n in [*target.parameters.held.values()][1:])  # The first is the embedding.
+    block = torch.ones(min(GIB, size) // 4, device=device)
     tree = [(node - 1) // 2 for node in range(NODES)]
     segments = {
         "one row": Segment([1], 100, blocks, 1),
@@ -71,25 +67,20 @@ def passes(folder: Path, device: str) -> None:
     }
     runs: dict[str, Run] = {name: partial(target.rehearse, [each]) for name, each in segments.items()}
     seconds = medians(runs | {"reading": lambda: torch.stack([block.sum() for _ in range(8)]).tolist()}, 25)
-    reading, one = (
-        seconds.pop("reading") * sum(n.nbytes for n in weights) / (8 * block.nbytes),
-        seconds["one row"],
-    )
+    reading, one = seconds.pop("reading") * size / (8 * block.nbytes), seconds["one row"]
     print(f"Reading the weights once: {1e3 * reading:.2f} ms, which is {reading / one:.0%} of one row")
     for name, each in seconds.items():
         print(f"{name.capitalize()}: {1e3 * each:.2f} ms, {each / one:.2f}x")
-    engine = assemble(config, plan, models)
-    step = per_token(
-        {"off": partial(take_steps, engine, ()), "eagle3": partial(take_steps, engine, ("eagle3",))}
-    )
+    steps = partial(take_steps, local, local.engine())
+    step = per_token({"off": partial(steps, ()), "eagle3": partial(steps, ("eagle3",))})
     print(f"A plain step: {1e3 * step['off']:.2f} ms")
     print(f"An EAGLE-3 step of depth {DEPTH} with {NODES} nodes: {step['eagle3'] / step['off']:.2f}x that")
 
 
 def baseline(folder: Path, device: str) -> None:
-    engine = assemble(*random_llama.load(folder, device, with_head=False))
+    local = random_llama.load(folder, device, with_head=False)
     name, peer = ("vLLM", vllm) if find_spec("vllm") else ("transformers, compiled", compiled_transformers)
-    seconds = per_token({"off": partial(take_steps, engine, ()), name: peer(folder, device)})
+    seconds = per_token({"off": partial(take_steps, local, local.engine(), ()), name: peer(folder, device)})
     print(", ".join(f"{each}: {1 / seconds[each]:.1f} tokens/s" for each in seconds))
     print(f"`off` over {name}: {seconds[name] / seconds['off']:.2f}x")
 
@@ -107,10 +98,8 @@ def compiled_transformers(folder: Path, device: str) -> Callable[[int], object]:
 def vllm(folder: Path, device: str) -> Callable[[int], object]:
     import vllm
 
-    free, total = torch.cuda.mem_get_info(device)
-    llm = vllm.LLM(
-        str(folder), load_format="dummy", max_model_len=256, gpu_memory_utilization=0.9 * free / total
-    )
+    share = 0.9 * truediv(*torch.cuda.mem_get_info(device))
+    llm = vllm.LLM(str(folder), load_format="dummy", max_model_len=256, gpu_memory_utilization=share)
     params = partial(vllm.SamplingParams, temperature=0, ignore_eos=True)
     return lambda count: llm.generate({"prompt_token_ids": PROMPT}, params(max_tokens=count), use_tqdm=False)
 
@@ -121,9 +110,7 @@ def served(device: str) -> None:
     with serving(["--config=configs/heads.yaml", f"--device={device}"]) as server:
         bench = [sys.executable, "-m", "specserve", "bench", f"--url={server.grpc}"]
         bench.append(f"--max-tokens={8 if device == 'cpu' else 96}")
-        subprocess.run(
-            [*bench, "--ids=chat-1,code-1"], stdout=subprocess.DEVNULL
-        )  # This captures the graphs.
+        subprocess.run([*bench, "--ids=chat-1,code-1"], capture_output=True)  # This captures the graphs.
         sys.exit(subprocess.run(bench).returncode)
 
 
@@ -138,7 +125,7 @@ def main() -> None:
         sys.exit(f"PyTorch {torch.__version__} finds no GPU.")
     if options.part == "machine":
         return print(
-            f"{torch.cuda.get_device_name(device) if is_gpu else 'a CPU'}, PyTorch {torch.__version__}"
+            torch.cuda.get_device_name(device) if is_gpu else "a CPU", "with PyTorch", torch.__version__
         )
     if options.part == "served":
         return served(device)

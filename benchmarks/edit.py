@@ -29,10 +29,7 @@ def main(client: Client) -> None:
             Prompt(n, "a new chat", request.format(n) + " Reply with the code only.") for n in (old, new)
         )
         texts = str(first.content), auto(first).answer.text, f"Write it again, with {old} named {new}."
-        turns = [
-            Message(role=role, content=text)
-            for role, text in zip(("user", "assistant", "user"), texts, strict=True)
-        ]
+        turns = [Message(role="assistant" if at % 2 else "user", content=n) for at, n in enumerate(texts)]
         prompts, earlier[new] = [*prompts, again, Prompt(new, "the same chat", turns)], first
 
     def after_its_first_request(prompt: Prompt) -> Timing:

@@ -8,33 +8,31 @@ looked up. CUDA's own calls, about a dozen a step, are left out. The planner see
 target, and a guess for the head.
 """
 
-import argparse
 import time
 from collections.abc import Callable, Hashable, Sequence
 from functools import partial
 from itertools import cycle, islice
 from pathlib import Path
+from typing import Any
 from unittest import mock
 
 import numpy as np
+from local import Local
 from torch import Tensor
 
 from specserve.backends.cuda.graphs import GraphedDevice
 from specserve.backends.torch.backend import TorchBackend
 from specserve.backends.torch.device import Device, Inputs, Stage, Tensors
 from specserve.backends.torch.paged import PagedNet
-from specserve.bench.encode import local_encoder
-from specserve.bench.prompts import read_prompts
-from specserve.core.config import parse_config
+from specserve.bench.prompts import prompts_parser
+from specserve.core.config import DEFAULT_DRAFT_MODEL
 from specserve.core.options import Sampling
-from specserve.core.runtime import Request
 from specserve.engine import load
 from specserve.engine.engine import Engine
-from specserve.engine.plan import make_plan
 from specserve.policy.controller import Controller
 from specserve.policy.cost import PassCost
 
-MODEL, HEAD = "HuggingFaceTB/SmolLM2-135M-Instruct", Path(__file__).parents[1] / "heads/smollm2-135m/eagle"
+HEAD = Path(__file__).parents[1] / "heads/smollm2-135m/eagle"
 SECONDS = {"target": {1: 2.1e-3, 5: 2.3e-3, 64: 3.6e-3}, "eagle": {1: 2.5e-4, 5: 2.7e-4, 64: 4e-4}}
 GREEDY, SAMPLED = Sampling(), Sampling(temperature=0.7, top_p=0.9, seed=1)
 CASES = {  # the requests, their drafters, and their sampling
@@ -86,11 +84,9 @@ class SteadyCost(PassCost):
         super().observe(rows, self(rows))
 
 
-def steps(engine: Engine, device: Taped, requests: Sequence[Request]) -> list[tuple[float, float]]:
+def steps(engine: Engine, device: Taped, sequences: Sequence[Any]) -> list[tuple[float, float]]:
     """All the seconds, and those not hidden, of each step in which all decode and no graph is captured."""
-    sequences, found = [engine.prepare(each, lambda _: None) for each in requests], []
-    for each in sequences:
-        engine.add(each)
+    found = []
     while not engine.is_idle:
         counts, graphs = all(each.is_decoding and each.room > 8 for each in sequences), device.captures
         started, device.hidden = time.perf_counter(), 0
@@ -100,34 +96,25 @@ def steps(engine: Engine, device: Taped, requests: Sequence[Request]) -> list[tu
     return found
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("prompts", type=Path)
-    parser.add_argument("--rounds", type=int, default=5)
-    options = parser.parse_args()
-    drafters = [{"method": "ngram"}, {"method": "suffix"}, {"method": "eagle", "model": str(HEAD)}]
-    settings = {"model": MODEL, "backend": "torch", "max_model_len": 1024, "max_num_batched_tokens": 2048}
-    plan = make_plan(config := parse_config(settings | {"speculative_config": drafters}))
-    assert isinstance(plan.backend, TorchBackend)
-    plan.backend.machine = (device := Taped()), PagedNet
-    models = load.load_models(plan)
-    prompts = list(map(local_encoder(plan.tokenizer), read_prompts(options.prompts)))
+if __name__ == "__main__":
+    (parser := prompts_parser(__doc__)).add_argument("--rounds", type=int, default=5)
+    options, drafters = (
+        parser.parse_args(),
+        [{"method": "ngram"}, {"method": "suffix"}, {"model": str(HEAD), "method": "eagle"}],
+    )
+    local = Local(model=DEFAULT_DRAFT_MODEL, speculative_config=drafters, backend="torch", max_model_len=1024)
+    assert isinstance(local.plan.backend, TorchBackend)
+    local.plan.backend.machine = (device := Taped()), PagedNet
+    prompts = local.read(options.prompts, options.ids)
     for name, (count, methods, sampling) in CASES.items():
-        usual = partial(
-            Request, max_tokens={1: 160, 8: 48}.get(count, 24), methods=methods, sampling=sampling
-        )
-        requests = [usual(id=str(at), prompt=each) for at, each in enumerate(islice(cycle(prompts), count))]
+        fields = {"max_tokens": {1: 160, 8: 48}.get(count, 24), "methods": methods, "sampling": sampling}
         device.tape, seconds = [], []
-        for place in [None, *[0] * (1 + options.rounds)]:
-            device.place = place
-            costs = {each: SteadyCost(timings) for each, timings in SECONDS.items()}
-            stopped = partial(Controller, clock=lambda: 0.0)
-            with mock.patch.multiple(load, time_passes=lambda *_: costs, Controller=stopped):  # noqa: B023
-                seconds.append(steps(load.assemble(config, plan, models), device, requests))
+        for device.place in [None, *[0] * (1 + options.rounds)]:
+            costs = mock.Mock(return_value={each: SteadyCost(times) for each, times in SECONDS.items()})
+            with mock.patch.multiple(load, time_passes=costs, Controller=partial(Controller, clock=float)):
+                engine = local.engine(max_num_batched_tokens=2048)
+            sent = local.send(engine, list(islice(cycle(prompts), count)), stop_ids=(), **fields)
+            seconds.append(steps(engine, device, sent))
             assert device.place in (None, len(device.tape))
         whole, exposed = 1e3 * np.median(np.mean(seconds[2:], axis=1), axis=0)
         print(f"{name}: {whole:.2f} ms a step, and the device is idle for {exposed:.2f}", flush=True)
-
-
-if __name__ == "__main__":
-    main()

@@ -32,12 +32,7 @@ if __name__ == "__main__":
         curl = ["curl", "-fsN", "-d", body, f"http://{served.http}/v2/models/spec_decode/generate_stream"]
         run = partial(subprocess.run, check=True, stdout=subprocess.DEVNULL)
         http = [partial(run, curl + more) for more in (["--unix-socket", str(folder.http_socket)], [])]
-        grpc = [
-            partial(Client(url).generate, PROMPT, **REQUEST) for url in (folder.grpc_address, served.grpc)
-        ]
-        for name, seconds in zip(
-            ("gRPC", "HTTP"),
-            (time_in_turns(dict(enumerate(jobs)), options.pairs, 1) for jobs in (grpc, http)),
-            strict=True,
-        ):
+        grpc = [partial(Client(n).generate, PROMPT, **REQUEST) for n in (folder.grpc_address, served.grpc)]
+        for name, jobs in ("gRPC", grpc), ("HTTP", http):
+            seconds = time_in_turns(dict(enumerate(jobs)), options.pairs, 1)
             print(f"{name}: {time_ratio(*seconds.values())}", flush=True)

@@ -8,23 +8,13 @@ from typing import Any
 
 import tokenizers
 import transformers
+from local import Local
 
-from specserve.backends.base import Model
 from specserve.backends.torch.model import TorchModel
-from specserve.core.config import Config, parse_config
-from specserve.engine.load import load_models
-from specserve.engine.plan import Plan, make_plan
 from specserve.models.checkpoint import Checkpoint
 from specserve.models.network import open_network
 
-_KEYS = (
-    "vocab_size",
-    "hidden_size",
-    "intermediate_size",
-    "num_hidden_layers",
-    "num_attention_heads",
-    "num_key_value_heads",
-)
+_KEYS = "vocab_size hidden_size intermediate_size num_hidden_layers num_attention_heads num_key_value_heads"
 SHAPES = {
     "8b": (128256, 4096, 14336, 32, 32, 8),  # Llama-3.1-8B
     "1b": (128256, 2048, 8192, 16, 32, 8),  # Llama-3.2-1B
@@ -36,15 +26,14 @@ CONTEXT, DEPTH, NODES = 8192, 6, 31
 def save(folder: Path, shape: str) -> None:
     """The weights are holes in their files, which read as zeros."""
     sizes = vocabulary, hidden, inner, _, heads, kv_heads = SHAPES[shape]
-    config: dict[str, Any] = dict(zip(_KEYS, sizes, strict=True))
+    config: dict[str, Any] = dict(zip(_KEYS.split(), sizes, strict=True))
     config |= {"architectures": ["LlamaForCausalLM"], "model_type": "llama", "torch_dtype": "bfloat16"}
     config |= {"max_position_embeddings": CONTEXT, "tie_word_embeddings": False, "eos_token_id": None}
     (folder / "config.json").write_text(json.dumps(config), encoding="utf-8")
     words = tokenizers.models.WordLevel({f"t{number}": number for number in range(vocabulary)}, "t0")
     transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizers.Tokenizer(words)).save_pretrained(folder)
-    _write(
-        folder, {each.name: each.shape for each in open_network(Checkpoint.open(str(folder))).graph.params}
-    )
+    params = open_network(Checkpoint.open(str(folder))).graph.params
+    _write(folder, {each.name: each.shape for each in params})
 
     (head := folder / "eagle3").mkdir()
     trimmed, kv = vocabulary // 4, hidden // heads * kv_heads
@@ -58,35 +47,29 @@ def save(folder: Path, shape: str) -> None:
         "mlp.down_proj": (hidden, inner),
     }
     rest = {"fc.weight": (hidden, 3 * hidden), "norm.weight": (hidden,), "lm_head.weight": (trimmed, hidden)}
-    _write(
-        head, {f"midlayer.{name}.weight": each for name, each in layer.items()} | rest | {"d2t": (trimmed,)}
-    )
+    rest |= {f"midlayer.{name}.weight": each for name, each in layer.items()}
+    _write(head, rest | {"d2t": (trimmed,)})
 
 
-def load(folder: Path, device: str, with_head: bool) -> tuple[Config, Plan, dict[str, Model]]:
+def load(folder: Path, device: str, with_head: bool) -> Local:
     """The weights are made random on the device, since a GPU runs faster on zeros."""
     head = {"method": "eagle3", "model": str(folder / "eagle3"), "num_speculative_tokens": DEPTH}
     drafter = head | {"max_tree_nodes": NODES} if with_head else {"method": "off"}
     settings = {"device": device, "backend": "torch", "max_model_len": CONTEXT, "max_num_seqs": 1}
-    plan = make_plan(
-        config := parse_config({"model": str(folder), "speculative_config": drafter, **settings})
-    )
-    for model in (models := load_models(plan)).values():
+    local = Local(None, model=str(folder), speculative_config=drafter, **settings)
+    for model in local.models.values():
         assert isinstance(model, TorchModel)
         for weight in model.parameters.held.values():
             weight.normal_(int(weight.ndim == 1), 0.02)
-    return config, plan, models
+    return local
 
 
 def _write(folder: Path, shapes: Mapping[str, tuple[int, ...]]) -> None:
     entries, stop = {}, 0
     for name, shape in shapes.items():
         dtype, size = ("I64", 8) if name == "d2t" else ("BF16", 2)
-        entries[name] = {
-            "dtype": dtype,
-            "shape": shape,
-            "data_offsets": (stop, stop := stop + size * prod(shape)),
-        }
+        offsets = stop, (stop := stop + size * prod(shape))
+        entries[name] = {"dtype": dtype, "shape": shape, "data_offsets": offsets}
     header = json.dumps(entries).encode()
     header += b" " * (-len(header) % 8)
     with (folder / "model.safetensors").open("wb") as file:

@@ -3,7 +3,7 @@
     .venv/bin/python benchmarks/shapes.py LLAMA_CPP_FOLDER WORK_FOLDER [--shapes NAME ...] [--rounds 3]
 
 `llama-quantize` and `llama-bench` must be on the PATH. The files are made once, and kept in WORK_FOLDER.
-Both sides time the model alone, with no sampling and no server. Then lookups are timed against `off`.
+Both sides time the model alone, with no sampling and no server.
 """
 
 import argparse
@@ -14,23 +14,17 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Iterator
-from functools import partial
-from itertools import count
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
 import transformers
+from local import Local
 
-from specserve import LLM, SamplingParams
 from specserve.backends.base import Model, Segment
-from specserve.bench.run import time_in_turns, time_ratio
-from specserve.core.config import parse_config
+from specserve.bench.run import time_ratio
 from specserve.core.host import usable_cores
-from specserve.engine.load import load_models
-from specserve.engine.plan import make_plan
 
 PROMPT, ANSWER = 512, 32
 PIECES = Path(__file__).parents[1] / "tests/gguf_fixtures/tokenizer.model"
@@ -42,10 +36,6 @@ SHAPES: dict[str, dict[str, Any]] = {
     },
     # These are four of Qwen3-30B-A3B's 48 layers, with a vocabulary that is cut in proportion.
     "mixture": {"model_type": "qwen3_moe", "num_hidden_layers": 4, "head_dim": 128, "vocab_size": 12800},
-}
-TEXTS: dict[str, dict[str, Any]] = {
-    "greedy": {"temperature": 0},
-    "four tokens at random": {"temperature": 0.9, "logit_bias": dict.fromkeys(range(300, 304), 50)},
 }
 # The converter knows a byte-level tokenizer only by its hash, so it is given a SentencePiece one.
 CONVERT = (
@@ -96,31 +86,10 @@ def theirs(file: Path) -> dict[str, float]:
     return {"prefill" if row["n_prompt"] else "decoding": row["avg_ts"] for row in json.loads(output)}
 
 
-def speculation(file: Path, rounds: int) -> None:
-    """A random model loops when it is greedy. When it samples from four tokens, lookups match but mislead."""
-    with LLM(file, [{"method": "ngram"}, {"method": "suffix"}], max_model_len=1024) as llm:
-        for name, options in TEXTS.items():
-
-            def answer(method: str, seeds: Iterator[int], options: dict[str, Any] = options) -> None:
-                params = SamplingParams(
-                    max_tokens=96,
-                    seed=(seed := next(seeds)),
-                    speculation=method,
-                    cache_salt=f"{method} {seed}",
-                    **options,
-                )
-                llm.generate([[300 + seed]], params)
-
-            seconds = time_in_turns(
-                {each: partial(answer, each, count()) for each in ("off", "auto")}, 4 * rounds
-            )
-            print(f"{file.stem}, auto over off, {name}: {time_ratio(*seconds.values())}", flush=True)
-
-
 def compare(file: Path, rounds: int) -> None:
-    plan = make_plan(parse_config({"model": str(file), "max_model_len": 1024}))
-    model, network = load_models(plan)["target"], plan.target.network
-    sizes = network.spec.vocab_size, plan.backend.prefill_rows(network)
+    local = Local(model=str(file), max_model_len=1024)
+    model, network = local.models["target"], local.plan.target.network
+    sizes = network.spec.vocab_size, local.plan.backend.prefill_rows(network)
     model.forward([Segment([0] * sizes[1], 0, list(range(9)), 1)])
     pairs = [(ours(model, *sizes), theirs(file)) for _ in range(rounds)]
     for name in pairs[0][0]:
@@ -128,7 +97,7 @@ def compare(file: Path, rounds: int) -> None:
         print(f"{file.stem}, {name}: {statistics.median(own):.2f}; {time_ratio(own, others)}", flush=True)
 
 
-def main() -> None:
+if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("llama_cpp", type=Path)
     parser.add_argument("work", type=Path)
@@ -139,8 +108,3 @@ def main() -> None:
         if not (file := options.work.resolve() / f"{name}.gguf").exists():
             make_file(SHAPES[name], options.llama_cpp, file)
         compare(file, options.rounds)
-        speculation(file, options.rounds)
-
-
-if __name__ == "__main__":
-    main()

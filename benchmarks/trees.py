@@ -6,12 +6,10 @@
 from pathlib import Path
 from typing import Any
 
-from specserve import LLM, SamplingParams
-from specserve.bench.encode import local_encoder
-from specserve.bench.prompts import prompts_parser, read_prompts
+from local import Local
+
+from specserve.bench.prompts import prompts_parser
 from specserve.core.config import DEFAULT_DRAFT_MODEL
-from specserve.models.checkpoint import Checkpoint
-from specserve.models.tokenizer import Tokenizer
 
 FOLDER = Path(__file__).parents[1] / "heads/smollm2-135m"
 
@@ -27,23 +25,16 @@ def shapes(method: str) -> dict[str, dict[str, Any]]:
     }
 
 
-def main() -> None:
+if __name__ == "__main__":
     options = prompts_parser(__doc__).parse_args()
-    encode = local_encoder(Tokenizer(Checkpoint.open(DEFAULT_DRAFT_MODEL)))
-    prompts = list(map(encode, read_prompts(options.prompts, options.ids)))
+    prompts = Local(model=DEFAULT_DRAFT_MODEL).read(options.prompts, options.ids)
     for method in ("medusa", "eagle", "eagle3"):
         for name, shape in shapes(method).items():
             entry = {"method": method, "model": str(FOLDER / method), "disable_by_batch_size": len(prompts)}
-            with LLM(DEFAULT_DRAFT_MODEL, entry | shape, max_num_batched_tokens=8192) as llm:
-                results = llm.generate(
-                    prompts, SamplingParams(max_tokens=96, temperature=0, speculation=method)
-                )
-            tokens = sum(len(each.outputs[0].token_ids) for each in results)
-            print(
-                f"{method}, {name}: {tokens / sum(each.num_target_passes for each in results):.2f}",
-                flush=True,
-            )
-
-
-if __name__ == "__main__":
-    main()
+            local = Local(model=DEFAULT_DRAFT_MODEL, speculative_config=entry | shape)
+            engine = local.engine(max_num_batched_tokens=8192)
+            sent = local.send(engine, prompts, max_tokens=96, methods=[method], overrides=True)
+            while not engine.is_idle:
+                engine.step()
+            accepted, passes = sum(n.counts.accepted for n in sent), sum(n.counts.passes for n in sent)
+            print(f"{method}, {name}: {1 + accepted / passes:.2f}", flush=True)

@@ -23,9 +23,12 @@ REFUSED = {"400", "403", "404", "405", "413", "invalid request", "RESOURCE_EXHAU
 BUSY = {"503", "unavailable"}
 
 
+Send = Callable[[], Awaitable[list[str]]]  # It gives an outcome for each request.
+
+
 class Harm(NamedTuple):
     name: str
-    send: Callable[[], Awaitable[list[str]]]  # gives an outcome for each request
+    send: Send
     right: set[str]
     at_once: int = 1
     is_too_large: bool = False  # and so to be refused within a second
@@ -40,43 +43,28 @@ class Result(NamedTuple):
 
 
 async def post(url: str, body: bytes, headers: dict[str, str] = FORM) -> list[str]:
-    async with (
-        aiohttp.ClientSession() as session,
-        session.post(f"http://{url}", data=BytesIO(body), headers=headers) as response,
-    ):
-        text = await response.text()
-        # /generate gives every error as 400.
-        return [
-            next((kind for kind in ("unavailable", "timeout") if f"{kind}: " in text), str(response.status))
-        ]
+    async with aiohttp.request("POST", f"http://{url}", data=BytesIO(body), headers=headers) as response:
+        text = await response.text()  # /generate gives every error as 400.
+    return [next((kind for kind in ("unavailable", "timeout") if f"{kind}: " in text), str(response.status))]
 
 
 def message(text: str, max_tokens: int, model: str = "spec_decode") -> bytes:
-    request = service_pb2.ModelInferRequest(model_name=model)
-    request.inputs.add(name="text_input", datatype="BYTES", shape=[1, 1]).contents.bytes_contents.append(
-        text.encode()
-    )
-    request.inputs.add(name="max_tokens", datatype="INT32", shape=[1, 1]).contents.int_contents.append(
-        max_tokens
-    )
+    add = partial((request := service_pb2.ModelInferRequest(model_name=model)).inputs.add, shape=[1, 1])
+    add(name="text_input", datatype="BYTES", contents={"bytes_contents": [text.encode()]})
+    add(name="max_tokens", datatype="INT32", contents={"int_contents": [max_tokens]})
     return bytes(request.SerializeToString())
 
 
 def _streams(channel: grpc.aio.Channel) -> grpc.aio.StreamStreamMultiCallable:
-    return channel.stream_stream(
-        "/inference.GRPCInferenceService/ModelStreamInfer",
-        response_deserializer=service_pb2.ModelStreamInferResponse.FromString,
-    )
+    parse = service_pb2.ModelStreamInferResponse.FromString
+    return channel.stream_stream("/inference.GRPCInferenceService/ModelStreamInfer", None, parse)
 
 
 async def pipeline(*requests: bytes) -> list[str]:
     async with grpc.aio.insecure_channel(GRPC) as channel:
         try:
-            responses = _streams(channel)(iter(requests))
-            return [
-                each.error_message.removeprefix("in ensemble 'ensemble', ").partition(":")[0] or "200"
-                async for each in responses
-            ]
+            errors = [each.error_message async for each in _streams(channel)(iter(requests))]
+            return [n.removeprefix("in ensemble 'ensemble', ").partition(":")[0] or "200" for n in errors]
         except grpc.aio.AioRpcError as error:
             return [error.code().name]
 
@@ -96,21 +84,20 @@ def tool(name: str, parameters: dict[str, Any]) -> dict[str, Any]:
 
 
 def harms(model: str) -> Iterator[Harm]:
-    def to(url: str, **fields: Any) -> Callable[[], Awaitable[list[str]]]:
+    def to(url: str, **fields: Any) -> Send:
         named = {"model": model} if url.startswith(OPENAI) else {}
         return partial(post, url, json.dumps(named | fields).encode())
 
-    def chat(content: str, turns: int = 1, **fields: Any) -> Callable[[], Awaitable[list[str]]]:
+    def chat(content: str, turns: int = 1, **fields: Any) -> Send:
         return to(CHAT, messages=[{"role": "user", "content": content}] * turns, **fields)
 
-    def guided(kind: str, guide: str, **fields: Any) -> Callable[[], Awaitable[list[str]]]:
-        return to(
-            GENERATE, text_input="Hi", guided_decoding_guide_type=kind, guided_decoding_guide=guide, **fields
-        )
+    def guided(kind: str, guide: str, **fields: Any) -> Send:
+        return greet(guided_decoding_guide_type=kind, guided_decoding_guide=guide, **fields)
 
-    def large(name: str, send: Callable[[], Awaitable[list[str]]], at_once: int = 1) -> Harm:
+    def large(name: str, send: Send, at_once: int = 1) -> Harm:
         return Harm(name, send, REFUSED | (BUSY if at_once > 1 else set()), at_once, is_too_large=True)
 
+    greet = partial(to, GENERATE, text_input="Hi")
     for megabytes in (5, 50):
         text = "x" * megabytes * 10**6
         for url in (GENERATE, INFER, COMPLETE, f"{METRICS}/metrics"):
@@ -127,13 +114,9 @@ def harms(model: str) -> Iterator[Harm]:
     yield large("long prompts over gRPC", partial(pipeline, message(words, 1)), 40)
     yield large("long chats", chat(words), 40)
     yield large("chats of 3.9 MB", chat("word 1 " * 550, turns=1000), 4)
-    for name, value in {
-        "stop_words": ["x" * 10_240] * 64,
-        "bad_words": ["x"] * 10_240,
-        "cache_salt": "x" * 1280,
-        "prediction": words,
-    }.items():
-        yield large(f"{name} past its limit", to(GENERATE, text_input="Hi", **{name: value}))
+    lists = {"stop_words": ["x" * 10_240] * 64, "bad_words": ["x"] * 10_240}
+    for name, value in {**lists, "cache_salt": "x" * 1280, "prediction": words}.items():
+        yield large(f"{name} past its limit", greet(**{name: value}))
     turns = json.dumps([{"role": "user", "content": ""}] * 40_960)
     yield large("messages past their limit", to(GENERATE, text_input=turns, conversation=True))
     yield large("a guide past its limit", guided("regex", "a" * 655_360))
@@ -148,12 +131,8 @@ def harms(model: str) -> Iterator[Harm]:
 
     chain: dict[str, Any] = {f"{n}": {"items": {"$ref": f"#/$defs/{n + 1}"}} for n in range(1300)}
     chain["1300"] = {}
-    yield Harm(
-        "a chain of $defs",
-        guided("json_schema", json.dumps({"$ref": "#/$defs/0", "$defs": chain})),
-        REFUSED,
-        4,
-    )
+    schema = json.dumps({"$ref": "#/$defs/0", "$defs": chain})
+    yield Harm("a chain of $defs", guided("json_schema", schema), REFUSED, 4)
     chained = tool("t", {"properties": {"a": {"$ref": "#/$defs/0"}}, "$defs": chain})
     yield Harm("a chain of $defs in a tool", chat("Hi", tools=[chained]), REFUSED, 4)
     rules = "start: r0\n" + "".join(f"r{n}: r{n + 1}\n" for n in range(4500)) + 'r4500: "a"'
@@ -192,9 +171,5 @@ async def _inflict(harm: Harm) -> Result:
 
 
 def inflict_all(model: str) -> list[Result]:
-    """One kind after another."""
-
-    async def run() -> list[Result]:
-        return [await _inflict(harm) for harm in harms(model)]
-
-    return asyncio.run(run())
+    with asyncio.Runner() as runner:
+        return [runner.run(_inflict(harm)) for harm in harms(model)]

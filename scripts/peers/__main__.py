@@ -43,12 +43,9 @@ def catalogue(arena: Arena, options: argparse.Namespace) -> dict[str, Callable[[
     for name, server, words in flags.llama_contenders(options):
         found[name] = partial(arena.llama, server, words)
     if options.openvino:
-        python, target, draft = options.openvino
-        found["OpenVINO"] = partial(arena.openvino, python, [target])
-        found["OpenVINO f32"] = partial(arena.openvino, python, [target, "--precision=f32"])
-        for count in options.openvino_draft or [4]:
-            words = [target, f"--draft={draft}", f"--draft-tokens={count}"]
-            found[f"OpenVINO + draft {count}"] = partial(arena.openvino, python, words)
+        openvino = partial(arena.openvino, *options.openvino)
+        found |= {"OpenVINO": openvino, "OpenVINO f32": partial(openvino, INFERENCE_PRECISION_HINT="f32")}
+        found |= {f"OpenVINO + draft {n}": partial(openvino, n) for n in options.openvino_draft or [4]}
     dtype = options.transformers or "bfloat16"
     found["transformers"] = partial(arena.transformers, dtype, None)
     found["transformers + draft"] = partial(arena.transformers, dtype, options.draft_model)
@@ -70,9 +67,7 @@ def many_users(runners: Mapping[str, Runner], prompts: Sequence[Prompt], users: 
 
     def send_all(name: str) -> None:
         with ThreadPoolExecutor(users) as pool:
-            tokens[name].append(
-                sum(each.answer.num_output_tokens for each in pool.map(runners[name], prompts))
-            )
+            tokens[name].append(sum(n.answer.num_output_tokens for n in pool.map(runners[name], prompts)))
 
     seconds = time_in_turns({name: partial(send_all, name) for name in runners}, rounds)
     return {"tokens_per_s": {name: list(map(truediv, tokens[name], seconds[name])) for name in runners}}
@@ -82,12 +77,8 @@ def cached_prefix(arena: Arena) -> Any:
     """One long start with two endings."""
     run = arena.specserve("auto", {}, cache_salt=uuid.uuid4().hex, max_tokens=2)
     cold, warm = (run(Prompt("", "", PREFIX + end)) for end in ("When does it open?", "Who needs a pilot?"))
-    return {
-        "prompt_tokens": warm.answer.num_input_tokens,
-        "cached_tokens": warm.answer.num_cached_tokens,
-        "cold_s": cold.first_token_seconds,
-        "cached_s": warm.first_token_seconds,
-    }
+    counts = {"prompt_tokens": warm.answer.num_input_tokens, "cached_tokens": warm.answer.num_cached_tokens}
+    return counts | {"cold_s": cold.first_token_seconds, "cached_s": warm.first_token_seconds}
 
 
 @output.unfailing_stderr()
@@ -120,7 +111,7 @@ def measure(options: argparse.Namespace) -> None:
             (print if options.users > 1 else partial(figures.show, options.model))(results)
 
 
-def main() -> None:
+if __name__ == "__main__":
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
     parser = flags.parser(__doc__)
@@ -128,7 +119,3 @@ def main() -> None:
         measure(parser.parse_args())
     except (SpecserveError, ClientError, OSError) as error:
         parser.exit(1, f"error: {error}\n")
-
-
-if __name__ == "__main__":
-    main()

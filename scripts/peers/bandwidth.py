@@ -50,9 +50,7 @@ class Bandwidth:
     def figures(self) -> dict[str, object] | None:
         """A token reads each weight once. After a long prompt it also reads much of the cache."""
         short = [(timing, speed) for timing, speed in self._seen if timing.answer.num_input_tokens < 200]
-        least, seconds = (
-            sum(t.decode_tokens * self._size / n for t, n in short),
-            sum(t.decode_seconds for t, _ in short),
-        )
+        least = sum(timing.decode_tokens * self._size / speed for timing, speed in short)
+        seconds = sum(timing.decode_seconds for timing, _ in short)
         speeds = [round(speed / 1e9, 1) for _, speed in self._seen]
         return {"gb_per_s": speeds, "share_of_limit": least / seconds} if seconds else None

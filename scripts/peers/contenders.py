@@ -77,9 +77,10 @@ class Arena:
 
         return run
 
-    def openvino(self, python: str, flags: Sequence[str]) -> Runner:
+    def openvino(self, python: str, target: str, draft: str, length: int = 0, **settings: str) -> Runner:
         worker = str(Path(__file__).with_name("openvino_worker.py"))
-        process = self._start([python, worker, *flags], stdin=subprocess.PIPE, stdout=subprocess.PIPE)
+        command = [python, worker, json.dumps([target, draft, length, settings])]
+        process = self._start(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE)
 
         def run(asked: Prompt) -> Timing:
             assert process.stdin

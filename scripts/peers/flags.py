@@ -7,29 +7,17 @@ from collections.abc import Iterator, Sequence
 from functools import partial
 from itertools import product
 from pathlib import Path
-from typing import NamedTuple
 
 from specserve.bench.prompts import prompts_parser
 from specserve.core.config import DEFAULT_DRAFT_MODEL, DEFAULT_MODEL
 from specserve.core.errors import ConfigError
 from specserve_client.load.options import whole
 
-
-class Fork(NamedTuple):
-    """A `llama-server`, of llama.cpp or of a fork."""
-
-    name: str
-    flags: str  # It reads the weights into its own memory, where it may repack them.
-    draft_flags: str
-
-
-FORKS = {
-    "llama": Fork(
-        "llama.cpp",
-        "--load-mode none",
-        "--spec-type draft-simple --spec-draft-n-max 7 --spec-draft-p-min 0.4",
-    ),
-    "ik": Fork("ik_llama.cpp", "-rtr", "--spec-type draft:n_max=3,p_min=0.4"),
+FORKS = {"llama": "llama.cpp", "ik": "ik_llama.cpp"}
+_LOADING = {"llama": "--load-mode none", "ik": "-rtr"}  # With these, a server may repack its weights.
+_DRAFTING = {
+    "llama": "--spec-type draft-simple --spec-draft-n-max 7 --spec-draft-p-min 0.4",
+    "ik": "--spec-type draft:n_max=3,p_min=0.4",
 }
 _ONLY = """who runs beside auto: off, 'auto int8' (or int4, bf16), 'llama.cpp FILE', 'ik_llama.cpp FILE',
 OpenVINO, 'OpenVINO f32' and transformers. A peer's name may go on with ' + draft'"""
@@ -50,8 +38,8 @@ def parser(description: str) -> argparse.ArgumentParser:
     add("--gguf", type=Path, nargs="+", default=[], help="targets; each is named after its file")
     add("--draft-gguf", type=Path)
     for key, fork in FORKS.items():
-        usual = f"default: {fork.draft_flags}"
-        add(f"--{key}-server", type=Path, help=f"{fork.name}'s llama-server")
+        usual = f"default: {_DRAFTING[key]}"
+        add(f"--{key}-server", type=Path, help=f"{fork}'s llama-server")
         add(f"--{key}-draft", type=shlex.split, action="append", metavar="FLAGS", help=usual)
     add("--openvino", nargs=3, metavar=("PYTHON", "TARGET", "DRAFT"), help="its Python, and two exports")
     add("--openvino-draft", type=positive, nargs="+", metavar="TOKENS", help="default: 4")
@@ -67,9 +55,9 @@ def llama_contenders(options: argparse.Namespace) -> Iterator[tuple[str, Path, l
     """Each one's name, server and flags."""
     for (key, fork), gguf in product(FORKS.items(), options.gguf):
         if server := getattr(options, f"{key}_server"):
-            name, words = f"{fork.name} {gguf.stem}", ["-m", str(gguf), *fork.flags.split()]
+            name, words = f"{fork} {gguf.stem}", ["-m", str(gguf), *_LOADING[key].split()]
             yield name, server, words
-            drafts = getattr(options, f"{key}_draft") or [fork.draft_flags.split()]
+            drafts = getattr(options, f"{key}_draft") or [_DRAFTING[key].split()]
             for number, more in enumerate(drafts if options.draft_gguf else []):
                 drafting = [*words, "--model-draft", str(options.draft_gguf), *more]
                 yield f"{name} + draft {number or ''}".strip(), server, drafting
@@ -85,7 +73,7 @@ def choose(known: Sequence[str], options: argparse.Namespace) -> list[str]:
         chosen = [name for name in known if name == "auto" or re.fullmatch(options.only, name)]
     except re.error as error:
         raise ConfigError(f"--only: {error}") from None
-    peers = {f"{key}_server": fork.name for key, fork in FORKS.items()}
+    peers = {f"{key}_server": fork for key, fork in FORKS.items()}
     for flag, peer in (peers | {"openvino": "OpenVINO", "transformers": "transformers"}).items():
         if getattr(options, flag) and not any(name.startswith(peer) for name in chosen):
             raise ConfigError(f"--{flag.replace('_', '-')} has no effect, since --only leaves out {peer}")

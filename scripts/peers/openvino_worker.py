@@ -1,6 +1,5 @@
 """Runs in OpenVINO GenAI's own Python. A line in is [prompt, max_tokens], and a line out the timed steps."""
 
-import argparse
 import json
 import sys
 import time
@@ -26,28 +25,18 @@ class Clock(genai.StreamerBase):  # type: ignore[misc]
         """Nothing is held back."""
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("target")
-    parser.add_argument("--draft")
-    parser.add_argument("--draft-tokens", type=int, default=0)
-    parser.add_argument("--precision", help="by default bf16 where the CPU has it")
-    options = parser.parse_args()
+if __name__ == "__main__":
+    target, draft, draft_tokens, settings = json.loads(sys.argv[1])
     scheduler = genai.SchedulerConfig()
     scheduler.enable_prefix_caching = False
-    settings = {"INFERENCE_PRECISION_HINT": options.precision} if options.precision else {}
-    if options.draft:
-        settings["draft_model"] = genai.draft_model(options.draft, "CPU")
-    pipeline = genai.LLMPipeline(options.target, "CPU", scheduler_config=scheduler, **settings)
+    if draft_tokens:
+        settings["draft_model"] = genai.draft_model(draft, "CPU")
+    pipeline = genai.LLMPipeline(target, "CPU", scheduler_config=scheduler, **settings)
     config = pipeline.get_generation_config()
-    config.do_sample, config.num_assistant_tokens = False, options.draft_tokens
+    config.do_sample, config.num_assistant_tokens = False, draft_tokens
     config.repetition_penalty = 1.0  # whatever the checkpoint's default
     for line in sys.stdin:
         prompt, config.max_new_tokens = json.loads(line)
         clock = Clock()
         pipeline.generate(openvino.Tensor(np.array([prompt], np.int64)), config, clock)
         print(json.dumps(clock.steps), flush=True)
-
-
-if __name__ == "__main__":
-    main()

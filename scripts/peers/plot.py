@@ -13,7 +13,7 @@ from matplotlib.figure import Figure
 PANELS = {"decode_tokens_per_s": "Decoding", "prefill_tokens_per_s": "Reading the prompt"}
 
 
-def main() -> None:
+if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("image", type=Path)
     parser.add_argument("results", type=Path, nargs="+")
@@ -34,7 +34,3 @@ def main() -> None:
         axes.set(title=title, xlabel="speed over specserve auto's")
         axes.spines[["top", "right"]].set_visible(False)
     figure.savefig(options.image, dpi=90)
-
-
-if __name__ == "__main__":
-    main()

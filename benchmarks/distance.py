@@ -34,6 +34,7 @@ if __name__ == "__main__":
     texts = [(each.tokens[:-1], len(each.tokens) - len(each.request.prompt)) for each in sent]
     answers = [Segment(ids, 0, range(blocks_for(len(ids))), count) for ids, count in texts]
     exact = log_probs(local, answers)
+    del local, engine  # The next model may need the memory.
     for key, value in ROUNDED + [("model", file) for file in options.gguf]:
         try:
             rounded = log_probs(Local(**{"model": options.model, key: value}), answers)

@@ -6,7 +6,7 @@ A shared machine's speed moves by a tenth within seconds, which hides a few perc
 Here each arm has its own engine and controller over the same weights, and the one that is furthest behind
 takes the next step.
 
-`auto` has the default settings. `3` is a fixed length with the draft model, `ngram+3` has lookups too,
+`auto` has `ngram` and the draft model. `3` is a fixed length with the draft model, `ngram+3` has lookups too,
 and `ngram+3/2` also sets the load gate, `disable_by_batch_size`, to 2.
 """
 
@@ -18,6 +18,7 @@ from pathlib import Path
 
 from local import Local
 
+from specserve.backends.base import blocks_for
 from specserve.core.config import DEFAULT_DRAFT_MODEL
 
 
@@ -46,6 +47,8 @@ class Arm:
 
 def race(arms: Sequence[Arm], prompts: Sequence[list[int]], max_tokens: int) -> int:
     """The prompts start together. Returns how many tokens each arm wrote."""
+    needed = len(arms) * sum(blocks_for(len(each) + max_tokens + 16) for each in prompts)
+    assert needed <= arms[0].engine.status().total_blocks, "the KV cache cannot hold so many arms and users"
     for arm in arms:
         arm.send(prompts, max_tokens)
     while busy := [arm for arm in arms if not arm.engine.is_idle]:
@@ -63,7 +66,7 @@ if __name__ == "__main__":
     add("--requests", type=int, default=4, help="at each load, at least")
     add("--max-tokens", type=int, default=48)
     options = parser.parse_args()
-    drafters = [{"method": "ngram"}, {"method": "suffix"}, {"model": DEFAULT_DRAFT_MODEL}]
+    drafters = [{"method": "ngram"}, {"model": DEFAULT_DRAFT_MODEL}]
     local = Local(model=options.model, speculative_config=drafters, max_model_len=2048)
     arms = [Arm(name, local) for name in ["off", *options.arms.split(",")]]
     for arm in arms:  # They share the models' caches.

@@ -14,12 +14,12 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from typing import Any
 
+import jsonschema
 from bfcl_eval.constants.enums import Language, ModelStyle
 from bfcl_eval.constants.type_mappings import GORILLA_TO_OPENAPI
 from bfcl_eval.eval_checker.ast_eval.ast_checker import ast_checker
 from bfcl_eval.model_handler.utils import convert_to_tool
 from bfcl_eval.utils import load_dataset_entry, load_ground_truth_entry
-from jsonschema import Draft202012Validator
 from openai import OpenAI
 
 CATEGORY = "simple_python"
@@ -42,14 +42,15 @@ def score(client: OpenAI, case: dict[str, Any]) -> str:
     try:
         calls = [{n.function.name: json.loads(n.function.arguments)} for n in reply.tool_calls or ()]
         calls += [{n["name"]: n["arguments"]} for n in map(json.loads, TAGGED.findall(text))]
-        is_valid = all(
-            Draft202012Validator(function["parameters"]).is_valid(n[function["name"]]) for n in calls
-        )
-    except (ValueError, KeyError):
+        for call in calls:
+            jsonschema.validate(call[function["name"]], function["parameters"])
+    except (ValueError, KeyError, jsonschema.ValidationError):
+        return "malformed"
+    if MARKUP.search(TAGGED.sub("", text)):
         return "malformed"
     checked = ast_checker(case["function"], calls, case["ground_truth"], Language.PYTHON, CATEGORY, LIKE)
-    verdict = "malformed" if not is_valid else "right" if checked["valid"] else "wrong"
-    return verdict + ", with markup in the text" * bool(MARKUP.search(text))
+    verdict = "right" if checked["valid"] else "wrong" if calls else "no call"
+    return verdict + ", but left in the text" * bool(TAGGED.search(text))
 
 
 if __name__ == "__main__":

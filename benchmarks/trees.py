@@ -36,5 +36,5 @@ if __name__ == "__main__":
             sent = local.send(engine, prompts, max_tokens=96, methods=[method], overrides=True)
             while not engine.is_idle:
                 engine.step()
-            accepted, passes = sum(n.counts.accepted for n in sent), sum(n.counts.passes for n in sent)
-            print(f"{method}, {name}: {1 + accepted / passes:.2f}", flush=True)
+            tokens = sum(len(each.tokens) for each in sent) - sum(map(len, prompts))
+            print(f"{method}, {name}: {tokens / sum(each.counts.passes for each in sent):.2f}", flush=True)

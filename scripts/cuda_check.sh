@@ -6,13 +6,16 @@ out=$PWD/cuda-check failures=0
 cd "$(dirname "${BASH_SOURCE[0]}")/.." && scripts/setup.sh dev || exit
 export HF_HUB_OFFLINE=1
 timing=(benchmarks/cuda_speed.py "$@")
-machine=$(.venv/bin/python "${timing[@]}" machine) && mkdir -p "$out" || exit
+machine=$(timeout 30 .venv/bin/python "${timing[@]}" machine) && mkdir -p "$out" || exit
+[[ $machine == usage:* ]] && exec echo "$machine"
+trap 'kill $!; exit 130' INT TERM
 printf '# CUDA check\n\n%s: %s\n' "$(date -u +%F)" "$machine" >"$out/report.md"
 
 # The limits, in seconds, add up to under eight minutes. `timeout` signals the whole group, so no server is left.
 part() {
   local verdict=passed log=$out/$1.log started=$SECONDS
-  timeout --kill-after=2 "$2" .venv/bin/python "${@:4}" >"$log" 2>&1 || verdict=FAILED failures=$((failures + 1))
+  timeout --kill-after=2 "$2" .venv/bin/python "${@:4}" >"$log" 2>&1 &
+  wait $! || verdict=FAILED failures=$((failures + 1))
   printf '\n## %s: %s, in %s s of at most %s\n\n' "$3" "$verdict" $((SECONDS - started)) "$2" | tee -a "$out/report.md"
   tail -n 40 "$log" | sed 's/^/    /' >>"$out/report.md"
 }

@@ -43,7 +43,8 @@ class Result(NamedTuple):
 
 
 async def post(url: str, body: bytes, headers: dict[str, str] = FORM) -> list[str]:
-    async with aiohttp.request("POST", f"http://{url}", data=BytesIO(body), headers=headers) as response:
+    session = aiohttp.ClientSession(headers=headers)
+    async with session, session.post(f"http://{url}", data=BytesIO(body)) as response:
         text = await response.text()  # /generate gives every error as 400.
     return [next((kind for kind in ("unavailable", "timeout") if f"{kind}: " in text), str(response.status))]
 

@@ -11,11 +11,12 @@ import argparse
 import json
 import random
 import sys
+import threading
 import time
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable
-from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor, wait
-from contextlib import closing, suppress
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
+from contextlib import ExitStack, closing, suppress
 from functools import partial
 from http.client import HTTPConnection
 from itertools import chain, islice, pairwise, product, takewhile
@@ -71,13 +72,19 @@ class Soak:
         def repeat(name: str) -> None:
             job, pause = beside[name]
             results[name].append(job())
-            while wait([sending], pause).not_done:
+            while not stop.wait(pause):
                 results[name].append(job())
 
-        with ThreadPoolExecutor(USERS) as users, ThreadPoolExecutor(1 + len(beside)) as pool:
-            sending = pool.submit(self.outcomes.update, users.map(self._send, numbers))
-            list(pool.map(repeat, beside))
-            sending.result()
+        stop = threading.Event()
+        with (
+            ThreadPoolExecutor(USERS) as users,
+            ThreadPoolExecutor(len(beside)) as pool,
+            ExitStack() as stack,
+        ):
+            stack.callback(stop.set)
+            running = pool.map(repeat, beside)
+            self.outcomes.update(users.map(self._send, numbers))
+        list(running)
 
     def longest_gap(self) -> float:
         """Between two responses of one healthy stream."""
@@ -90,9 +97,9 @@ class Soak:
             self._client.stream(PROMPTS[0], max_tokens=8000, end_id=-1) as other,
             ThreadPoolExecutor() as pool,
         ):
-            next(other)
+            first = next(other)
             long = pool.submit(self._client.generate, " red green blue white" * 2000, max_tokens=1)
-            gaps = _gaps(takewhile(lambda _: not long.done(), other))
+            gaps = _gaps(chain([first], takewhile(lambda _: not long.done(), other)))
         return {
             "tokens": long.result().num_input_tokens,
             "first_token_s": sum(gaps),

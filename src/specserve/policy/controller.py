@@ -112,7 +112,7 @@ class Controller:
             return DraftLimits(limit, least, length != DYNAMIC, reason, entry.max_tree_nodes, entry.choices)
 
     def acceptance(self, request: Request, method: str) -> Acceptance:
-        """Each cache scope has its own, so one client's text neither shapes nor shows in another's drafts.
+        """Each cache scope has its own, so that no client's drafts are judged by another's text.
 
         Seeded requests are apart, since shared noise is accepted at another rate than free draws.
         """

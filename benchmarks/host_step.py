@@ -98,13 +98,12 @@ def steps(engine: Engine, device: Taped, sequences: Sequence[Any]) -> list[tuple
 
 if __name__ == "__main__":
     (parser := prompts_parser(__doc__)).add_argument("--rounds", type=int, default=5)
-    options, drafters = (
-        parser.parse_args(),
-        [{"method": "ngram"}, {"method": "suffix"}, {"model": str(HEAD), "method": "eagle"}],
-    )
+    options, head = parser.parse_args(), {"method": "eagle", "model": str(HEAD)}
+    drafters = [{"method": "ngram"}, {"method": "suffix"}, head]
     local = Local(model=DEFAULT_DRAFT_MODEL, speculative_config=drafters, backend="torch", max_model_len=1024)
     assert isinstance(local.plan.backend, TorchBackend)
     local.plan.backend.machine = (device := Taped()), PagedNet
+    assert local.models  # Loading calls the device too, which must stay off the tapes.
     prompts = local.read(options.prompts, options.ids)
     for name, (count, methods, sampling) in CASES.items():
         fields = {"max_tokens": {1: 160, 8: 48}.get(count, 24), "methods": methods, "sampling": sampling}

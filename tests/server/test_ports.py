@@ -65,10 +65,12 @@ def test_a_large_request_to_the_other_ports(server):
 
 def test_a_prompt_of_too_many_words_never_reaches_triton(server):
     def received():
-        return send(server.http, "/v2/models/stats")[1]
+        """The engine is left out, since the server asks it for its status all the time."""
+        return [send(server.http, f"/v2/models/{name}/stats") for name in ("spec_decode", "ensemble")]
 
     words, cause = "word 1 " * 20_000, "text_input: 140000 characters cannot fit the context of"
     before = received()
+    assert [status for status, _ in before] == [200, 200]
     assert cause in generate(server, text_input=words)["error"]
     assert cause in send(server.http, INFER, {"inputs": [TEXT | {"data": [words]}]})[1]
     assert cause in str(grpc_stream(server, text_input=words)[0])

@@ -16,7 +16,7 @@ import time
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
-from contextlib import ExitStack, closing, suppress
+from contextlib import closing, suppress
 from functools import partial
 from http.client import HTTPConnection
 from itertools import chain, islice, pairwise, product, takewhile
@@ -76,14 +76,12 @@ class Soak:
                 results[name].append(job())
 
         stop = threading.Event()
-        with (
-            ThreadPoolExecutor(USERS) as users,
-            ThreadPoolExecutor(len(beside)) as pool,
-            ExitStack() as stack,
-        ):
-            stack.callback(stop.set)
+        with ThreadPoolExecutor(USERS) as users, ThreadPoolExecutor(len(beside)) as pool:
             running = pool.map(repeat, beside)
-            self.outcomes.update(users.map(self._send, numbers))
+            try:
+                self.outcomes.update(users.map(self._send, numbers))
+            finally:
+                stop.set()
         list(running)
 
     def longest_gap(self) -> float:
@@ -199,7 +197,7 @@ def measure(soak: Soak, server: psutil.Process, requests: int) -> bool:
     print(json.dumps({"outcomes": soak.outcomes, "harm": harms, "figure and limit": limited}), flush=True)
     print(json.dumps({"burst": (burst := soak.burst()), "long_prompt": soak.long_prompt()}))
     is_right = {*soak.outcomes, *burst} <= {"right", "right, with drafts", "refused", "abandoned", "served"}
-    return is_right and not wrong and all(figure <= limit for figure, limit in limited.values())
+    return is_right and not wrong and all(figure < limit for figure, limit in limited.values())
 
 
 if __name__ == "__main__":

@@ -60,11 +60,8 @@ def _withhold(config: Config, drafter: DrafterConfig, request: Request, override
         return "operator"
     if workload.methods is not None and drafter.method not in workload.methods and not overrides:
         return "workload"
-    return (
-        ""
-        if drafter.drafts_at(temperature, math.inf if overrides else workload.max_temperature)
-        else "temperature"
-    )
+    limit = math.inf if overrides else workload.max_temperature
+    return "" if drafter.drafts_at(temperature, limit) else "temperature"
 
 
 def _honours(

@@ -2,6 +2,8 @@
 
 import random
 from dataclasses import replace
+from functools import partial
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -26,7 +28,7 @@ TARGET_WORDS = ["12", "123", ".\n", "  ", "ab", "é"]
 DRAFT_WORDS = ["\n ", "\n  ", "cd", "cde", "東".encode()[:2], "東"]
 
 
-def save_bytes(folder, words, lacking="", template="{{ messages[0].content }}", **config):
+def save_bytes(folder, words, lacking="", template="{{ messages[0].content }}", tags=(), **config):
     """Each word is a token, made of an earlier one and one more byte."""
 
     def spell(word):
@@ -40,7 +42,8 @@ def save_bytes(folder, words, lacking="", template="{{ messages[0].content }}", 
     tokenizer = Backend(models.BPE({name: at for at, name in enumerate(names)}, merges))
     tokenizer.pre_tokenizer, tokenizer.decoder = BYTES, decoders.ByteLevel()
     tokenizer.add_special_tokens(["<mark>"])
-    save_tiny(folder, vocab_size=len(names) + 1, **config)
+    tokenizer.add_tokens(list(tags))
+    save_tiny(folder, vocab_size=len(names) + 1 + len(tags), **config)
     transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizer, chat_template=template).save_pretrained(
         folder
     )
@@ -128,6 +131,18 @@ def test_it_goes_on_after_a_byte_that_it_lacks_or_a_special_token(target, draft,
     assert Recital(target, draft, "Go: uvwxyz!").misses("Go: ", f"uvw{strange}xyz", 7) == [strange]
 
 
+@pytest.mark.parametrize("is_guided", [True, False])
+def test_the_start_of_a_tag_stands_for_the_one_that_a_guide_allows(tmp_path, draft, is_guided):
+    recital = Recital(save_bytes(tmp_path, TARGET_WORDS, tags=["</a>", "</b>"]), draft, "Go: x</b>!")
+    sequence, ids = recital.start("Go: x"), recital.target.added_ids
+    if is_guided:
+        mask = np.isin(np.arange(len(recital.target.tokens)), [*recital.target.encode(" "), ids["</b>"]])
+        sequence.sampler.grammar = SimpleNamespace(fetch=lambda _: True, allowed=lambda _: mask)
+    ((best,),) = recital.drafter.propose([Query(sequence, [()], 1, 4, False)])
+    assert recital.target.tokens[best.token] == ("</b>" if is_guided else "<")
+    assert best.confidence > 0.9
+
+
 def distinct(count):
     return "".join(random.Random(0).choices("ghijklmnopqrstuvwxyz", k=count))
 
@@ -193,17 +208,33 @@ def test_unseeded_answers_have_the_targets_distribution(target):
     assert fit_of_tokens_2_and_3(target, [each.outputs[0].token_ids for each in results]) > 1e-4
 
 
-def test_it_reads_a_chat_in_its_own_template(llm, draft):
-    def read(**values):
-        generation = llm._frontend.start(llm._frontend.parse({"max_tokens": 1, **values}))
-        list(generation)
-        return Tokenizer(Checkpoint.open(str(draft))).decode(
-            generation.request.draft_prompt, with_special=True
-        )
+def prompt_of(draft, llm, **values):
+    generation = llm._frontend.start(llm._frontend.parse({"max_tokens": 1, **values}))
+    list(generation)
+    return Tokenizer(Checkpoint.open(str(draft))).decode(generation.request.draft_prompt, with_special=True)
 
+
+def test_it_reads_a_chat_in_its_own_template(llm, draft):
+    read = partial(prompt_of, draft, llm)
     assert read(text_input="Why?", chat=True) == "Q: Why?<mark>"
     assert read(text_input="Why?<mark>") == "Why?"
     assert read(text_input="Why?", speculation="ngram") == ""
+
+
+def test_with_tools_it_reads_the_targets_prompt_which_shows_the_form_of_a_call(tmp_path):
+    # Each template is that of a family whose calls are described in the prompt.
+    chat = "{% for each in messages %}{{ each.content }}<mark>{% endfor %}"
+    target = save_bytes(
+        tmp_path / "target", [], template=f"Reasoning Mode: /think {chat}", max_position_embeddings=1024
+    )
+    draft = save_bytes(
+        tmp_path / "draft", [], template=f"named SmolLM, trained by Hugging Face<|im_end|>{chat}"
+    )
+    tools = '[{"type": "function", "function": {"name": "f"}}]'
+    with LLM(target, drafted_by(draft, use_heterogeneous_vocab=True), num_threads=1) as llm:
+        text = prompt_of(draft, llm, text_input="Why?", chat=True, tools=tools, end_id=256)
+    assert text.startswith("Reasoning Mode")
+    assert text.endswith("<args-json-object>}\n</tool_call><mark>Why?<mark>")
 
 
 def test_without_the_key_another_vocabulary_is_refused(target, draft, tiny):

@@ -29,9 +29,9 @@ from specserve.models.vocabulary import Vocabulary
 
 _SHORT_LAG = 24  # So few tokens ride along with the first pass of a draft, and need no prefill.
 _GUESSES = 12  # So many of the model's best tokens are translated.
-_LIKELY = 0.4
+_LIKELY = 0.25
 _MOST_MERGES = 3
-_WORD = re.compile(rb" [A-Za-z]+")  # Such a token seldom turns out to start a longer one.
+_WORD = re.compile(rb" [a-z]+")  # Such a token seldom turns out to start a longer one, as a name's may.
 
 Chances = dict[int, float]  # The keys are the target's tokens.
 
@@ -71,6 +71,9 @@ class TextDrafter(Drafter):
             fork.chances = self._guess(fork.query, fork.branch)[0]
         for _ in range(_MOST_MERGES):
             self._merge(forks)
+        for fork in forks:
+            if fork.query.request.sampler.grammar:
+                self._add_tags(fork.chances)
         return map(_candidates, forks)
 
     def propose_whole(self, queries: Sequence[Query]) -> Answers:
@@ -143,6 +146,12 @@ class TextDrafter(Drafter):
             for longer, share in self._guess(fork.query, (*fork.branch, token))[1].items():
                 fork.chances[token] -= chance * share
                 fork.chances[longer] = fork.chances.get(longer, 0) + chance * share
+
+    def _add_tags(self, chances: Chances) -> None:
+        """The model spells a tag in pieces. The guide's mask tells which tag a first piece stands for."""
+        for token, chance in list(chances.items()):
+            for tag in self._target.tags_starting_with(token):
+                chances[tag] = chances.get(tag, 0) + chance
 
     def _read(self, branches: Iterable[tuple[DraftRequest, Branch]]) -> None:
         paths: dict[OwnText, list[Path]] = defaultdict(list)

@@ -138,13 +138,15 @@ class Frontend:
         )
 
     def _draft_prompt(self, inputs: Inputs, prompt: _Prompt) -> list[int]:
-        """A draft model of another vocabulary reads a chat in its own template, if that can show it."""
-        if self._draft_template and prompt.chat:
+        """A draft model of another vocabulary reads a chat in its own template, if that can show it.
+
+        With tools it reads the target's prompt, since its own would teach it another form of call.
+        """
+        if self._draft_template and prompt.chat and not prompt.shape.calls:
             with suppress(InvalidRequest):
                 return self._draft_template.encode(*prompt.chat, inputs, None)
-        return (
-            self._draft_tokenizer.encode(self._tokenizer.decode(prompt.ids)) if self._draft_tokenizer else []
-        )
+        own = self._draft_tokenizer
+        return own.encode(self._tokenizer.decode(prompt.ids, with_special=bool(prompt.chat))) if own else []
 
     def _check(self, inputs: Inputs, prompt: list[int], shape: Shape) -> None:
         if not prompt:

@@ -88,10 +88,10 @@ class Recital:
         shared = 64, True, (self.target, len(self.target.tokens))
         self.drafter = TextDrafter(None, LoadedModel(self.model, network_of(draft), max_positions, *shared))
 
-    def start(self, prompt, salt=""):
+    def start(self, prompt, salt="", grammar=None):
         ids, own = self.target.encode(prompt), self.own.encode(prompt)
         request = Request(id="", prompt=ids, draft_prompt=own, max_tokens=999, cache_salt=salt)
-        sequence = Sequence(request, None, Sampler(request, len(self.target.tokens)), ids, 999, [0])
+        sequence = Sequence(request, None, Sampler(request, len(self.target.tokens), grammar), ids, 999, [0])
         self.drafter.start(sequence, 0)
         return sequence
 
@@ -131,15 +131,21 @@ def test_it_goes_on_after_a_byte_that_it_lacks_or_a_special_token(target, draft,
     assert Recital(target, draft, "Go: uvwxyz!").misses("Go: ", f"uvw{strange}xyz", 7) == [strange]
 
 
-@pytest.mark.parametrize("is_guided", [True, False])
-def test_the_start_of_a_tag_stands_for_the_one_that_a_guide_allows(tmp_path, draft, is_guided):
-    recital = Recital(save_bytes(tmp_path, TARGET_WORDS, tags=["</a>", "</b>"]), draft, "Go: x</b>!")
-    sequence, ids = recital.start("Go: x"), recital.target.added_ids
-    if is_guided:
-        mask = np.isin(np.arange(len(recital.target.tokens)), [*recital.target.encode(" "), ids["</b>"]])
-        sequence.sampler.grammar = SimpleNamespace(fetch=lambda _: True, allowed=lambda _: mask)
-    ((best,),) = recital.drafter.propose([Query(sequence, [()], 1, 4, False)])
-    assert recital.target.tokens[best.token] == ("</b>" if is_guided else "<")
+@pytest.mark.parametrize(
+    ("answer", "allowed", "expected"),
+    [("</b>", [" ", "</b>"], "</b>"), ("</b>", None, "<"), ("\t", ["\t", "\t\t"], "\t")],
+)
+def test_the_start_of_a_tag_stands_for_the_one_that_a_guide_allows(
+    tmp_path, draft, answer, allowed, expected
+):
+    tags = ["</a>", "</b>", "\t\t"]
+    prompt = "".join(tags) + "Go: x"
+    recital, grammar = Recital(save_bytes(tmp_path, [], tags=tags), draft, f"{prompt}{answer}!"), None
+    if allowed:
+        mask = np.isin(np.arange(len(recital.target.tokens)), [*map(recital.target.encode, allowed)])
+        grammar = SimpleNamespace(fetch=lambda _: True, allowed=lambda _: mask)
+    ((best,),) = recital.drafter.propose([Query(recital.start(prompt, grammar=grammar), [()], 1, 4, False)])
+    assert recital.target.decode([best.token]) == expected
     assert best.confidence > 0.9
 
 

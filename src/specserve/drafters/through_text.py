@@ -57,6 +57,7 @@ class TextDrafter(Drafter):
         self._own = Vocabulary(Tokenizer(loaded.network.checkpoint), loaded.network.spec.vocab_size)
         self._target = Vocabulary(*loaded.target)
         self._texts: dict[DraftRequest, OwnText] = {}
+        self._tags: dict[DraftRequest, frozenset[int]] = {}  # A guided request has those in its prompt.
         self._translate = lru_cache(2**14)(self._first_token)
         if (
             loaded.grower_of
@@ -72,8 +73,7 @@ class TextDrafter(Drafter):
         for _ in range(_MOST_MERGES):
             self._merge(forks)
         for fork in forks:
-            if fork.query.request.sampler.grammar:
-                self._add_tags(fork.chances)
+            self._add_tags(fork)
         return map(_candidates, forks)
 
     def propose_whole(self, queries: Sequence[Query]) -> Answers:
@@ -100,11 +100,14 @@ class TextDrafter(Drafter):
             salt = request.request.cache_salt if self._loaded.caches_prefixes else None
             padded = [*self._own.encode(b"\n") * (2 - len(ids)), *ids]
             self._texts[request] = OwnText(padded, self._own, self._pool, self._loaded.max_positions, salt)
+            if request.sampler.grammar:
+                self._tags[request] = self._target.tags.intersection(request.tokens)
 
     def commit(self, request: DraftRequest, tokens: Sequence[int]) -> None:
         self._texts[request].extend(self._target.text(tokens))
 
     def finish(self, request: DraftRequest) -> None:
+        self._tags.pop(request, None)
         if text := self._texts.pop(request, None):
             text.release()
 
@@ -147,11 +150,12 @@ class TextDrafter(Drafter):
                 fork.chances[token] -= chance * share
                 fork.chances[longer] = fork.chances.get(longer, 0) + chance * share
 
-    def _add_tags(self, chances: Chances) -> None:
+    def _add_tags(self, fork: _Fork) -> None:
         """The model spells a tag in pieces. The guide's mask tells which tag a first piece stands for."""
-        for token, chance in list(chances.items()):
-            for tag in self._target.tags_starting_with(token):
-                chances[tag] = chances.get(tag, 0) + chance
+        guesses, spellings = fork.chances.copy(), self._target.spellings
+        for tag in self._tags.get(fork.query.request, ()):
+            starts = (each for each in guesses if spellings[tag].startswith(spellings[each]))
+            fork.chances[tag] = sum(guesses[each] for each in starts)
 
     def _read(self, branches: Iterable[tuple[DraftRequest, Branch]]) -> None:
         paths: dict[OwnText, list[Path]] = defaultdict(list)

@@ -21,9 +21,9 @@ class Vocabulary:
         known = tokenizer.tokens
         self.spellings = [self._bytes.decode_bytes([each]) if each in known else b"" for each in range(size)]
         self.special = frozenset(tokenizer.special_spellings)
-        self._tags = [
-            each for each in tokenizer.added_ids.values() if each < size and each not in self.special
-        ]
+        # These are markers such as `</tool_call>`. Some tokenizers also add runs of white space.
+        added = {each for each in tokenizer.added_ids.values() if each < size} - self.special
+        self.tags = frozenset(each for each in added if self.spellings[each].strip())
 
     def encode(self, text: bytes) -> tuple[int, ...]:
         """A byte that the vocabulary lacks is left out."""
@@ -40,11 +40,6 @@ class Vocabulary:
         (spellings, ids), start = self._sorted, self.spellings[token]
         longer = ids[bisect_left(spellings, start + b"\0") : bisect_left(spellings, start + b"\xff")]
         return np.concatenate([[token], longer])
-
-    def tags_starting_with(self, token: int) -> list[int]:
-        """Returns the added tokens, such as `</tool_call>`, of which this token is the start."""
-        start = self.spellings[token]
-        return [tag for tag in self._tags if tag != token and self.spellings[tag].startswith(start)]
 
     @cached_property
     def _sorted(self) -> tuple[list[bytes], Ints]:

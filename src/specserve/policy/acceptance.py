@@ -9,9 +9,8 @@ _USUAL_WEIGHT = 6  # The usual chance is worth so many observations.
 # A drafter's own log-odds are thought to be about so far off, in level and in slope. With wider doubts, a few
 # chance misses would spoil the drafts that follow.
 _LEVEL, _SLOPE = 0.45, 0.2
-_PIVOT = (
-    -2.2
-)  # The slope turns about a chance of a tenth, so that a sure token's miss raises no doubtful one.
+# The slope turns about a chance of a tenth, so that a sure token's miss raises no doubtful one.
+_PIVOT = -2.2
 _MEMORY = 0.99  # Each first choice leaves this much of the weight of those before it.
 _HALF_LIFE_SECONDS = 60  # Without this, a drafter that was given up would never be tried again.
 _LEAST, _CERTAIN = 0.002, 0.99

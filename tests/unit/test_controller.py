@@ -127,6 +127,15 @@ def test_a_drafter_that_is_sure_and_wrong_is_found_out_within_a_short_answer():
     assert acceptance.optimistic < 0.2
 
 
+def test_an_unsure_first_choice_is_not_judged_by_its_siblings():
+    acceptance = Acceptance(now=0)
+    for _ in range(20):
+        for rank in range(5):
+            acceptance.observe(0.05, not rank, not rank)
+    assert acceptance.chance(0.05) > 0.4
+    assert acceptance.chance(0.05, is_first_choice=False) < 0.05
+
+
 def gate_states(control, loads):
     states = []
     for load in loads:

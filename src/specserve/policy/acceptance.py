@@ -2,7 +2,7 @@
 
 import math
 
-MOST_SCOPES = 4096  # So many records of recent traffic are kept, at about 1 KB each.
+MOST_SCOPES = 4096  # So many records of recent traffic are kept, at about 2 KB each.
 _USUAL_CHANCE = 0.65
 _DOUBT = 0.4  # about the standard deviation of one outcome
 _USUAL_WEIGHT = 6  # The usual chance is worth so many observations.
@@ -11,7 +11,7 @@ _USUAL_WEIGHT = 6  # The usual chance is worth so many observations.
 _LEVEL, _SLOPE = 0.45, 0.2
 # The slope turns about a chance of a tenth, so that a sure token's miss raises no doubtful one.
 _PIVOT = -2.2
-_MEMORY = 0.99  # Each first choice leaves this much of the weight of those before it.
+_MEMORY = 0.99  # Each observation leaves this much of the weight of those before it.
 _HALF_LIFE_SECONDS = 60  # Without this, a drafter that was given up would never be tried again.
 _LEAST, _CERTAIN = 0.002, 0.99
 
@@ -27,13 +27,13 @@ class _Calibration:
         """This is the logistic function, in a form that cannot overflow."""
         return (1 + math.tanh((odds + self._level + self._slope * (odds - _PIVOT)) / 2)) / 2
 
-    def add(self, odds: float, was_right: bool, memory: float) -> None:
+    def add(self, odds: float, was_right: bool) -> None:
         chance, (ones, cross, squares), (first, second) = self(odds), self._weights, self._totals
         weight, lever = chance * (1 - chance), odds - _PIVOT
         error = was_right - chance + weight * (self._level + self._slope * lever)
         self._weights = ones + weight, cross + weight * lever, squares + weight * lever * lever
         self._totals = first + error, second + error * lever
-        self.fade(memory)
+        self.fade(_MEMORY)
 
     def fade(self, factor: float) -> None:
         (ones, cross, squares), (first, second) = self._weights, self._totals
@@ -46,7 +46,8 @@ class _Calibration:
 
 class Acceptance:
     def __init__(self, now: float) -> None:
-        self._calibration = _Calibration()
+        # The second is for first choices. Of tokens that a drafter finds alike, the first may always win.
+        self._calibrations = _Calibration(), _Calibration()
         self._hits = self._tries = 0.0  # These count first choices.
         self._aged_at = now
 
@@ -60,19 +61,20 @@ class Acceptance:
         """The expected chance plus a standard error, since a drafter that is given up cannot prove itself."""
         return min(self.expected + _DOUBT / math.sqrt(self._tries + _USUAL_WEIGHT), _CERTAIN)
 
-    def chance(self, confidence: float) -> float:
+    def chance(self, confidence: float, is_first_choice: bool = True) -> float:
         """The chance for a token to which the drafter gave `confidence`, if its parent is accepted."""
-        return min(self._calibration(_log_odds(confidence)), _CERTAIN)
+        return min(self._calibrations[is_first_choice](_log_odds(confidence)), _CERTAIN)
 
     def observe(self, confidence: float, is_first_choice: bool, was_right: bool) -> None:
-        self._calibration.add(_log_odds(confidence), was_right, _MEMORY if is_first_choice else 1)
+        self._calibrations[is_first_choice].add(_log_odds(confidence), was_right)
         if is_first_choice:
             self._hits, self._tries = _MEMORY * self._hits + was_right, _MEMORY * self._tries + 1
 
     def age(self, now: float) -> None:
         if now - self._aged_at >= 1:
             factor = 0.5 ** ((now - self._aged_at) / _HALF_LIFE_SECONDS)
-            self._calibration.fade(factor)
+            for calibration in self._calibrations:
+                calibration.fade(factor)
             self._hits, self._tries, self._aged_at = factor * self._hits, factor * self._tries, now
 
 

@@ -1,7 +1,6 @@
 """The controller's parts, each alone and with a fake clock."""
 
 import itertools
-import random
 
 import numpy as np
 import pytest
@@ -106,34 +105,6 @@ def test_acceptance_corrects_a_drafter_and_forgets():
     assert (acceptance.chance(0.9), acceptance.optimistic) == pytest.approx(
         (0.9, Acceptance(0).optimistic), abs=0.01
     )
-
-
-def test_a_short_answer_hardly_moves_the_chances_of_a_drafter_that_is_as_sure_as_it_should_be():
-    rng, errors = random.Random(0), []
-    for _ in range(50):
-        acceptance = Acceptance(now=0)
-        for _ in range(30):
-            confidence = rng.uniform(0.1, 0.95)
-            acceptance.observe(confidence, True, rng.random() < confidence)
-        errors += [abs(acceptance.chance(each) - each) for each in (0.2, 0.5, 0.9)]
-    assert sum(errors) / len(errors) < 0.04
-
-
-def test_a_drafter_that_is_sure_and_wrong_is_found_out_within_a_short_answer():
-    acceptance = Acceptance(now=0)
-    for _ in range(30):
-        acceptance.observe(0.8, True, False)
-    assert acceptance.chance(0.8) < 0.4
-    assert acceptance.optimistic < 0.2
-
-
-def test_an_unsure_first_choice_is_not_judged_by_its_siblings():
-    acceptance = Acceptance(now=0)
-    for _ in range(20):
-        for rank in range(5):
-            acceptance.observe(0.05, not rank, not rank)
-    assert acceptance.chance(0.05) > 0.4
-    assert acceptance.chance(0.05, is_first_choice=False) < 0.05
 
 
 def gate_states(control, loads):

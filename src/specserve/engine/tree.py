@@ -111,7 +111,7 @@ class Tree:
             if probs is not None:
                 self._probs.append(probs)
             is_pinned = chosen is not None or probs is not None or (pins_first and not rank)
-            chance = confidence if self._has_quota else self.acceptance.chance(confidence, not rank)
+            chance = confidence if self._has_quota else self.acceptance.chance(confidence)
             self.is_predicted |= is_predicted
             branch, survival, ranks = (*above.branch, token), above.survival * chance, (*above.ranks, rank)
             nodes.append(Node(branch, parent, confidence, survival, is_pinned, ranks, chance))

@@ -57,7 +57,7 @@ class TextDrafter(Drafter):
         self._own = Vocabulary(Tokenizer(loaded.network.checkpoint), loaded.network.spec.vocab_size)
         self._target = Vocabulary(*loaded.target)
         self._texts: dict[DraftRequest, OwnText] = {}
-        self._tags: dict[DraftRequest, frozenset[int]] = {}  # A guided request has those in its prompt.
+        self._tags: dict[DraftRequest, list[int]] = {}  # A guided request has those in its prompt.
         self._translate = lru_cache(2**14)(self._first_token)
         if (
             loaded.grower_of
@@ -101,7 +101,7 @@ class TextDrafter(Drafter):
             padded = [*self._own.encode(b"\n") * (2 - len(ids)), *ids]
             self._texts[request] = OwnText(padded, self._own, self._pool, self._loaded.max_positions, salt)
             if request.sampler.grammar:
-                self._tags[request] = self._target.tags.intersection(request.tokens)
+                self._tags[request] = self._target.tags_in(request.tokens)
 
     def commit(self, request: DraftRequest, tokens: Sequence[int]) -> None:
         self._texts[request].extend(self._target.text(tokens))
@@ -152,10 +152,11 @@ class TextDrafter(Drafter):
 
     def _add_tags(self, fork: _Fork) -> None:
         """The model spells a tag in pieces. The guide's mask tells which tag a first piece stands for."""
-        guesses, spellings = fork.chances.copy(), self._target.spellings
-        for tag in self._tags.get(fork.query.request, ()):
-            starts = (each for each in guesses if spellings[tag].startswith(spellings[each]))
-            fork.chances[tag] = sum(guesses[each] for each in starts)
+        guesses, spellings = fork.chances.items(), self._target.spellings
+        fork.chances |= {
+            tag: sum(chance for token, chance in guesses if spellings[tag].startswith(spellings[token]))
+            for tag in self._tags.get(fork.query.request, ())
+        }
 
     def _read(self, branches: Iterable[tuple[DraftRequest, Branch]]) -> None:
         paths: dict[OwnText, list[Path]] = defaultdict(list)

@@ -11,7 +11,7 @@ from specserve.core.errors import InvalidRequest
 from specserve.core.options import MAX_PROMPT_IDS
 from specserve.core.runtime import Capabilities, Request, Runtime
 from specserve.frontend import words
-from specserve.frontend.chat.conversation import Json, Tools, parse_tools
+from specserve.frontend.chat.conversation import Json, parse_tools
 from specserve.frontend.chat.shape import Shape
 from specserve.frontend.chat.template import ChatTemplate
 from specserve.frontend.generation import Generation
@@ -26,7 +26,7 @@ MAX_PROMPT_LOG_PROBS = 2**16  # Each takes about a hundred bytes, and all go in 
 class _Prompt(NamedTuple):
     ids: list[int]
     shape: Shape
-    chat: tuple[list[Json], Tools | None] | None = None
+    messages: list[Json] | None = None
 
 
 class Frontend:
@@ -133,20 +133,19 @@ class Frontend:
         thinking = self._template.thinking(ids, inputs.thinking_token_budget)
         if has_guide and not inputs.separate_reasoning:  # The whole text must then match the guide.
             thinking = None
-        return _Prompt(
-            ids, Shape(thinking, self._template.calls(tools) if tools else None, has_guide), (messages, tools)
-        )
+        calls = self._template.calls(tools) if tools else None
+        return _Prompt(ids, Shape(thinking, calls, has_guide), messages)
 
     def _draft_prompt(self, inputs: Inputs, prompt: _Prompt) -> list[int]:
         """A draft model of another vocabulary reads a chat in its own template, if that can show it.
 
         With tools it reads the target's prompt, since its own would teach it another form of call.
         """
-        if self._draft_template and prompt.chat and not prompt.shape.calls:
+        if self._draft_template and prompt.messages and not prompt.shape.calls:
             with suppress(InvalidRequest):
-                return self._draft_template.encode(*prompt.chat, inputs, None)
+                return self._draft_template.encode(prompt.messages, None, inputs, None)
         own = self._draft_tokenizer
-        return own.encode(self._tokenizer.decode(prompt.ids, with_special=bool(prompt.chat))) if own else []
+        return own.encode(self._tokenizer.decode(prompt.ids, with_special=inputs.is_chat)) if own else []
 
     def _check(self, inputs: Inputs, prompt: list[int], shape: Shape) -> None:
         if not prompt:

@@ -21,9 +21,6 @@ class Vocabulary:
         known = tokenizer.tokens
         self.spellings = [self._bytes.decode_bytes([each]) if each in known else b"" for each in range(size)]
         self.special = frozenset(tokenizer.special_spellings)
-        # These are markers such as `</tool_call>`. Some tokenizers also add runs of white space.
-        added = {each for each in tokenizer.added_ids.values() if each < size} - self.special
-        self.tags = frozenset(each for each in added if self.spellings[each].strip())
 
     def encode(self, text: bytes) -> tuple[int, ...]:
         """A byte that the vocabulary lacks is left out."""
@@ -34,6 +31,10 @@ class Vocabulary:
 
     def text(self, ids: Iterable[int]) -> bytes:
         return self.spell(token for token in ids if token not in self.special)
+
+    def tags_in(self, ids: Iterable[int]) -> list[int]:
+        """A tag, such as `</tool_call>`, is text to the user but not to a grammar."""
+        return [token for token in set(ids) - self.special if self._bytes.is_special_token(token)]
 
     def starting_with(self, token: int) -> Ints:
         """Returns the token, and then the longer ones that start with its bytes."""

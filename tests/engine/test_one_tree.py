@@ -10,6 +10,7 @@ from specserve import LLM, SamplingParams
 from specserve.core import grammar
 from specserve.core.draft import ROOT
 from specserve.drafters.base import Candidate
+from specserve.drafters.draft_model import ModelDrafter
 from specserve.engine.tree import Tree
 from specserve.policy.acceptance import Acceptance
 from specserve.policy.controller import DraftLimits
@@ -45,6 +46,42 @@ def test_lookups_share_out_what_a_learned_drafter_leaves():
     assert survivals(merged) == {(1,): 0.7, (2,): 0.2, (1, 7): 0.35, (3,): 0.06}
     draft = merged.prune(2)
     assert (draft.tokens, draft.parents) == ((1, 7), (ROOT, 0))
+
+
+def test_lookups_that_disagree_share_one_whole_and_only_a_sure_one_overrules():
+    rivals = [tree_of(chain(0.9, 1)), tree_of(chain(0.6, 2))]
+    assert survivals(rivals[0].merge(rivals, is_learned=False)) == {(1,): 0.6, (2,): 0.4}
+    learned = tree_of(chain(0.9, 2))
+    likely, sure = (survivals(learned.merge([tree_of(chain(n, 1))], is_learned=True)) for n in (0.8, 0.99))
+    assert (likely[2,] > 0.8, sure[1,] > 0.85) == (True, True)
+
+
+@pytest.mark.parametrize(("slots", "read"), [(64, 4), (2, 3), (0, 1)])
+def test_a_lookups_chain_counts_as_far_as_the_drafter_agrees(slots, read):
+    tree = Tree(DraftLimits(8), Acceptance(0), slots, lambda _: (), lambda _: [(1,), (1, 2), (1, 2, 3)])
+    branches = tree.query(None, [ROOT]).branches
+    assert branches == [(), (1,), (1, 2), (1, 2, 3)][:read]
+    answers = [[chain(0.5, 9), chain(0.4, 1)], [chain(0.5, 7)], [chain(0.9, 3)], [chain(0.9, 4)]]
+    tree.answer([ROOT], dict(zip(branches, answers, strict=False)))
+    assert survivals(tree) == {(9,): 0.5, (1,): 0.4} | ({(1, 7): 0.2} if slots else {})
+    assert [tree[at].branch for at in tree.frontier] == [(9,), (1, 7) if slots else (1,)]
+    assert any(tree.expandable()) == (slots > 2)
+
+
+@pytest.mark.parametrize("options", [{}, {"temperature": 0.9, "seed": 3}, {"repetition_penalty": 1.3}])
+def test_a_draft_model_reads_a_lookups_chain_in_one_pass(tiny, options, monkeypatch):
+    """The target is its own draft model. The answer ends with the context, where slots run out."""
+    propose, read = ModelDrafter.propose, []
+    monkeypatch.setattr(ModelDrafter, "propose", lambda own, asked: read.extend(asked) or propose(own, asked))
+    params, entries = SamplingParams(max_tokens=126, **options), [{"method": "suffix"}, drafted_by(tiny)]
+    with LLM(tiny, entries, max_model_len=128, num_threads=1) as llm:
+        plain, first, again = (
+            llm.generate([5, 9], replace(params, speculation=each))[0] for each in ("off", "auto", "auto")
+        )
+    assert first.outputs == again.outputs == plain.outputs
+    assert "fault" not in (first.gate_reason, again.gate_reason)
+    assert any(len(each.branches[-1]) > 3 for each in read if each.branches[0] == ())
+    assert again.num_target_passes < 126 / 5
 
 
 @pytest.fixture(scope="module")

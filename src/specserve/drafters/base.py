@@ -77,6 +77,7 @@ class Drafter:
 
     max_model_len = max_depth = sys.maxsize
     is_parallel = False  # Its first pass in a step does the work of all levels.
+    reads_ahead = False  # One pass may take a branch along with its ancestors, and a row more costs little.
     prefill_share = 1.0  # To prefill a token costs so much of what expanding a node does.
     grower: Grower | None = None  # With one, it is asked only through `propose_whole`.
 

@@ -19,7 +19,7 @@ from specserve.policy.cost import PassCost
 
 
 class BlockDrafter(ModelDrafter):
-    is_parallel = True
+    is_parallel, reads_ahead = True, False
     _short_lag = 17  # The anchor and a whole accepted block fit.
 
     @staticmethod

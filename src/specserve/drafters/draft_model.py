@@ -23,6 +23,7 @@ class _Cursor:
 
 
 class ModelDrafter(Drafter):
+    reads_ahead = True
     _short_lag = 8  # So few tokens ride along with the first pass of a draft, and need no prefill.
     _skipped = 0  # The model never reads so many tokens at the start of a text.
 
@@ -37,7 +38,7 @@ class ModelDrafter(Drafter):
         self._choices = config.choices
         if loaded.grower_of:  # The guesses are then unknown here, so a whole accepted run is read again.
             self.grower = loaded.grower_of(self._token_ids, self.is_parallel)
-            self._short_lag = max(self._short_lag, 16)
+            self._short_lag, self.reads_ahead = max(self._short_lag, 16), False
 
     def propose(self, queries: Sequence[Query]) -> Iterator[Sequence[Candidate] | None]:
         logits = iter(self._model.forward([self._feed(query.request, query.branches) for query in queries]))
@@ -99,7 +100,8 @@ class ModelDrafter(Drafter):
     def _unread(self, request: DraftRequest, branches: Sequence[Branch]) -> list[Branch]:
         """Returns the ancestors that were never asked about, as a guide has forced what follows them."""
         ancestors = dict.fromkeys(branch[:depth] for branch in branches for depth in range(1, len(branch)))
-        return [each for each in ancestors if each not in self._cursors[request].guesses]
+        guesses = self._cursors[request].guesses
+        return [each for each in ancestors if each not in guesses and each not in branches]
 
     def _feed(self, request: DraftRequest, branches: Sequence[Branch]) -> Segment:
         cursor = self._cursors[request]

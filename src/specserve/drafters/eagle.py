@@ -12,6 +12,7 @@ from specserve.models.tokenizer import Tokenizer, usable_vocabulary
 
 
 class EagleDrafter(ModelDrafter):
+    reads_ahead = False
     _short_lag = 16  # A whole accepted run fits.
     _skipped = 1  # Its slot t pairs the target's state at t with token t + 1.
 

@@ -7,7 +7,7 @@ it brings the most tokens a second.
 from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from functools import cache
+from functools import cache, partial
 from math import ceil
 from typing import NamedTuple
 
@@ -15,6 +15,7 @@ from specserve.backends.base import BLOCK_SIZE
 from specserve.core.draft import Draft
 from specserve.core.lookup import CONVINCING_MATCH, match_confidence
 from specserve.drafters.base import Drafter
+from specserve.engine.lookups import look_ahead
 from specserve.engine.sequence import Sequence
 from specserve.engine.tree import Tree
 from specserve.policy.budget import Budget, estimate_gain
@@ -26,6 +27,7 @@ _LEAST_GAIN, _LEAST_BATCH_GAIN = 1.03, 1.1
 # While lookups are right this often, a learned drafter would not repay reading more than so many tokens.
 _SURE_LOOKUP, _LONG_LAG = 0.8, 32
 _TREE_TRIES = 1.5  # A level of a tree misses about as seldom as so many first choices would.
+_BEYOND_DOUBT = 0.975  # A draft model is not asked to check a lookup that is so sure.
 _FEW_FORCED = 4  # In a whole tree each forced token takes a pass, so after more of them none is grown.
 _USUAL_ANSWER = 128  # When a drafter's prefill is weighed, an answer is expected to go on for so many tokens.
 
@@ -169,7 +171,9 @@ class Planner:
             free_slots = len(sequence.block_table) * BLOCK_SIZE - len(sequence.tokens)
             limits = self._limits[sequence][method] if drafts else DraftLimits(0)
             acceptance = self._controller.acceptance(sequence.request, method)
-            tree = Tree(limits, acceptance, free_slots, sequence.sampler.forced)
+            lookup = self._lookup_for(sequence, method)
+            ahead = partial(look_ahead, lookup, sequence, limits.depth) if lookup else None
+            tree = Tree(limits, acceptance, free_slots, sequence.sampler.forced, ahead)
             trees.setdefault(method, {})[sequence] = self.proposals[sequence].trees[method] = tree
         return trees
 
@@ -190,11 +194,25 @@ class Planner:
         is_sure = any(t.acceptance.expected > _SURE_LOOKUP for t in self.proposals[sequence].trees.values())
         return is_sure and lag > _LONG_LAG and (self._load > 1 or sequence.is_decoding)
 
+    def _lookup_for(self, sequence: Sequence, method: str) -> Drafter | None:
+        """The free drafter whose chains the method checks, so that text which repeats takes few passes."""
+        proposal, sampler, limits = self.proposals[sequence], sequence.sampler, self._limits[sequence][method]
+        lookups = [name for name in proposal.trees if name not in sequence.failed_methods]
+        if not (self._drafters[method].reads_ahead and lookups and self._load == 1):
+            return None
+        # A drawn chain or a dictated shape takes no guesses. Guides and predictions follow only real text.
+        is_dictated = limits.is_fixed or limits.choices or sampler.may_draw_ahead
+        if is_dictated or sampler.grammar or sequence.request.prediction:
+            return None
+        return self._drafters[proposal.method or lookups[-1]]
+
     def _is_settled(self, sequence: Sequence, bid: _Bid) -> bool:
         """Whether a free drafter's guess is as good as the learned one's would be."""
         proposal = self.proposals[sequence]
         if not (first := proposal.method and proposal.trees[proposal.method].first_guess):
             return False
+        if self._lookup_for(sequence, bid.method):  # To check the guess costs about what catching up would.
+            return first.survival >= _BEYOND_DOUBT
         if self._limits[sequence][bid.method].is_fixed:  # Nothing measured may decide, so that counts repeat.
             return first.confidence >= match_confidence(CONVINCING_MATCH)
         # Where a lookup matches well, the text is easy for a learned drafter too: halfway to certain.

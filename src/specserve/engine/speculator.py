@@ -3,8 +3,9 @@
 import logging
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager
+from itertools import islice
 
-from specserve.drafters.base import Answers, Drafter
+from specserve.drafters.base import Answers, Drafter, Query
 from specserve.engine.planner import Planner, Proposal
 from specserve.engine.sequence import Sequence
 from specserve.engine.tree import Tree
@@ -96,16 +97,16 @@ class Speculator:
                 depths = planner.choose_depths(
                     self._catch_up(name, trees, prefill_rows), self._deeper_costs[name]
                 )
-                starts = {sequence: trees[sequence].frontier[0] for sequence in depths}
-                if queries := [trees[n].query(n, [starts[n]])._replace(max_depth=depths[n]) for n in depths]:
-                    pending[name] = starts, max(depths.values()), self.drafters[name].propose_whole(queries)
-        for name, (starts, depth, answers) in pending.items():
+                starts = {sequence: trees[sequence].frontier[:1] for sequence in depths}
+                if queries := [trees[n].query(n, starts[n])._replace(max_depth=depths[n]) for n in depths]:
+                    pending[name] = starts, queries, self.drafters[name].propose_whole(queries)
+        for name, (starts, queries, answers) in pending.items():
             with guarding(name, work[name]):
                 found = list(answers)
                 if is_telling:
-                    passes = 1 if self.drafters[name].is_parallel else depth
+                    passes = 1 if self.drafters[name].is_parallel else max(n.max_depth for n in queries)
                     self._costs[name].observe(len(starts), (self.controller.clock() - started) / passes)
-                _add(name, work[name], list(starts.items()), found)
+                _add(name, work[name], starts, queries, found)
         seconds = (self.controller.clock() - started) / len(work)
         for name, trees in work.items():
             _hand_in(name, trees, planner, seconds)
@@ -120,17 +121,17 @@ class Speculator:
         clock, cost = self.controller.clock, self._costs[name]
         while chosen := planner.choose_nodes(trees, cost):
             started = clock()
-            self._expand(name, trees, chosen)
-            cost.observe(sum(map(len, chosen.values())), clock() - started)
+            rows = self._expand(name, trees, chosen)
+            cost.observe(rows, clock() - started)
             cost = self._deeper_costs[name]
 
-    def _expand(self, name: str, trees: dict[Sequence, Tree], chosen: Mapping[Sequence, list[int]]) -> None:
-        """A tree with no node in `chosen` stops growing."""
-        queries = [tree.query(sequence, chosen.get(sequence, ())) for sequence, tree in trees.items()]
-        parents = [(sequence, node) for sequence in trees for node in chosen.get(sequence, ())]
-        _add(
-            name, trees, parents, self.drafters[name].propose([query for query in queries if query.branches])
-        )
+    def _expand(self, name: str, trees: dict[Sequence, Tree], chosen: Mapping[Sequence, list[int]]) -> int:
+        """Returns the number of branches that were read. A tree with no node in `chosen` stops growing."""
+        every = [tree.query(sequence, chosen.get(sequence, ())) for sequence, tree in trees.items()]
+        queries = [query for query in every if query.branches]
+        parents = {sequence: chosen[sequence] for sequence in trees if chosen.get(sequence)}
+        _add(name, trees, parents, queries, self.drafters[name].propose(queries))
+        return sum(len(query.branches) for query in queries)
 
 
 def _traffic(sequences: Iterable[Sequence], load: int) -> Traffic:
@@ -138,12 +139,18 @@ def _traffic(sequences: Iterable[Sequence], load: int) -> Traffic:
 
 
 def _add(
-    name: str, trees: Mapping[Sequence, Tree], parents: list[tuple[Sequence, int]], answers: Answers
+    name: str,
+    trees: Mapping[Sequence, Tree],
+    parents: Mapping[Sequence, list[int]],
+    queries: list[Query],
+    answers: Answers,
 ) -> None:
-    for (sequence, parent), candidates in zip(parents, answers, strict=True):
-        if candidates is None:
+    rest = iter(answers)
+    for sequence, query in zip(parents, queries, strict=True):
+        own = dict(zip(query.branches, islice(rest, len(query.branches)), strict=True))
+        if None in own.values():
             sequence.failed_methods.add(name)
-        trees[sequence].add(parent, candidates or ())
+        trees[sequence].answer(parents[sequence], {branch: each or () for branch, each in own.items()})
 
 
 def _hand_in(name: str, trees: Mapping[Sequence, Tree], planner: Planner, seconds: float) -> None:

@@ -5,8 +5,7 @@ likeliest children, and in the end the likeliest nodes of all are kept. Each dra
 and around the tokens that a guide forces, and `merge` makes one of them.
 """
 
-from collections import defaultdict
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from copy import copy
 from functools import cache
 from typing import NamedTuple
@@ -15,6 +14,7 @@ from specserve.core.arrays import Doubles
 from specserve.core.draft import ROOT, Draft
 from specserve.core.methods import MAX_DRAFT_TOKENS, MAX_TREE_WIDTH, Choices
 from specserve.drafters.base import Branch, Candidate, DraftRequest, Query
+from specserve.engine.lookups import pool
 from specserve.policy.acceptance import Acceptance
 from specserve.policy.budget import LEAST_SURVIVAL, Offer
 from specserve.policy.controller import DraftLimits
@@ -47,8 +47,10 @@ class Tree:
         acceptance: Acceptance,
         free_slots: int,
         forced: Callable[[Branch], Sequence[int]],
+        look_ahead: Callable[[Branch], list[Branch]] | None = None,
     ) -> None:
-        self.limits, self.acceptance = limits, acceptance
+        """`look_ahead` gives a lookup's chain after a branch, which the drafter reads in the same pass."""
+        self.limits, self.acceptance, self._look_ahead = limits, acceptance, look_ahead
         self.nodes: list[Node] = []
         self.frontier: list[int] = []  # These nodes may be expanded next.
         self.is_predicted = False
@@ -92,11 +94,23 @@ class Tree:
         return required, [each for each in prospects if each[0] >= LEAST_SURVIVAL]
 
     def query(self, request: DraftRequest, parents: Sequence[int]) -> Query:
-        limits, self.frontier = self.limits, []
+        limits, self.frontier, branches = self.limits, [], [self[at].branch for at in parents]
         self._free_slots -= sum(parent != ROOT for parent in parents)
+        if branches and self._look_ahead:
+            branches += self._look_ahead(branches[0])[: max(0, self._free_slots)]
+            self._free_slots -= len(branches) - len(parents)
         is_chain = limits.is_fixed and not self._is_shaped
         width = 1 if is_chain else min(MAX_TREE_WIDTH, limits.max_nodes or MAX_TREE_WIDTH)
-        return Query(request, [self[at].branch for at in parents], limits.depth, width, self._is_shaped)
+        return Query(request, branches, limits.depth, width, self._is_shaped)
+
+    def answer(self, parents: Sequence[int], answers: Mapping[Branch, Sequence[Candidate]]) -> None:
+        """Takes what a `query` has brought. A lookup's chain counts as far as the drafter agrees with it."""
+        for parent in parents:
+            self.add(parent, answers[self[parent].branch])
+        for branch in list(answers)[len(parents) :]:
+            for at in [at for at in self.frontier if self[at].branch == branch]:
+                self.frontier.remove(at)
+                self.add(at, answers[branch])
 
     def add(self, parent: int, candidates: Sequence[Candidate]) -> None:
         """A device's tree has dozens of nodes in every step, so this is written for speed."""
@@ -118,19 +132,9 @@ class Tree:
             self._go_on(len(nodes) - 1, children)
 
     def merge(self, guessed: Iterable["Tree"], is_learned: bool) -> "Tree":
-        """Adds the nodes of trees that were looked up. Nothing may be pinned in any.
-
-        Lookups rest on the same evidence, so the surest counts. They share out only the chance that a learned
-        drafter's candidates leave, which is all of it where that was not asked.
-        """
-        chances = {node.branch: node.chance for node in self.nodes} if is_learned else {}
-        taken, looked_up = defaultdict[Branch, float](float), dict[Branch, float]()
-        for branch, chance in chances.items():
-            taken[branch[:-1]] += chance
-        for node in (node for tree in guessed for node in tree.nodes):
-            looked_up[node.branch] = max(node.chance, looked_up.get(node.branch, 0))
-        for branch, chance in looked_up.items():
-            chances[branch] = chances.get(branch, 0) + chance * max(0, 1 - taken[branch[:-1]])
+        """Adds the nodes of trees that were looked up. Nothing may be pinned in any."""
+        learned = {node.branch: node.chance for node in self.nodes} if is_learned else {}
+        chances = pool(learned, ((node.branch, node.chance) for tree in guessed for node in tree.nodes))
         merged, indices = copy(self), {branch: at for at, branch in enumerate(chances)}
         merged.nodes = []
         for branch, chance in chances.items():

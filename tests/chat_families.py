@@ -63,7 +63,9 @@ FAMILIES = {
         _turns("{{ m.content }}", f"You are named SmolLM, trained by Hugging Face{END}"),
         '<tool_call>[{"name": "NAME", "arguments": ARGUMENTS}]</tool_call>',
     ),
-    # Nor does this one.
+    # Nor do these.
+    "phi3": Family(_CHATML, [], _turns("<|{{ m.role }}|>\n{{ m.content }}<|end|>"), _HERMES),
+    "phi4": Family(_CHATML, [], _turns("<|im_sep|>{{ m.content }}"), _HERMES),
     "gemma": Family(_CHATML, [], _turns("<start_of_turn>{{ m.role }}{{ m.content }}"), _HERMES),
     "llama": Family(
         [END, "<|start_header_id|>", "<|end_header_id|>", "<|python_tag|>"],

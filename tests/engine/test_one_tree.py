@@ -11,6 +11,7 @@ from specserve.core import grammar
 from specserve.core.draft import ROOT
 from specserve.drafters.base import Candidate
 from specserve.drafters.draft_model import ModelDrafter
+from specserve.engine import planner
 from specserve.engine.tree import Tree
 from specserve.policy.acceptance import Acceptance
 from specserve.policy.controller import DraftLimits
@@ -82,6 +83,24 @@ def test_a_draft_model_reads_a_lookups_chain_in_one_pass(tiny, options, monkeypa
     assert "fault" not in (first.gate_reason, again.gate_reason)
     assert any(len(each.branches[-1]) > 3 for each in read if each.branches[0] == ())
     assert again.num_target_passes < 126 / 5
+
+
+@pytest.mark.parametrize(
+    ("lookup", "options", "reads_ahead"),
+    [
+        (NGRAM, {}, True),
+        (NGRAM | {"num_speculative_tokens": 6}, {}, False),
+        (NGRAM, {"num_draft_tokens": 6}, False),
+        (NGRAM, {"temperature": 0.7}, False),
+        (NGRAM, {"prediction": "t1 t2"}, False),
+    ],
+)
+def test_only_a_tree_that_may_take_any_shape_reads_ahead(tiny, lookup, options, reads_ahead, monkeypatch):
+    asked = []
+    monkeypatch.setattr(planner, "look_ahead", lambda *given: asked.append(given) or [])
+    with LLM(tiny, [lookup, drafted_by(tiny)], num_threads=1) as llm:
+        (result,) = llm.generate([5, 9], SamplingParams(max_tokens=20, **options))
+    assert (bool(asked), result.total_accepted_draft_tokens > 0) == (reads_ahead, True)
 
 
 @pytest.fixture(scope="module")

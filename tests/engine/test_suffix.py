@@ -11,7 +11,8 @@ from specserve.core.lookup import match_confidence
 from specserve.drafters import suffix
 from specserve.drafters.base import Query
 from specserve.drafters.suffix import History, SuffixDrafter
-from support import EVERY_TOKEN, fit_of_tokens_2_and_3
+from specserve.policy import budget
+from support import EVERY_TOKEN, NGRAM, drafted_by, fit_of_tokens_2_and_3
 
 
 def request(prompt, answer=(), salt=""):
@@ -75,6 +76,16 @@ def test_an_earlier_answer_is_drafted_only_within_its_scope(tiny, options):
         (plain,) = llm.generate([5, 9], replace(params, speculation="off"))
     assert first.outputs == again.outputs == plain.outputs
     assert again.num_target_passes <= 13 < first.num_target_passes
+    assert other == first
+
+
+def test_under_auto_another_scope_drafts_as_on_a_fresh_server(tiny, tiny_draft, monkeypatch):
+    """The host's timings belong to all, so they stand still here, and no step is spent on renewing them."""
+    monkeypatch.setattr(budget, "_PLAIN_PERIOD", 10**6)
+    with LLM(tiny, [NGRAM, {"method": "suffix"}, drafted_by(tiny_draft)], num_threads=1) as llm:
+        params = (SamplingParams(max_tokens=61, temperature=0.9, seed=3, cache_salt=salt) for salt in "aab")
+        first, again, other = (llm.generate([5, 9], each)[0] for each in params)
+    assert again.num_target_passes < first.num_target_passes
     assert other == first
 
 

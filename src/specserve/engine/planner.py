@@ -196,12 +196,12 @@ class Planner:
 
     def _lookup_for(self, sequence: Sequence, method: str) -> Drafter | None:
         """The free drafter whose chains the method checks, so that text which repeats takes few passes."""
-        proposal, sampler, limits = self.proposals[sequence], sequence.sampler, self._limits[sequence][method]
+        proposal, sampler, allowed = self.proposals[sequence], sequence.sampler, self._limits[sequence]
         lookups = [name for name in proposal.trees if name not in sequence.failed_methods]
         if not (self._drafters[method].reads_ahead and lookups and self._load == 1):
             return None
         # A drawn chain or a dictated shape takes no guesses. Guides and predictions follow only real text.
-        is_dictated = limits.is_fixed or limits.choices or sampler.may_draw_ahead
+        is_dictated = sampler.may_draw_ahead or any(allowed[name].is_fixed for name in (method, *lookups))
         if is_dictated or sampler.grammar or sequence.request.prediction:
             return None
         return self._drafters[proposal.method or lookups[-1]]

@@ -38,7 +38,7 @@ class ModelDrafter(Drafter):
         self._choices = config.choices
         if loaded.grower_of:  # The guesses are then unknown here, so a whole accepted run is read again.
             self.grower = loaded.grower_of(self._token_ids, self.is_parallel)
-            self._short_lag, self.reads_ahead = max(self._short_lag, 16), False
+            self._short_lag = max(self._short_lag, 16)
 
     def propose(self, queries: Sequence[Query]) -> Iterator[Sequence[Candidate] | None]:
         logits = iter(self._model.forward([self._feed(query.request, query.branches) for query in queries]))

@@ -196,9 +196,11 @@ class Planner:
 
     def _lookup_for(self, sequence: Sequence, method: str) -> Drafter | None:
         """The free drafter whose chains the method checks, so that text which repeats takes few passes."""
+        drafter = self._drafters[method]
+        if self._load != 1 or drafter.grower or not drafter.reads_ahead:
+            return None
         proposal, sampler, allowed = self.proposals[sequence], sequence.sampler, self._limits[sequence]
-        lookups = [name for name in proposal.trees if name not in sequence.failed_methods]
-        if not (self._drafters[method].reads_ahead and lookups and self._load == 1):
+        if not (lookups := [name for name in proposal.trees if name not in sequence.failed_methods]):
             return None
         # A drawn chain or a dictated shape takes no guesses. Guides and predictions follow only real text.
         is_dictated = sampler.may_draw_ahead or any(allowed[name].is_fixed for name in (method, *lookups))
